@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BACKENDS ?= torch jax tensorflow
+# Backends tested side by side.
+JOBS ?= 3
+BIN := .venv/bin
+
+export ORT_DISABLE_TELEMETRY := 1
+export TF_CPP_MIN_LOG_LEVEL ?= 2
+
+.PHONY: demo test lint bench $(addprefix test-,$(BACKENDS))
+
+demo: .venv/installed
+	$(BIN)/python examples/flights.py
+
+test: .venv/installed
+	$(MAKE) --no-print-directory -k -j$(JOBS) $(addprefix test-,$(BACKENDS))
+
+$(addprefix test-,$(BACKENDS)): test-%: .venv/installed
+	@log=$$(KERAS_BACKEND=$* $(BIN)/python -m pytest -q $(ARGS) 2>&1); status=$$?; \
+		printf '== %s\n%s\n' $* "$$log"; exit $$status
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed
+	@for backend in $(BACKENDS); do \
+		KERAS_BACKEND=$$backend $(BIN)/python -m benchmarks $(ARGS) || exit; done
+
+.venv/installed: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+	touch $@

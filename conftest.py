@@ -1,0 +1,47 @@
+"""Settings for the tests and for the examples in docstrings."""
+
+import os
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+import torch  # noqa: F401  Before TensorFlow, as the other order can crash.
+
+# isort: split
+import hypothesis
+import jax  # noqa: F401  A backend that is missing fails the run.
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import kprep
+
+BACKEND = keras.backend.backend()
+RUNS_ONCE_ON = "tensorflow"
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    def applies(item):
+        only = item.get_closest_marker("only")
+        if only and BACKEND not in only.args:
+            return False
+        return not item.get_closest_marker("once") or BACKEND == RUNS_ONCE_ON
+
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)
+
+
+@pytest.fixture(autouse=True)
+def _names_for_examples(doctest_namespace):
+    doctest_namespace.update(keras=keras, kprep=kprep, np=np, tf=tf)

@@ -1,0 +1,176 @@
+"""Arrow arrays, read as columns from their buffers, with no loop over rows."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kprep.columns.column import CodedStrings, Column, splits_of
+
+# Below this many strings, finding the distinct ones costs more than it saves.
+_WORTH_CODING = 256
+_STRING_TYPES = (pa.string(), pa.large_string(), pa.string_view())
+_BINARY_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())
+
+
+def read_arrow(array: pa.Array | pa.ChunkedArray, owner: str) -> Column:
+    kind = array.type
+    if is_text(kind):
+        return _read_strings(array, owner)
+    if isinstance(array, pa.ChunkedArray):
+        array = array.chunk(0) if array.num_chunks == 1 else _combined(array)
+        return read_arrow(array, owner)
+    if pa.types.is_integer(kind) or pa.types.is_boolean(kind):
+        if not array.null_count:
+            return Column(_numpy(array), owner)
+        zero = pa.scalar(0).cast(kind)
+        return Column(_numpy(array.fill_null(zero)), owner, _nulls(array))
+    if pa.types.is_floating(kind):
+        return Column(_numpy(array), owner, _nulls(array))
+    if pa.types.is_dictionary(kind):
+        return _read_dictionary(array, owner)
+    if is_list(kind):
+        return _read_lists(array, owner)
+    if isinstance(kind, pa.FixedShapeTensorType):
+        return _read_tensors(array, owner)
+    if isinstance(kind, pa.BaseExtensionType):
+        return _read_extension(array, owner)
+    if pa.types.is_null(kind):
+        return Column(np.full(len(array), np.nan), owner, np.ones(len(array), bool))
+    if pa.types.is_decimal(kind):
+        return _read_decimals(array, owner)
+    if pa.types.is_temporal(kind) and not pa.types.is_interval(kind):
+        return _read_times(array, owner)
+    if pa.types.is_run_end_encoded(kind):
+        return read_arrow(pc.run_end_decode(array), owner)
+    raise TypeError(
+        f"{owner} got a column of type {kind}, which has no tensor form. "
+        "Pass numbers, strings or lists of them."
+    )
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return kind in _STRING_TYPES or kind in _BINARY_TYPES or pa.types.is_fixed_size_binary(kind)
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return (
+        pa.types.is_list(kind)
+        or pa.types.is_large_list(kind)
+        or pa.types.is_fixed_size_list(kind)
+        or pa.types.is_list_view(kind)
+        or pa.types.is_large_list_view(kind)
+    )
+
+
+def _numpy(array: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    return array.to_numpy(zero_copy_only=False)
+
+
+def _nulls(array: pa.Array | pa.ChunkedArray) -> np.ndarray | None:
+    return _numpy(array.is_null()) if array.null_count else None
+
+
+def _combined(array: pa.ChunkedArray) -> pa.Array:
+    if pa.types.is_dictionary(array.type) and array.num_chunks:
+        # Narrow codes can overflow when dictionaries are joined, and nulls in them cannot be.
+        return pa.concat_arrays([_decoded(chunk) for chunk in array.chunks])
+    return array.combine_chunks()
+
+
+def _plain_text(array: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """Few Arrow functions take views, and 32-bit offsets overflow when chunks are joined."""
+    wanted = pa.large_string() if array.type in _STRING_TYPES else pa.large_binary()
+    return array if array.type == wanted else array.cast(wanted)
+
+
+def _decoded(array: pa.DictionaryArray) -> pa.Array:
+    values = array.dictionary
+    return (_plain_text(values) if is_text(values.type) else values).take(array.indices)
+
+
+def _read_strings(array: pa.Array | pa.ChunkedArray, owner: str) -> Column:
+    array = _plain_text(array)
+    if len(array) < _WORTH_CODING:
+        values, missing = _numpy(array), _nulls(array)
+        if missing is not None:
+            values[missing] = ""
+        return Column(values, owner, missing)
+    if isinstance(array, pa.ChunkedArray):
+        array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+    return _read_dictionary(array.dictionary_encode(), owner)
+
+
+def _read_dictionary(array: pa.DictionaryArray, owner: str) -> Column:
+    distinct, codes = array.dictionary, array.indices
+    if not is_text(distinct.type) or distinct.null_count:
+        return read_arrow(_decoded(array), owner)
+    distinct, missing = _plain_text(distinct), _nulls(codes)
+    if missing is not None:
+        codes = codes.cast(pa.int64()).fill_null(len(distinct))
+        distinct = pa.concat_arrays([distinct, pa.array([""], distinct.type)])
+    return Column(CodedStrings(distinct, _numpy(codes).astype(np.intp, copy=False)), owner, missing)
+
+
+def _read_lists(array: pa.Array, owner: str) -> Column:
+    kind = array.type
+    if pa.types.is_fixed_size_list(kind):
+        size = kind.list_size
+        # Unlike flatten(), this keeps the cells of null rows, so that the others stay in place.
+        items = array.values.slice(array.offset * size, len(array) * size)
+        if array.null_count:
+            hidden = np.repeat(_numpy(array.is_null()), size)
+            items = _plain_text(items) if is_text(items.type) else items
+            items = items.take(pa.array(np.arange(len(items)), mask=hidden))
+        column = read_arrow(items, owner)
+        if column.is_dense:
+            return column.reshape((len(array), size, *column.values.shape[1:]))
+        lengths = np.full(len(array), size)
+    else:
+        column = read_arrow(array.flatten(), owner)
+        lengths = _numpy(pc.list_value_length(array).fill_null(0))
+    column.splits = (splits_of(lengths), *column.splits)
+    column.from_lists = True
+    return column
+
+
+def _read_tensors(array: pa.ExtensionArray, owner: str) -> Column:
+    kind = array.type
+    column = read_arrow(array.storage, owner).reshape((len(array), *kind.shape))
+    if not kind.permutation:
+        return column
+    axes = [0, *(axis + 1 for axis in kind.permutation)]
+    missing = None if column.missing is None else column.missing.transpose(axes)
+    return column.with_values(column.values.transpose(axes), missing)
+
+
+def _read_extension(array: pa.ExtensionArray, owner: str) -> Column:
+    column = read_arrow(array.storage, owner)
+    return column.with_values(column.values != 0, column.missing) if _is_bool8(array) else column
+
+
+def _is_bool8(array: pa.ExtensionArray) -> bool:
+    return bool(array.type.extension_name == "arrow.bool8")
+
+
+def _read_decimals(array: pa.Array, owner: str) -> Column:
+    # Through text, as Arrow's own cast to float64 can miss the nearest float.
+    text = array.cast(pa.string())
+    if array.type.scale != 0:
+        return read_arrow(text.cast(pa.float64()), owner)
+    try:
+        return read_arrow(text.cast(pa.int64()), owner)
+    except pa.ArrowInvalid as error:
+        raise ValueError(
+            f"{owner} got whole decimals that 64 bits cannot hold. Pass them as strings."
+        ) from error
+
+
+def _read_times(array: pa.Array, owner: str) -> Column:
+    kind = array.type
+    if pa.types.is_timestamp(kind) and kind.tz is not None:
+        # The hour and the weekday that matter are those on the wall clock.
+        array = pc.local_timestamp(array)
+    elif pa.types.is_time(kind):
+        ticks = array.view(pa.int32() if kind.bit_width == 32 else pa.int64())
+        array = ticks.cast(pa.int64()).view(pa.duration(kind.unit))
+    return Column(_numpy(array), owner, _nulls(array))

@@ -1,0 +1,133 @@
+"""The one form in which data passes between readers, the kernel and the shims."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+# A NumPy array when the values are known, or a tf tensor while TensorFlow traces.
+Array: TypeAlias = Any
+Shape: TypeAlias = tuple[int | None, ...]
+
+
+@dataclass(slots=True)
+class CodedStrings:
+    """Strings held as codes into their distinct values, so each is worked on once."""
+
+    distinct: pa.Array
+    codes: np.ndarray
+    dtype = np.dtype(object)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.codes.shape
+
+    @property
+    def size(self) -> int:
+        return self.codes.size
+
+    def reshape(self, shape: Any) -> "CodedStrings":
+        return CodedStrings(self.distinct, self.codes.reshape(shape))
+
+    def __getitem__(self, index: Any) -> "CodedStrings":
+        return CodedStrings(self.distinct, self.codes[index])
+
+    def map(self, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Applies an elementwise `function` of a flat object array."""
+        if len(self.distinct) > self.codes.size:
+            used = self.distinct.take(self.codes.ravel())
+            return function(used.to_numpy(zero_copy_only=False)).reshape(self.shape)
+        return function(self.distinct.to_numpy(zero_copy_only=False)).take(self.codes)
+
+    def decode(self) -> np.ndarray:
+        return self.map(lambda strings: strings)
+
+
+@dataclass(slots=True)
+class Column:
+    """Values and their layout: dense, ragged or sparse.
+
+    Attributes:
+        values: All of a dense column, the flat values of a ragged one, or the stored values
+            of a sparse one. Known strings may also be `CodedStrings` or an eager tf tensor.
+        owner: The layer or column to name in an error.
+        missing: Marks values that only hold a place (0, NaN or ""). None if there are none,
+            though floats may still hold NaN.
+        splits: Row splits of each ragged axis, outermost first.
+        indices: Coordinates of a sparse column's values, one row each.
+        dense_shape: A sparse column's sizes: ints, or tf scalars where unknown.
+        from_lists: The last axis came from lists, though they may all be of one length.
+    """
+
+    values: Array
+    owner: str = "kprep"
+    missing: Array | None = None
+    splits: tuple[Array, ...] = ()
+    indices: Array | None = None
+    dense_shape: tuple[Any, ...] = ()
+    from_lists: bool = False
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.indices is not None
+
+    @property
+    def is_dense(self) -> bool:
+        return self.indices is None and not self.splits
+
+    @property
+    def is_strings(self) -> bool:
+        return self.values.dtype.name in ("object", "string")
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether it is known to hold no value, so that its dtype says nothing."""
+        if not isinstance(self.values, np.ndarray | CodedStrings):
+            return False
+        if self.missing is not None:
+            return bool(self.missing.all())
+        if self.values.dtype.kind == "f":
+            return bool(np.isnan(self.values).all())
+        return self.values.size == 0
+
+    @property
+    def shape(self) -> Shape:
+        """Sizes, with None for those that are ragged or not yet known."""
+        if self.indices is not None:
+            return tuple(size if isinstance(size, int) else None for size in self.dense_shape)
+        if not self.splits:
+            return tuple(self.values.shape)
+        edges = self.splits[0].shape[0]
+        rows = None if edges is None else edges - 1
+        return (rows, *[None] * len(self.splits), *self.values.shape[1:])
+
+    def with_values(self, values: Array, missing: Array | None = None) -> "Column":
+        """The same layout around other values."""
+        return Column(
+            values,
+            self.owner,
+            missing,
+            self.splits,
+            self.indices,
+            self.dense_shape,
+            self.from_lists,
+        )
+
+    def owned_by(self, owner: str) -> "Column":
+        column = self.with_values(self.values, self.missing)
+        column.owner = owner
+        return column
+
+    def reshape(self, shape: Any) -> "Column":
+        """Reshapes known values, and their missing marks with them."""
+        missing = None if self.missing is None else self.missing.reshape(shape)
+        return self.with_values(self.values.reshape(shape), missing)
+
+
+def splits_of(lengths: Any) -> np.ndarray:
+    """Row splits for rows of the given lengths."""
+    splits = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=splits[1:])
+    return splits

@@ -1,0 +1,62 @@
+"""NumPy arrays made and cast without surprises."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+# TensorFlow and XLA share only buffers that start on such a boundary.
+ALIGNMENT = 64
+
+
+def empty_aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An uninitialised array that every framework can take without a copy."""
+    memory = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
+
+
+def is_float(dtype: np.dtype) -> bool:
+    # bfloat16 and the float8 types are not of NumPy's kind "f".
+    return dtype.kind == "f" or "float" in dtype.name
+
+
+def cast_exact(values: np.ndarray, dtype: Any, owner: str) -> np.ndarray:
+    """Casts `values`. A float dtype may round them; any other change is refused."""
+    dtype = np.dtype(dtype)
+    if values.dtype == dtype:
+        return values
+    if values.dtype.kind in "OMm" or dtype.kind in "OSU":
+        held = "strings" if values.dtype.kind == "O" else f"{values.dtype} values"
+        raise TypeError(f"{owner} got {held}, which cannot become {dtype}. Convert them first.")
+    if np.can_cast(values.dtype, dtype):
+        return values.astype(dtype)
+    if values.dtype.kind == "c" and dtype.kind != "c":
+        raise TypeError(f"{owner} got complex values, which {dtype} cannot hold.")
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = values.astype(dtype)
+        if is_float(dtype) or dtype.kind == "c":
+            changed = np.isfinite(values) & ~np.isfinite(cast)
+        else:
+            changed = cast != values
+            if is_float(values.dtype) and dtype.kind != "b":
+                # The largest integer rounds up to this float, so the two compare as equal.
+                changed |= values.astype(np.float64) >= float(np.iinfo(dtype).max + 1)
+    if changed.any():
+        raise ValueError(
+            f"{owner} got {values[changed].flat[0]}, which {dtype} cannot hold. "
+            "Use a dtype that can."
+        )
+    return cast
+
+
+def exact_floats(values: np.ndarray, owner: str) -> np.ndarray:
+    """`values` as float64, to stand beside floats. Refuses integers that would round."""
+    floats = values.astype(np.float64)
+    if values.dtype.kind in "iu" and values.dtype.itemsize == 8:
+        for value in values[np.abs(floats) >= 2**53].tolist():
+            if float(value) != value:
+                raise ValueError(
+                    f"{owner} got floats beside the integer {value}, which float64 would round. "
+                    "Pass only integers or only floats."
+                )
+    return floats

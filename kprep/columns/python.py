@@ -1,0 +1,195 @@
+"""Python scalars, nested lists and NumPy arrays, read as columns."""
+
+import itertools
+import math
+import numbers
+import sys
+from collections.abc import Sequence
+from datetime import date, timedelta
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+
+from kprep.columns.column import Column, splits_of
+from kprep.columns.numbers import exact_floats
+
+_TEXT = frozenset({str, bytes})
+_SCALARS = (str, bytes, numbers.Number, np.generic, date, timedelta, type(None))
+_MAX_RANK = 32
+
+
+def read_numpy(array: np.ndarray, owner: str) -> Column:
+    if isinstance(array, np.ma.MaskedArray):
+        return _read_masked(array, owner)
+    kind = array.dtype.kind
+    if kind in "US":
+        return Column(array.astype(object), owner)
+    if kind in "Mm":
+        missing = np.isnat(array)
+        return Column(array, owner, missing if missing.any() else None)
+    if array.dtype.names is not None:
+        raise TypeError(f"{owner} got a structured array. Pass one of {array.dtype.names}.")
+    if kind not in "OT":
+        if not array.dtype.isnative:
+            array = array.astype(array.dtype.newbyteorder("="))
+        return Column(np.asarray(array), owner)
+    items = array.ravel().tolist()
+    types = set(map(type, items))
+    if types <= _TEXT:
+        return Column(array.astype(object, copy=False), owner)
+    if any(map(_is_sequence, types)):
+        return read_python(array.tolist(), owner)
+    return _read_scalars(items, types, owner).reshape(array.shape)
+
+
+def read_python(data: Any, owner: str) -> Column:
+    """Reads a scalar or nested lists, a level at a time. Unequal lengths give a ragged column."""
+    items: Sequence[Any] = [data]
+    levels: list[np.ndarray] = []
+    has_missing_list = False
+    while True:
+        types = set(map(type, items))
+        if not any(map(_is_sequence, types)):
+            column = _read_scalars(items, types, owner)
+            break
+        if len(levels) == _MAX_RANK:
+            raise ValueError(f"{owner} got lists nested more than {_MAX_RANK} deep.")
+        if not types <= {list, tuple}:
+            items = [_as_list_or_scalar(item) for item in items]
+            if not any(isinstance(item, list | tuple | np.ndarray) for item in items):
+                continue
+            has_missing_list |= any(map(is_missing, items))
+            items = [_as_row(item, owner) for item in items]
+        levels.append(np.fromiter(map(len, items), np.int64, len(items)))
+        if _are_like_vectors(items):
+            column = read_numpy(np.concatenate(items), owner)
+            break
+        items = items[0] if len(items) == 1 else list(itertools.chain.from_iterable(items))
+
+    column.from_lists = bool(levels)
+    inner: list[int] = []
+    # A missing list is an empty row, which only a ragged column can hold.
+    while levels and (len(levels) == 1 or not has_missing_list) and np.ptp(levels[-1]) == 0:
+        inner.insert(0, int(levels.pop()[0]))
+    if not levels:
+        return column.reshape(inner)
+    column = column.reshape([int(levels[-1].sum()), *inner])
+    column.splits = tuple(splits_of(lengths) for lengths in levels[1:])
+    return column
+
+
+def is_missing(value: Any) -> bool:
+    if value is None:
+        return True
+    if isinstance(value, float | np.floating | Decimal):
+        return math.isnan(value)
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        return bool(np.isnat(value))
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and (value is pandas.NA or value is pandas.NaT)
+
+
+def _is_sequence(kind: type) -> bool:
+    if issubclass(kind, _SCALARS):
+        return False
+    return issubclass(kind, list | tuple | range) or hasattr(kind, "__array__")
+
+
+def _as_list_or_scalar(item: Any) -> Any:
+    if isinstance(item, list | tuple) or not _is_sequence(type(item)):
+        return item
+    array = np.asarray(item.detach().cpu() if hasattr(item, "detach") else item)
+    return array if array.ndim else array[()]
+
+
+def _as_row(item: Any, owner: str) -> Any:
+    if isinstance(item, list | tuple | np.ndarray):
+        return item
+    if is_missing(item):
+        return ()
+    raise ValueError(f"{owner} got lists beside the single value {item!r}. Make every row a list.")
+
+
+def _are_like_vectors(rows: Sequence[Any]) -> bool:
+    """Whether NumPy can join the rows without changing a dtype."""
+    first = rows[0]
+    return isinstance(first, np.ndarray) and all(
+        isinstance(row, np.ndarray) and row.ndim == 1 and row.dtype == first.dtype for row in rows
+    )
+
+
+def _read_scalars(items: Sequence[Any], types: set[type], owner: str) -> Column:
+    if types and types <= _TEXT:
+        return Column(np.fromiter(items, object, len(items)), owner)
+    if types <= {float}:
+        return Column(np.array(items, np.float64), owner)
+    missing = None
+    if not types <= {int, bool}:
+        marks = np.fromiter(map(is_missing, items), bool, len(items))
+        if marks.any():
+            missing = marks
+            items = list(itertools.compress(items, (~marks).tolist()))
+            types = set(map(type, items))
+    present = _typed_array(items, types, owner)
+    if missing is None:
+        return Column(present, owner)
+    values = np.full(len(missing), placeholder(present.dtype), present.dtype)
+    values[~missing] = present
+    return Column(values, owner, missing)
+
+
+def _typed_array(items: Sequence[Any], types: set[type], owner: str) -> np.ndarray:
+    def all_are(*bases: type) -> bool:
+        return all(issubclass(kind, bases) for kind in types)
+
+    if not types:
+        return np.empty(0, np.float64)
+    if all_are(str, bytes):
+        return np.fromiter(items, object, len(items))
+    if all_are(bool, np.bool_) or (len(types) == 1 and all_are(np.generic)):
+        return np.array(items)
+    if all_are(int, np.integer, np.bool_):
+        return _integers(items, owner)
+    if all_are(numbers.Real, Decimal, np.bool_):
+        whole = [item for item in items if isinstance(item, int | np.integer)]
+        exact_floats(_integers(whole, owner), owner)
+        return np.array(items, np.float64)
+    if all_are(numbers.Complex):
+        return np.array(items, np.complex128)
+    if all_are(date, np.datetime64):
+        # Dates keep their wall-clock time, as they do when read through Arrow.
+        naive = [x.replace(tzinfo=None) if getattr(x, "tzinfo", None) else x for x in items]
+        return np.array(naive, "datetime64[us]")
+    if all_are(timedelta, np.timedelta64):
+        return np.array(items, "timedelta64[us]")
+    names = ", ".join(sorted(kind.__name__ for kind in types))
+    raise TypeError(f"{owner} got values of type {names}. Pass only strings or only numbers.")
+
+
+def _integers(items: Sequence[Any], owner: str) -> np.ndarray:
+    whole = list(map(int, items))
+    for dtype in (np.int64, np.uint64):
+        try:
+            return np.array(whole, dtype)
+        except OverflowError:
+            continue
+    raise ValueError(
+        f"{owner} got integers from {min(whole)} to {max(whole)}, which 64 bits cannot hold. "
+        "Pass them as strings."
+    )
+
+
+def placeholder(dtype: np.dtype) -> Any:
+    """What stands in `Column.values` where a value is missing."""
+    return {"O": "", "f": np.nan, "M": "NaT", "m": "NaT"}.get(dtype.kind, 0)
+
+
+def _read_masked(array: np.ma.MaskedArray, owner: str) -> Column:
+    column = read_numpy(np.asarray(array.data), owner)
+    missing = np.ma.getmaskarray(array)
+    if column.missing is not None:
+        missing = missing | column.missing
+    values = column.values.copy()
+    values[missing] = placeholder(values.dtype)
+    return column.with_values(values, missing)

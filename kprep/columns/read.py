@@ -1,0 +1,90 @@
+"""Picks the reader for whatever holds a column."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from kprep.columns.arrow import read_arrow
+from kprep.columns.column import CodedStrings, Column
+from kprep.columns.numbers import exact_floats
+from kprep.columns.python import placeholder, read_numpy, read_python
+from kprep.columns.tables import Table, as_arrow, as_table
+
+
+def read_column(data: Any, owner: str) -> Column:
+    """Reads anything but a framework's tensor. A table's columns become the last axis."""
+    if isinstance(data, np.ndarray):
+        return read_numpy(data, owner)
+    if isinstance(data, list | tuple | str | bytes | int | float):
+        return read_python(data, owner)
+    if isinstance(data, Column):
+        return data.owned_by(owner)
+    pandas = sys.modules.get("pandas")
+    if pandas is not None and isinstance(data, pandas.Series | pandas.Index):
+        if isinstance(data.dtype, np.dtype):
+            return read_numpy(data.to_numpy(), owner)
+        return _read_pandas_array(data.array, owner)
+    if pandas is not None and isinstance(data, pandas.api.extensions.ExtensionArray):
+        return _read_pandas_array(data, owner)
+    table = as_table(data)
+    if table is not None:
+        return _read_table(table, owner)
+    array = as_arrow(data)
+    if array is not None:
+        return read_arrow(array, owner)
+    if isinstance(data, Mapping):
+        raise TypeError(f"{owner} got a dict with keys {list(data)}. Pass one of its columns.")
+    sparse = sys.modules.get("scipy.sparse")
+    if sparse is not None and sparse.issparse(data):
+        return _read_scipy(data, owner)
+    if hasattr(data, "__array__"):
+        return read_numpy(np.asarray(data), owner)
+    return read_python(data, owner)
+
+
+def _read_pandas_array(array: Any, owner: str) -> Column:
+    try:
+        converted = pa.array(array, from_pandas=True)
+    except (pa.ArrowException, TypeError, UnicodeEncodeError):
+        # Python objects that Arrow has no type for get our own reading, and our own error.
+        return read_numpy(np.asarray(array, dtype=object), owner)
+    return read_arrow(converted, owner)
+
+
+def _read_scipy(matrix: Any, owner: str) -> Column:
+    matrix = matrix.tocoo(copy=True)
+    matrix.sum_duplicates()
+    indices = np.stack(matrix.coords, axis=1).astype(np.int64)
+    return Column(matrix.data, owner, indices=indices, dense_shape=tuple(map(int, matrix.shape)))
+
+
+def _read_table(table: Table, owner: str) -> Column:
+    columns = [read_column(table.fetch(position), owner) for position in range(len(table))]
+    if len(columns) == 1:
+        (column,) = columns
+        return column.reshape((-1, 1)) if len(column.shape) == 1 else column
+    typed = [column for column in columns if not column.is_blank] or columns[:1]
+    kinds = {column.values.dtype.kind for column in typed}
+    if not (kinds <= set("biuf") or kinds == {"O"}) or {len(c.shape) for c in columns} != {1}:
+        raise TypeError(
+            f"{owner} got a table whose columns {table.names} are not all numbers or all "
+            "strings. Pass one column, or columns of one kind."
+        )
+    dtype = np.result_type(*(column.values.dtype for column in typed))
+    values = np.full((columns[0].values.size, len(columns)), placeholder(dtype), dtype)
+    missing = np.zeros(values.shape, bool)
+    for position, column in enumerate(columns):
+        part = column.values
+        if column.is_blank:
+            missing[:, position] = True
+            continue
+        if isinstance(part, CodedStrings):
+            part = part.decode()
+        values[:, position] = exact_floats(part, owner) if dtype.kind == "f" else part
+        if column.missing is not None:
+            missing[:, position] = column.missing
+    values[missing] = placeholder(dtype)
+    return Column(values, owner, missing if missing.any() else None)

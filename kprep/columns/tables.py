@@ -1,0 +1,61 @@
+"""DataFrames and Arrow tables, seen as named columns."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+
+class Table(Mapping[Any, Any]):
+    """Columns by name. Each is fetched only when asked for, so extra ones cost nothing."""
+
+    def __init__(self, names: Sequence[Any], fetch: Callable[[int], Any]) -> None:
+        self.names = list(names)
+        self.fetch = fetch
+
+    def __getitem__(self, name: Any) -> Any:
+        if name not in self.names:
+            raise KeyError(name)
+        if self.names.count(name) > 1:
+            raise ValueError(f"The table has several columns named {name!r}. Rename or drop one.")
+        return self.fetch(self.names.index(name))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.names
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
+def as_table(data: Any) -> Table | None:
+    """`data` as a `Table` if it is a DataFrame or Arrow's table, batch or structs, else None."""
+    pandas = sys.modules.get("pandas")
+    if pandas is not None and isinstance(data, pandas.DataFrame):
+        # Not through Arrow, which would convert every column and add the index as another.
+        names = data.columns.tolist()
+        if data.columns.is_unique:
+            return Table(names, lambda position: data[names[position]])
+        return Table(names, lambda position: data.iloc[:, position])
+    if pandas is not None and isinstance(data, pandas.Series):
+        return None
+    if isinstance(data, pa.Table | pa.RecordBatch):
+        return Table(data.schema.names, data.column)
+    array = as_arrow(data)
+    if array is None or not pa.types.is_struct(array.type):
+        return None
+    return Table([field.name for field in array.type], array.flatten().__getitem__)
+
+
+def as_arrow(data: Any) -> pa.Array | pa.ChunkedArray | None:
+    """`data` through Arrow's PyCapsule interface, or None if it has none."""
+    if isinstance(data, pa.Array | pa.ChunkedArray):
+        return data
+    if hasattr(data, "__arrow_c_array__"):
+        return pa.array(data)
+    if hasattr(data, "__arrow_c_stream__"):
+        return pa.chunked_array(data)
+    return None

@@ -1,0 +1,57 @@
+"""Runs an elementwise function on large arrays through XLA, in blocks of fixed size.
+
+XLA compiles anew for each shape, so batches of any length are cut to two shapes.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kprep.columns import empty_aligned
+from kprep.shims.process import in_worker
+from kprep.shims.tensorflow import from_array
+
+_SMALL_BLOCK, _LARGE_BLOCK = 2**15, 2**18
+
+
+def is_worth_compiling(values: np.ndarray, least: int) -> bool:
+    return values.size >= least and tf.executing_eagerly() and not in_worker()
+
+
+class Blockwise:
+    """An elementwise function of integer vectors to int64, compiled on first use."""
+
+    def __init__(self, function: Callable[..., tf.Tensor]) -> None:
+        self._function = function
+        self._compiled: dict[Any, Any] = {}
+
+    def __call__(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        flat = [array.reshape(-1) for array in arrays]
+        size, start, parts = flat[0].size, 0, []
+        while start < size:
+            block = _LARGE_BLOCK if size - start > _LARGE_BLOCK // 2 else _SMALL_BLOCK
+            tensors = [_padded(array[start : start + block], block) for array in flat]
+            with tf.device("CPU:0"):
+                result = self._compiled_for(tensors)(*tensors)
+            parts.append(np.asarray(result)[: size - start])
+            start += block
+        joined = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return joined.reshape(arrays[0].shape)
+
+    def _compiled_for(self, tensors: list[tf.Tensor]) -> Any:
+        key = tuple(tensor.dtype for tensor in tensors)
+        if key not in self._compiled:
+            function = tf.function(self._function, jit_compile=True, autograph=False)
+            specs = [tf.TensorSpec([None], dtype) for dtype in key]
+            self._compiled[key] = function.get_concrete_function(*specs)
+        return self._compiled[key]
+
+
+def _padded(array: np.ndarray, size: int) -> tf.Tensor:
+    if len(array) < size:
+        block = empty_aligned((size,), array.dtype)
+        block[: len(array)], block[len(array) :] = array, 0
+        array = block
+    return from_array(array)

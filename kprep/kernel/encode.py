@@ -1,0 +1,157 @@
+"""Ids to one-hot, multi-hot, count and tf-idf vectors, dense or sparse."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kprep.columns import Array, Column, cast_exact
+from kprep.columns.numbers import is_float
+from kprep.kernel import scatter
+from kprep.kernel.ids import REDUCING_MODES, drop_where, drops_missing
+from kprep.kernel.layout import (
+    encoded_shape,
+    product,
+    ravel_index,
+    sparse_column,
+    without_missing,
+)
+from kprep.kernel.ops import NumpyOps, in_xla, ops_for
+from kprep.size_limits import limits
+
+OUTPUT_MODES = ("int", "one_hot", *REDUCING_MODES)
+
+
+@dataclass(slots=True)
+class _Rows:
+    """Ids grouped by the output vector that they light.
+
+    Attributes:
+        ids: One row for each vector, or flat with `of_id` giving each id's vector.
+        shape: The sizes of the axes that the vectors are laid out on.
+        splits: Ragged axes that remain around those.
+    """
+
+    ids: Array
+    of_id: Array | None
+    shape: list[Any]
+    splits: tuple[Array, ...]
+
+
+def encode_ids(
+    column: Column,
+    output_mode: str,
+    depth: int,
+    dtype: np.dtype,
+    sparse: bool = False,
+    count_weights: Array | None = None,
+    idf_weights: Array | None = None,
+) -> Column:
+    """Encodes ids that are in `[0, depth)` or `DROPPED`.
+
+    `count_weights` has the shape of `column.values`, and `idf_weights` has `depth` values.
+    """
+    if column.missing is not None and drops_missing(column, output_mode):
+        if output_mode in REDUCING_MODES:
+            column = column.with_values(drop_where(column.missing, column.values))
+        elif ops_for(column.values) is NumpyOps or not in_xla():
+            column = without_missing(column)
+    if output_mode == "int":
+        return column.with_values(_cast(column.values, dtype, column.owner))
+
+    rows = _group(column, output_mode)
+    ops = ops_for(rows.ids)
+    is_binary = output_mode in ("one_hot", "multi_hot")
+    # Sums in 16 bits stall at 256 or 2,048, and in 8 bits they wrap.
+    summing = dtype if dtype.itemsize >= 4 else np.dtype("f4" if is_float(dtype) else "i8")
+    if count_weights is not None:
+        count_weights = ops.reshape(_cast(count_weights, summing, column.owner), ops.shape(rows.ids))
+    if idf_weights is not None:
+        idf_weights = _cast(idf_weights, summing, column.owner)
+    _check_size(rows, depth, dtype, sparse, column.owner)
+
+    if sparse:
+        positions, values = _cells(rows, depth, summing, is_binary, count_weights, idf_weights)
+        values = _cast(values, dtype, column.owner)
+        return sparse_column(values, positions, [*rows.shape, depth], rows.splits, column.owner)
+    expand = scatter.in_numpy if ops is NumpyOps else scatter.in_tensorflow
+    dense = expand(
+        rows.ids,
+        rows.of_id,
+        (product(rows.shape), depth),
+        dtype if is_binary and ops is NumpyOps else summing,
+        is_binary,
+        count_weights,
+        idf_weights,
+    )
+    dense = ops.reshape(_cast(dense, dtype, column.owner), [*rows.shape, depth])
+    return Column(dense, column.owner, splits=rows.splits)
+
+
+def _cast(values: Array, dtype: np.dtype, owner: str) -> Array:
+    if isinstance(values, tf.Tensor):
+        return tf.cast(values, dtype)
+    return cast_exact(np.asarray(values), dtype, owner)
+
+
+def _group(column: Column, output_mode: str) -> _Rows:
+    ids, splits = column.values, column.splits
+    ops = ops_for(ids)
+    if column.indices is not None:
+        shape = list(encoded_shape(column.dense_shape, output_mode, None)[:-1])
+        # BCOO pads with indices past its shape.
+        is_padding = column.indices[:, 0] >= column.dense_shape[0]
+        rows = ravel_index(column.indices, shape)
+        return _Rows(drop_where(is_padding, ids), rows, shape, ())
+    sizes = ops.shape(ids)
+    if splits and len(sizes) == 1 and output_mode != "one_hot":
+        count = ops.shape(splits[-1])[0] - 1
+        return _Rows(ids, ops.row_ids(splits[-1], sizes[0]), [count], splits[:-1])
+    shape = list(encoded_shape(sizes, output_mode, None)[:-1])
+    grid = ops.reshape(ids, [product(shape), product(sizes[len(shape) :])])
+    return _Rows(grid, None, shape, splits)
+
+
+def _check_size(rows: _Rows, depth: int, dtype: np.dtype, sparse: bool, owner: str) -> None:
+    count = product(rows.shape)
+    most = (2**63 - 1) // depth if sparse else limits.dense_bytes // (depth * dtype.itemsize)
+    if isinstance(count, int) and count <= most:
+        return
+    fix = (
+        "more cells than int64 can number. Use smaller batches or fewer columns."
+        if sparse
+        else f"more than the {limits.dense_bytes:,} bytes of kprep.limits.dense_bytes. Pass "
+        "sparse=True, use smaller batches, or raise that limit."
+    )
+    message = f"{owner} would make {{}} rows of {depth:,} {dtype} values, {fix}"
+    rows.ids = ops_for(rows.ids).refuse(count > most, count, message, then=rows.ids)
+
+
+def _cells(
+    rows: _Rows,
+    depth: int,
+    dtype: np.dtype,
+    is_binary: bool,
+    weights: Array | None,
+    idf_weights: Array | None,
+) -> tuple[Array, Array]:
+    """The sorted row-major positions of the lit cells, and their values."""
+    ops = ops_for(rows.ids)
+    positions = scatter.positions(rows.ids, rows.of_id, depth)
+    order = ops.argsort(positions)
+    positions = ops.gather(positions, order)
+    starts = positions != ops.concat([np.full(1, -2, np.int64), positions], 0)[:-1]
+    values = ops.cast(ops.ones_like(positions), dtype)
+    if not is_binary:
+        if weights is not None:
+            values = ops.gather(ops.reshape(weights, [-1]), order)
+        cell = ops.cumsum(ops.cast(starts, np.int64)) - 1
+        values = ops.gather(ops.segment_sum(values, cell, ops.shape(cell)[0]), cell)
+    if idf_weights is not None:
+        values = values * ops.gather(idf_weights, positions % depth)
+    lit = starts & (positions >= 0)
+    if ops is not NumpyOps and in_xla():
+        # XLA fixes the number of stored values, so the spare ones are zeros.
+        return ops.maximum(positions, 0), ops.where(lit, values, ops.zeros_like(values))
+    return ops.select(positions, lit), ops.select(values, lit)

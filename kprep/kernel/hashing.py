@@ -1,0 +1,113 @@
+"""Strings and integers to hash bins."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kprep.columns import Array, Column
+from kprep.kernel import fingerprint
+from kprep.kernel.blocks import Blockwise, is_worth_compiling
+from kprep.kernel.ids import all_below, as_integers, drop_where
+from kprep.kernel.ops import NumpyOps, TensorFlowOps, in_xla, ops_for
+from kprep.kernel.strings import map_strings
+from kprep.shims.tensorflow import as_bytes, from_array
+
+Salt = tuple[int, int] | None
+_WORTH_COMPILING = 8192
+# Python writes this few integers as text sooner than TensorFlow starts an op.
+_FEW = 128
+
+
+def hash_column(column: Column, num_bins: int, salt: Salt, mask_value: Any) -> Column:
+    """The bin of each value. With a `mask_value`, it and missing values own bin 0."""
+    has_mask = mask_value is not None and num_bins > 1
+    bins = num_bins - has_mask
+    if column.is_strings:
+        if has_mask and not (isinstance(mask_value, str | bytes) or column.is_blank):
+            raise _mask_error(column, mask_value, "strings")
+
+        def hash_or_mask(strings: tf.Tensor) -> tf.Tensor:
+            ids = hash_strings(strings, bins, salt)
+            if not has_mask or not isinstance(mask_value, str | bytes):
+                return ids
+            return tf.where(strings == as_bytes(mask_value), np.int64(0), ids + 1)
+
+        ids, broken = map_strings(hash_or_mask, column.values, column.owner), None
+    else:
+        is_bool = column.values.dtype.name == "bool"
+        column, broken = as_integers(column)
+        ops = ops_for(column.values)
+        if is_bool:
+            ids = ops.gather(_known_bins(("false", "true"), bins, salt), column.values)
+        else:
+            ids = hash_integers(column.values, bins, salt)
+        if has_mask:
+            ids = ops.where(_is_mask(column, mask_value), np.int64(0), ids + 1)
+    if column.missing is not None:
+        missing_bin = np.int64(0) if has_mask else _known_bins(("",), bins, salt)[0]
+        ids = ops_for(ids).where(column.missing, missing_bin, ids)
+    return column.with_values(drop_where(broken, ids), column.missing)
+
+
+def hash_strings(strings: Any, bins: int, salt: Salt) -> tf.Tensor:
+    if salt is None:
+        return tf.raw_ops.StringToHashBucketFast(input=strings, num_buckets=bins)
+    # The op takes its key as signed integers.
+    key = [(part + 2**63) % 2**64 - 2**63 for part in salt]
+    return tf.raw_ops.StringToHashBucketStrong(input=strings, num_buckets=bins, key=key)
+
+
+def hash_integers(ids: Array, bins: int, salt: Salt) -> Array:
+    """The bin of each id's decimal text."""
+    if isinstance(ids, tf.Tensor):
+        if in_xla():
+            return _hash_by_arithmetic(ids, bins, salt, is_short=False)
+        return hash_strings(tf.strings.as_string(ids), bins, salt)
+    if is_worth_compiling(ids, _WORTH_COMPILING):
+        return _compiled(bins, salt, all_below(ids, fingerprint.SHORT_IDS))([ids])
+    if 0 < ids.size <= _FEW:
+        text = list(map(str, ids.ravel().tolist()))
+    else:
+        text = tf.strings.as_string(from_array(ids))
+    return np.asarray(hash_strings(text, bins, salt)).reshape(ids.shape)
+
+
+def _hash_by_arithmetic(ids: tf.Tensor, bins: int, salt: Salt, is_short: bool) -> tf.Tensor:
+    ops = TensorFlowOps
+    text = fingerprint.decimal_text(
+        ops, ids if ids.dtype == tf.uint64 else tf.cast(ids, tf.int64), is_short
+    )
+    hashed = fingerprint.siphash(ops, text, salt) if salt else fingerprint.farmhash(ops, text)
+    return tf.bitcast(hashed % np.uint64(bins), tf.int64)
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(bins: int, salt: Salt, is_short: bool) -> Blockwise:
+    return Blockwise(lambda ids: _hash_by_arithmetic(ids, bins, salt, is_short))
+
+
+@functools.lru_cache(maxsize=256)
+def _known_bins(strings: tuple[str, ...], bins: int, salt: Salt) -> np.ndarray:
+    with tf.init_scope():
+        return np.array(tf.get_static_value(hash_strings(list(strings), bins, salt)))
+
+
+def _is_mask(column: Column, mask_value: Any) -> Array:
+    values = column.values
+    ops = ops_for(values)
+    if isinstance(mask_value, str | bytes) and not column.is_blank:
+        raise _mask_error(column, mask_value, "numbers")
+    held = np.iinfo(ops.dtype(values))
+    # A NaN mask only says where missing values go.
+    if isinstance(mask_value, str | bytes) or not held.min <= mask_value <= held.max:
+        return np.zeros(values.shape, bool) if ops is NumpyOps else tf.zeros_like(values, tf.bool)
+    return values == held.dtype.type(mask_value)
+
+
+def _mask_error(column: Column, mask_value: Any, got: str) -> TypeError:
+    return TypeError(
+        f"{column.owner} got {got}, which can never equal mask_value={mask_value!r}. Give a "
+        "mask_value of the input's type."
+    )

@@ -1,0 +1,121 @@
+"""Writes ids into a dense matrix, with no memory beyond the input and the output.
+
+`ids` is either a matrix with one row for each output row, or flat, with `rows` giving each id's
+output row. A negative id lights nothing.
+"""
+
+import functools
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kprep.columns import Array, empty_aligned
+from kprep.kernel.ops import ops_for
+from kprep.shims.process import in_worker
+
+# A block is zeroed and then written while it is still in the core's cache.
+_BLOCK_BYTES = 2**20
+# More threads than this gain nothing, as memory is the limit.
+_THREADS = min(4, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2)
+
+
+def positions(ids: Array, rows: Array | None, depth: int) -> Array:
+    """The flat row-major position of each id, or -1."""
+    ops = ops_for(ids)
+    ids = ops.cast(ids, np.int64)
+    if rows is None:
+        rows = ops.range(ops.shape(ids)[0])[:, None]
+    return ops.reshape(ops.where(ids < 0, np.int64(-1), rows * depth + ids), [-1])
+
+
+def in_tensorflow(
+    ids: tf.Tensor,
+    rows: tf.Tensor | None,
+    shape: tuple[Any, int],
+    dtype: np.dtype,
+    is_binary: bool,
+    weights: tf.Tensor | None,
+    idf_weights: Array | None,
+) -> tf.Tensor:
+    count, depth = shape
+    if rows is None and weights is None and dtype.kind in "if" and ids.shape[1] != 0:
+        ids = tf.cast(ids, tf.int64)
+        size = tf.constant(depth, tf.int64)
+        # This op skips ids past the size, but raises on negative ones.
+        dense = tf.raw_ops.DenseBincount(
+            input=tf.where(ids < 0, size, ids),
+            size=size,
+            weights=tf.zeros([0], dtype),
+            binary_output=is_binary,
+        )
+    else:
+        cells = positions(ids, rows, depth)
+        values = tf.ones_like(cells, dtype) if weights is None else tf.reshape(weights, [-1])
+        size = tf.convert_to_tensor(count * depth, tf.int64)
+        dense = ops_for(cells).reshape(tf.math.unsorted_segment_sum(values, cells, size), shape)
+        if is_binary:
+            dense = tf.minimum(dense, 1)
+    return dense if idf_weights is None else dense * idf_weights
+
+
+def in_numpy(
+    ids: np.ndarray,
+    rows: np.ndarray | None,
+    shape: tuple[int, int],
+    dtype: np.dtype,
+    is_binary: bool,
+    weights: np.ndarray | None,
+    idf_weights: np.ndarray | None,
+) -> np.ndarray:
+    count, depth = shape
+    dense = empty_aligned(shape, dtype)
+    if ids.dtype == np.uint64:
+        ids = ids.view(np.int64)
+    has_dropped = bool(ids.size) and ids.min() < 0
+    one = dtype.type(1)
+
+    def write(block: np.ndarray, ids: np.ndarray, starts: np.ndarray, values: Any) -> None:
+        flat = block.reshape(-1)
+        flat.view(np.uint8).fill(0)
+        cells = (starts + ids).reshape(-1)
+        if values is not one:
+            values = values.reshape(-1)
+        if has_dropped:
+            lit = ids.reshape(-1) >= 0
+            cells, values = cells[lit], one if values is one else values[lit]
+        if is_binary:
+            flat[cells] = one
+        else:
+            np.add.at(flat, cells, values)
+        if idf_weights is not None:
+            flat[cells] *= idf_weights[cells % depth]
+
+    if rows is not None:
+        write(dense, ids, rows * depth, one if weights is None else weights)
+        return dense
+    step = max(1, min(count, _BLOCK_BYTES // (depth * dtype.itemsize)))
+    row_starts = np.arange(0, step * depth, depth)[:, None]
+    # Shared by the threads, so that one which is held up does not hold up the rest.
+    blocks = iter(range(0, count, step))
+
+    def write_blocks() -> None:
+        for first in blocks:
+            part = slice(first, first + step)
+            values = one if weights is None else weights[part]
+            write(dense[part], ids[part], row_starts[: count - first], values)
+
+    is_shared = dense.nbytes >= 4 * _BLOCK_BYTES and not in_worker()
+    helpers = [_pool().submit(write_blocks) for _ in range(_THREADS - 1)] if is_shared else []
+    write_blocks()
+    for helper in helpers:
+        if not helper.cancel():
+            helper.result()
+    return dense
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_THREADS, thread_name_prefix="kprep")

@@ -1,0 +1,72 @@
+"""Finds the shim for a tensor or a backend, without importing a framework that is not in use."""
+
+import functools
+import importlib
+import sys
+from types import ModuleType
+from typing import Any
+
+import tensorflow as tf
+
+from kprep.columns import Column, read_column
+from kprep.shims import numpy as numpy_shim
+from kprep.shims import process
+from kprep.shims import tensorflow as tf_shim
+
+BACKENDS = ("tensorflow", "jax", "torch", "numpy")
+_framework_by_type: dict[type, str | None] = {}
+
+
+@functools.cache
+def shim(framework: str) -> ModuleType:
+    if framework not in BACKENDS:
+        raise ValueError(f"kprep has no backend {framework!r}. Use one of {BACKENDS}.")
+    return importlib.import_module(f"kprep.shims.{framework}")
+
+
+def framework_of(x: Any) -> str | None:
+    """"tensorflow", "jax" or "torch" for a tensor of theirs, else None."""
+    try:
+        return _framework_by_type[type(x)]
+    except KeyError:
+        framework = _framework_by_type[type(x)] = _find_framework(x)
+        return framework
+
+
+def _find_framework(x: Any) -> str | None:
+    if isinstance(x, tf.Tensor | tf.RaggedTensor | tf.SparseTensor | tf.Variable):
+        return "tensorflow"
+    for framework, module, names in (
+        ("torch", "torch", ["Tensor"]),
+        ("jax", "jax", ["Array"]),
+        ("jax", "jax.core", ["Tracer"]),
+        ("jax", "jax.experimental.sparse", ["JAXSparse"]),
+    ):
+        loaded = sys.modules.get(module)
+        if loaded and any(isinstance(x, getattr(loaded, name)) for name in names):
+            return framework
+    return None
+
+
+def to_column(x: Any, owner: str) -> Column:
+    """Any input as a column: of tf tensors if TensorFlow is tracing it, else of known values."""
+    framework = framework_of(x)
+    if framework is None:
+        return read_column(x, owner)
+    column: Column = shim(framework).to_column(x, owner)
+    return column
+
+
+def from_column(column: Column, backend: str) -> Any:
+    """A column as `backend`'s tensor, or as the nearest thing where it has none."""
+    if isinstance(column.values, tf.Tensor) and tf.is_symbolic_tensor(column.values):
+        return tf_shim.from_column(column)
+    if column.splits:
+        # Keras takes no ragged tensor but TensorFlow's, on any backend.
+        return tf_shim.from_column(column)
+    if backend != "torch" and process.in_worker():
+        # jax hangs in a fork, and no loader collates tf tensors.
+        backend = "torch" if column.is_sparse and process.in_torch_worker() else "numpy"
+    if column.is_strings and backend != "tensorflow":
+        return (tf_shim if column.is_sparse else numpy_shim).from_column(column)
+    return shim(backend).from_column(column)

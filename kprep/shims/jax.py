@@ -1,0 +1,124 @@
+"""Columns to jax arrays and back."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import tensorflow as tf
+from jax.experimental import sparse as jax_sparse
+
+from kprep.columns import Column
+from kprep.shims.numpy import summed
+
+# Under this size a copy through jit's fast dispatch beats sharing the buffer.
+_WORTH_SHARING = 256 * 1024
+_copy_to_device = jax.jit(lambda array: array)
+_NARROW = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
+
+
+def is_traced(x: Any) -> bool:
+    return isinstance(x.data if isinstance(x, jax_sparse.JAXSparse) else x, jax.core.Tracer)
+
+
+def is_dense(x: Any) -> bool:
+    return isinstance(x, jax.Array)
+
+
+def to_column(x: Any, owner: str) -> Column:
+    if is_traced(x):
+        raise TypeError(f"{owner} got a jax tracer, which has no values. Call it outside jax.jit.")
+    if not isinstance(x, jax_sparse.JAXSparse):
+        return Column(np.asarray(x), owner)
+    x = flat_bcoo(x)
+    indices = np.asarray(x.indices).astype(np.int64)
+    # BCOO pads with indices past its shape.
+    stored = (indices < x.shape).all(axis=1)
+    values = np.asarray(x.data)[stored]
+    return summed(Column(values, owner, indices=indices[stored], dense_shape=tuple(x.shape)))
+
+
+def flat_bcoo(x: Any) -> Any:
+    """`x` as a BCOO with one row of indices for each value."""
+    if isinstance(x, jax_sparse.BCSR):
+        x = x.to_bcoo()
+    if not isinstance(x, jax_sparse.BCOO):
+        raise TypeError(f"kprep got a jax {type(x).__name__} matrix. Convert it to BCOO.")
+    return x.update_layout(n_batch=0, n_dense=0) if x.n_batch or x.n_dense else x
+
+
+def holds_64_bits() -> bool:
+    explicit = getattr(jax.config, "jax_explicit_x64_dtypes", None)
+    return bool(jax.config.jax_enable_x64) or getattr(explicit, "name", None) == "ALLOW"
+
+
+def too_wide(owner: str, what: str) -> ValueError:
+    return ValueError(
+        f"{owner} has {what}, which jax cannot hold in 32 bits. Set JAX_ENABLE_X64=1 before "
+        "starting Python."
+    )
+
+
+def from_numpy(array: np.ndarray, owner: str) -> jax.Array:
+    if array.dtype.itemsize >= 8 and array.dtype.name in _NARROW:
+        if holds_64_bits():
+            return jnp.asarray(array, dtype=array.dtype)
+        array = _narrowed(array, owner)
+    return _copy_to_device(array) if array.nbytes < _WORTH_SHARING else jax.device_put(array)
+
+
+def _narrowed(array: np.ndarray, owner: str) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        narrow = array.astype(_NARROW[array.dtype.name])
+    changed = narrow != array
+    if array.dtype.kind in "fc":
+        changed &= ~np.isnan(array)
+    if changed.any():
+        raise too_wide(owner, f"the {array.dtype} result {array[changed].flat[0]}")
+    return narrow
+
+
+def from_column(column: Column) -> Any:
+    values = from_numpy(np.asarray(column.values), column.owner)
+    if column.indices is None:
+        return values
+    check_shape(column.dense_shape, column.owner)
+    indices = from_numpy(column.indices, column.owner)
+    return jax_sparse.BCOO((values, indices), shape=column.dense_shape)
+
+
+def check_shape(shape: tuple[Any, ...], owner: str) -> None:
+    if any(isinstance(n, int) and n >= 2**31 for n in shape) and not holds_64_bits():
+        raise too_wide(owner, f"a result of shape {shape}")
+
+
+def from_tensor(tensor: tf.Tensor) -> jax.Array:
+    if tensor.dtype.name in _NARROW and not jax.config.jax_enable_x64:
+        return from_numpy(np.array(tensor), "from_tf")
+    shared = jax.dlpack.from_dlpack(tensor)
+    return jax.device_put(shared, jax.devices()[0]) if has_accelerator() else shared
+
+
+@functools.cache
+def has_accelerator() -> bool:
+    return jax.default_backend() != "cpu"
+
+
+def densify(column: Column) -> jax.Array:
+    """Expands a sparse column on the default device."""
+    # jax compiles for each number of values, so that is padded to a power of two.
+    padding = (1 << len(column.values).bit_length()) - len(column.values)
+    padded = column.with_values(np.pad(column.values, (0, padding)))
+    padded.indices = np.pad(column.indices, ((0, padding), (0, 0)))
+    return from_column(padded).todense()
+
+
+def count(ids: jax.Array, weights: jax.Array, depth: int, dtype: str, sparse: bool) -> Any:
+    """Adds up `weights` by id along the last axis, keeping their gradient. Skips id -1."""
+    weights = jnp.atleast_1d(jnp.where(ids < 0, 0, jnp.asarray(weights).astype(dtype)))
+    ids = jnp.atleast_1d(jnp.maximum(ids, 0))
+    rows = [axis.ravel() for axis in jnp.indices(ids.shape)[:-1]]
+    indices = jnp.stack([*rows, ids.ravel()], axis=1)
+    counts = jax_sparse.BCOO((weights.ravel(), indices), shape=(*ids.shape[:-1], depth))
+    return counts if sparse else counts.todense()

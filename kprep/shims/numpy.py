@@ -1,0 +1,38 @@
+"""Columns as NumPy arrays, or SciPy's where sparse."""
+
+from typing import Any
+
+import numpy as np
+
+from kprep.columns import CodedStrings, Column
+
+
+def known_values(values: Any) -> np.ndarray:
+    if isinstance(values, np.ndarray):
+        return values
+    return values.decode() if isinstance(values, CodedStrings) else np.asarray(values)
+
+
+def from_column(column: Column) -> Any:
+    values = known_values(column.values)
+    if column.indices is None:
+        return values
+    from scipy.sparse import coo_array
+
+    return coo_array((values, tuple(column.indices.T)), shape=column.dense_shape)
+
+
+def summed(column: Column) -> Column:
+    """A sparse column in row-major order, with the values at one place added up."""
+    indices, places = np.unique(column.indices, axis=0, return_inverse=True)
+    values = np.zeros(len(indices), column.values.dtype)
+    np.add.at(values, places.ravel(), column.values)
+    return Column(values, column.owner, indices=indices, dense_shape=column.dense_shape)
+
+
+def holds_64_bits() -> bool:
+    return True
+
+
+def has_accelerator() -> bool:
+    return False

@@ -1,0 +1,118 @@
+"""Columns to tf tensors and back."""
+
+import contextlib
+import functools
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kprep.columns import CodedStrings, Column, empty_aligned
+from kprep.columns.numbers import ALIGNMENT
+
+
+def to_column(x: Any, owner: str) -> Column:
+    if isinstance(x, tf.Variable):
+        x = x.read_value()
+    if isinstance(x, tf.RaggedTensor):
+        splits = tuple(_indices(edges) for edges in x.nested_row_splits)
+        return _all_or_none_traced(Column(_values(x.flat_values), owner, splits=splits))
+    if x.shape.rank is None:
+        raise ValueError(f"{owner} got a tensor of unknown rank. Give it one with tf.ensure_shape.")
+    if isinstance(x, tf.SparseTensor):
+        shape = tuple(x.dense_shape[axis] if n is None else n for axis, n in enumerate(x.shape))
+        column = Column(_values(x.values), owner, indices=_indices(x.indices), dense_shape=shape)
+        return _all_or_none_traced(column)
+    return Column(_values(x), owner)
+
+
+def _values(tensor: tf.Tensor) -> Any:
+    # Strings stay where they are: most work on them is TensorFlow's anyway.
+    if tf.is_symbolic_tensor(tensor) or tensor.dtype == tf.string:
+        return tensor
+    return np.asarray(tensor)
+
+
+def _indices(tensor: tf.Tensor) -> Any:
+    if tf.is_symbolic_tensor(tensor):
+        return tf.cast(tensor, tf.int64)
+    return np.asarray(tensor).astype(np.int64, copy=False)
+
+
+def _all_or_none_traced(column: Column) -> Column:
+    return column if tf.executing_eagerly() else as_tensors(column)
+
+
+def as_tensors(column: Column) -> Column:
+    """The same column, with a tf tensor for each array."""
+    column = column.with_values(
+        from_array(column.values), None if column.missing is None else from_array(column.missing)
+    )
+    column.splits = tuple(map(from_array, column.splits))
+    if column.indices is not None:
+        column.indices = from_array(column.indices)
+    return column
+
+
+def from_column(column: Column) -> Any:
+    values = from_array(column.values)
+    if column.indices is not None:
+        shape = [tf.cast(n, tf.int64) if tf.is_tensor(n) else n for n in column.dense_shape]
+        return tf.SparseTensor(from_array(column.indices), values, shape)
+    for splits in reversed(column.splits):
+        values = tf.RaggedTensor.from_row_splits(values, from_array(splits), validate=False)
+    return values
+
+
+def from_array(array: Any) -> tf.Tensor:
+    """A tf tensor that shares `array`'s memory where that is safe."""
+    if isinstance(array, tf.Tensor):
+        return array if tf.executing_eagerly() else tf.identity(array)
+    if isinstance(array, CodedStrings):
+        array = array.decode()
+    array = np.asarray(array)
+    if array.dtype == object:
+        return string_tensor(array)
+    if not (array.size and array.dtype.char in "?bBhHiIlLqQefd" and tf.executing_eagerly()):
+        return tf.constant(array)
+    # TensorFlow aborts the process on a misaligned buffer, so slices are copied.
+    if not (array.flags.carray and array.ctypes.data % ALIGNMENT == 0):
+        copy = empty_aligned(array.shape, array.dtype)
+        copy[...] = array
+        array = copy
+    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+
+
+def string_tensor(strings: np.ndarray) -> tf.Tensor:
+    try:
+        return tf.constant(strings, tf.string)
+    except (ValueError, TypeError):
+        # Python holds bytes that are not UTF-8 as lone surrogates, which TensorFlow refuses.
+        encoded = [as_bytes(string) for string in strings.flat]
+        return tf.constant(encoded, tf.string, strings.shape)
+
+
+def as_bytes(string: str | bytes) -> bytes:
+    return string.encode("utf-8", "surrogateescape") if isinstance(string, str) else string
+
+
+def holds_64_bits() -> bool:
+    return True
+
+
+@functools.cache
+def has_accelerator() -> bool:
+    return bool(tf.config.get_visible_devices("GPU"))
+
+
+def densify(column: Column) -> tf.Tensor:
+    """Expands a sparse column on the default device."""
+    return tf.scatter_nd(column.indices, column.values, np.array(column.dense_shape))
+
+
+@functools.cache
+def leave_accelerators_alone() -> None:
+    """Keeps TensorFlow from claiming the memory that jax or torch is to train in."""
+    # Refused only when TensorFlow has started already, which was the user's choice.
+    with contextlib.suppress(RuntimeError):
+        tf.config.set_visible_devices([], "GPU")

@@ -1,0 +1,113 @@
+"""The base of every kprep layer: the call protocol, without Keras's conversion of inputs."""
+
+import inspect
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kprep.columns import Column, Shape
+from kprep.shims import framework_of, shim, to_column
+from kprep.shims import tensorflow as tf_shim
+
+# Loaded now, as torch.compile cannot trace an import.
+torch_compile: Any = None
+if keras.backend.backend() == "torch":
+    from kprep.shims import torch_compile
+
+register = keras.saving.register_keras_serializable(package="kprep")
+
+
+class ExactTensor(keras.KerasTensor):
+    """A kprep layer's symbolic output, which Keras's data adapters have not narrowed."""
+
+
+class PreprocessingLayer(keras.layers.Layer):
+    """Sends symbolic inputs through Keras, and all others straight to `call`.
+
+    Keras would convert those to its backend's tensors first, which rejects strings, narrows
+    64-bit numbers and walks every item of a list.
+    """
+
+    # What a Sequential with no Input casts its data to, when this layer comes first.
+    _reads: str = "float32"
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "autocast": False})
+        self._backend = keras.backend.backend()
+        self._label = f"{type(self).__name__} {self.name!r}"
+        self._takes_training = "training" in inspect.signature(self.call).parameters
+        if self._backend != "tensorflow":
+            tf_shim.leave_accelerators_alone()
+
+    @property
+    def compute_dtype(self) -> str:
+        return self._reads
+
+    @property
+    def variable_dtype(self) -> str:
+        return self._reads
+
+    @property
+    def dtype(self) -> str:
+        return str(self.dtype_policy.variable_dtype)
+
+    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch_compile is not None and torch_compile.is_compiling():
+            return self._invoke(inputs, *args, **kwargs)
+        return self._invoke_without_autograph(inputs, *args, **kwargs)
+
+    def _invoke(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_symbolic(inputs) or self._needs_keras_call(inputs):
+            return super().__call__(inputs, *args, **kwargs)
+        if not self.built and not (torch_compile is not None and torch_compile.is_compiling()):
+            self.build(self._input_shape(inputs))
+        if not self._takes_training:
+            kwargs.pop("training", None)
+        if torch_compile is None:
+            return self.call(inputs, *args, **kwargs)
+        # torch.nn.Module's own call, which runs the hooks around `forward`.
+        return super(keras.layers.Layer, self).__call__(inputs, *args, **kwargs)
+
+    _invoke_without_autograph = tf.autograph.experimental.do_not_convert(_invoke)
+
+    def forward(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_symbolic(inputs):
+            return super().forward(inputs, *args, **kwargs)
+        return self.call(inputs, *args, **kwargs)
+
+    def _needs_keras_call(self, inputs: Any) -> bool:
+        """Masks and activity losses are Keras's to attach, and exist only on its tensors."""
+        if not self.supports_masking and self.activity_regularizer is None:
+            return False
+        is_pair = isinstance(inputs, list | tuple) and len(inputs) > 0
+        return bool(keras.ops.is_tensor(inputs[0] if is_pair else inputs))
+
+    def _input_shape(self, inputs: Any) -> Any:
+        return self._shape_of(inputs)
+
+    def _shape_of(self, x: Any) -> Shape:
+        if framework_of(x) and not getattr(x, "is_nested", False):
+            return tuple(size if isinstance(size, int) else None for size in x.shape)
+        return to_column(x, self._label).shape
+
+    def _read(self, x: Any) -> Column:
+        column = to_column(x, self._label)
+        return column if tf.executing_eagerly() else tf_shim.as_tensors(column)
+
+    def _held_dtype(self, dtype: str) -> str:
+        """The dtype in which the backend holds values of `dtype`."""
+        if dtype in ("int64", "float64") and self._backend == "jax":
+            return dtype if shim("jax").holds_64_bits() else dtype.replace("64", "32")
+        return dtype
+
+
+def is_symbolic(inputs: Any) -> bool:
+    if isinstance(inputs, np.ndarray):
+        return False
+    if isinstance(inputs, dict):
+        return any(isinstance(x, keras.KerasTensor) for x in inputs.values())
+    if isinstance(inputs, list | tuple) and inputs:
+        return isinstance(inputs[0], keras.KerasTensor)
+    return isinstance(inputs, keras.KerasTensor)

@@ -1,0 +1,97 @@
+"""`Hashing`."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from kprep.columns import Column
+from kprep.kernel.api import checked_size
+from kprep.kernel.hashing import Salt, hash_column
+from kprep.layers.base import register
+from kprep.layers.encoding import EncodingLayer
+
+
+@register
+class Hashing(EncodingLayer):
+    """Hashes strings or integers into a fixed number of bins, with no vocabulary.
+
+    The hash is FarmHash's Fingerprint64, or SipHash-2-4 with a `salt`. An integer hashes as its
+    decimal text. A missing value hashes as the empty string, and in a list it is dropped.
+
+    Args:
+        num_bins: The number of bins, the mask's included.
+        mask_value: A value that gets bin 0 to itself, shared only with missing values.
+        salt: An integer or a pair of them, as the key of the hash.
+        output_mode: "int" for the bins, or "one_hot", "multi_hot" or "count" to encode them.
+        sparse: Whether to give the backend's sparse tensor. Not for "int" mode.
+
+    >>> layer = kprep.Hashing(num_bins=3)
+    >>> keras.ops.convert_to_numpy(layer(["A", "B", "C", "D", "E"])).tolist()
+    [1, 0, 1, 1, 2]
+    """
+
+    def __init__(
+        self,
+        num_bins: int,
+        mask_value: Any = None,
+        salt: int | Sequence[int] | None = None,
+        output_mode: str = "int",
+        sparse: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        if output_mode == "int" and kwargs.get("dtype") is None:
+            kwargs["dtype"] = "int64"
+        super().__init__(output_mode, sparse, **kwargs)
+        if output_mode == "int" and self.dtype not in ("int32", "int64"):
+            raise ValueError(
+                f'{self._label} got dtype={self.dtype!r} with output_mode="int". Ids are '
+                'integers: use "int32" or "int64".'
+            )
+        self.num_bins = checked_size(self._label, "num_bins", num_bins)
+        self.mask_value = _checked_mask(self._label, mask_value)
+        self._salt = checked_salt(self._label, salt)
+
+    @property
+    def salt(self) -> list[int] | None:
+        return None if self._salt is None else list(self._salt)
+
+    @property
+    def strong_hash(self) -> bool:
+        return self._salt is not None
+
+    @property
+    def _depth(self) -> int:
+        return self.num_bins
+
+    def _ids(self, *columns: Column) -> Column:
+        salt = None if self._salt is None else (self._salt[0], self._salt[1])
+        return hash_column(columns[0], self.num_bins, salt, self.mask_value)
+
+    def _needs_64_bits(self) -> bool:
+        return isinstance(self.mask_value, int) and not -(2**31) <= self.mask_value < 2**31
+
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config()
+        return {**config, "num_bins": self.num_bins, "mask_value": self.mask_value, "salt": self.salt}
+
+
+def checked_salt(owner: str, salt: Any) -> Salt:
+    if salt is None:
+        return None
+    pair = salt if isinstance(salt, list | tuple) else (salt, salt)
+    if len(pair) != 2 or not all(
+        isinstance(part, numbers.Integral) and -(2**63) <= int(part) < 2**64 for part in pair
+    ):
+        raise ValueError(f"{owner} got salt={salt!r}. Pass a 64-bit integer or a pair of them.")
+    return int(pair[0]), int(pair[1])
+
+
+def _checked_mask(owner: str, mask_value: Any) -> Any:
+    if hasattr(mask_value, "item"):
+        mask_value = mask_value.item()
+    if mask_value is None or isinstance(mask_value, str | bytes | int):
+        return mask_value
+    if isinstance(mask_value, float) and (mask_value.is_integer() or math.isnan(mask_value)):
+        return mask_value if math.isnan(mask_value) else int(mask_value)
+    raise ValueError(f"{owner} got mask_value={mask_value!r}. Pass a string or a whole number.")

@@ -1,0 +1,136 @@
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kprep import Hashing
+
+from helpers import (
+    BACKEND,
+    EDGE_IDS,
+    ID_DTYPE,
+    any_int64,
+    arr,
+    assert_same,
+    dtype_of,
+    encoded,
+    in_graph,
+    lists,
+    native,
+)
+
+salts = st.none() | st.integers(0, 2**63 - 1) | st.tuples(any_int64, any_int64)
+bin_counts = st.sampled_from([1, 2, 7, 1000, 2**31 - 1])
+
+
+@given(st.lists(any_int64, min_size=1, max_size=8), bin_counts, salts, st.booleans())
+def test_integers_equal_keras(ids, num_bins, salt, masked):
+    arguments = (num_bins, ids[0] if masked else None, salt)
+    assert_same(Hashing(*arguments)(ids), keras.layers.Hashing(*arguments)(np.int64(ids)))
+
+
+@given(st.lists(st.text() | st.binary(), min_size=1, max_size=8), bin_counts, salts, st.booleans())
+def test_strings_equal_keras(strings, num_bins, salt, masked):
+    arguments = (num_bins, strings[0] if masked else None, salt)
+    want = keras.layers.Hashing(*arguments)(tf.constant(strings))
+    assert_same(Hashing(*arguments)(strings), want)
+    assert_same(Hashing(*arguments)(tf.constant(strings)), want)
+
+
+@pytest.mark.parametrize(
+    "dtype", ["bool", "int8", "uint8", "int16", "int32", "uint32", "uint64", "float32", "float64"]
+)
+@pytest.mark.parametrize("shape", [(), (3,), (300, 1), (2, 0), (2, 3, 2)])
+def test_every_dtype_and_rank_equals_keras(dtype, shape):
+    ids = np.asarray(np.random.default_rng(0).integers(-100, 100, shape)).astype(dtype)
+    got = Hashing(97)(ids)
+    assert_same(got, keras.layers.Hashing(97)(ids))
+    assert dtype_of(got) == Hashing(97)(keras.KerasTensor(shape, dtype)).dtype == ID_DTYPE
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("salt", [None, (133, -137)])
+def test_arithmetic_equals_hashing_the_text_over_the_whole_range(salt):
+    rng = np.random.default_rng(0)
+    wide = rng.integers(-(2**63), 2**63, 40_000) >> rng.integers(0, 64, 40_000)
+    wide[: len(EDGE_IDS)] = EDGE_IDS
+    layer, theirs = Hashing(2**62 + 1, salt=salt), keras.layers.Hashing(2**62 + 1, salt=salt)
+    for ids in (wide, np.abs(wide % 10**8) >> rng.integers(0, 27, 40_000), wide.view("uint64")):
+        assert_same(layer(ids), theirs(ids))
+    for jit in (False, True):
+        assert_same(in_graph(layer, wide, jit=jit), theirs(wide))
+
+
+@pytest.mark.parametrize("size", [8192, 2**15 + 1, 2**18 + 5])
+def test_large_batches_of_any_size_equal_keras(size):
+    ids = np.random.default_rng(0).integers(0, 10**8, size, "int32")
+    assert_same(Hashing(1000, 5)(native(ids)), keras.layers.Hashing(1000, 5)(ids))
+
+
+@pytest.mark.parametrize("mode", ["one_hot", "multi_hot", "count"])
+@pytest.mark.parametrize("shape", [(1,), (4,), (4, 1), (4, 3), (2, 2, 3)])
+def test_vector_modes_encode_the_ids(mode, shape):
+    values = np.arange(np.prod(shape), dtype="int32").reshape(shape)
+    want = encoded(arr(keras.layers.Hashing(5, 0)(values)), mode, 5)
+    for sparse in (False, True):
+        layer = Hashing(5, 0, output_mode=mode, sparse=sparse)
+        assert_same(layer(values), want)
+        assert layer(keras.KerasTensor(shape, "int32")).shape == want.shape
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        ["7", None],
+        [7, None],
+        np.array([7, np.nan]),
+        pd.Series([7, pd.NA], dtype="Int64"),
+        pd.Series(["7", None]),
+        pd.Series(["7", None], dtype="category"),
+    ],
+)
+def test_a_missing_value_hashes_as_the_empty_string(column):
+    assert_same(Hashing(1000)(column), keras.layers.Hashing(1000)(["7", ""]))
+
+
+def test_a_missing_value_takes_the_masks_bin():
+    assert lists(Hashing(1000, mask_value="-")(["-", None]))[:2] == [0, 0]
+    assert lists(Hashing(1000, mask_value=-1)([-1, None])) == [0, 0]
+    assert lists(in_graph(Hashing(1000, mask_value=-1), [-1.0, np.nan])) == [0, 0]
+    assert lists(Hashing(1000, mask_value="-")([None])) == [0]
+
+
+def test_ragged_and_sparse_input_keep_their_layout():
+    a, b, c = lists(keras.layers.Hashing(1000)(["1", "2", "3"]))
+    layer = Hashing(1000)
+    assert lists(layer([["1", None, "2"], [], ["3"]])) == [[a, b], [], [c]]
+    assert lists(in_graph(layer, [[1.0, np.nan, 2.0], [3.0]])) == [[a, b], [c]]
+    assert lists(layer(native(tf.SparseTensor([[0, 1], [1, 0]], [1, 3], [2, 2])))) == [[0, a], [c, 0]]
+
+
+def test_more_bins_than_32_bits_hold():
+    want = tf.strings.to_hash_bucket_fast(["a", "b"], 2**40)
+    if BACKEND == "jax":
+        with pytest.raises(ValueError, match="JAX_ENABLE_X64"):
+            Hashing(2**40)(["a", "b"])
+    else:
+        assert_same(Hashing(2**40)(["a", "b"]), want)
+    with pytest.raises(ValueError, match="int32 cannot hold"):
+        Hashing(2**40, dtype="int32")(["a", "b"])
+
+
+def test_bad_input_is_refused():
+    with pytest.raises(ValueError, match=r"1\.7"):
+        Hashing(3)([1.7])
+    with pytest.raises(TypeError, match="only strings or only numbers"):
+        Hashing(3)([1, "a"])
+    with pytest.raises(TypeError, match="mask_value"):
+        Hashing(3, mask_value="")([1])
+    with pytest.raises(TypeError, match="jit_compile=False"):
+        in_graph(Hashing(3), ["a"], jit=True)
+    for arguments in ({"num_bins": 0}, {"salt": [1]}, {"sparse": True}, {"dtype": "float32"}):
+        with pytest.raises(ValueError, match="Hashing"):
+            Hashing(**{"num_bins": 3, **arguments})
