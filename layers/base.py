@@ -54,7 +54,7 @@ class PreprocessingLayer(keras.layers.Layer):
         return str(self.dtype_policy.variable_dtype)
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch_compile is not None and torch_compile.is_compiling():
+        if (torch_compile is not None and torch_compile.is_compiling()) or tf.executing_eagerly():
             return self._invoke(inputs, *args, **kwargs)
         return self._invoke_without_autograph(inputs, *args, **kwargs)
 

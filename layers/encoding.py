@@ -125,22 +125,31 @@ class EncodingLayer(PreprocessingLayer):
         return self._deliver(ids)
 
     def _deliver(self, ids: Column, count_weights: Any = None) -> Any:
-        backend = shim(self._backend)
-        if in_worker() or not backend.has_accelerator() or not isinstance(ids.values, np.ndarray):
-            return from_column(self._encode(ids, self.sparse, count_weights), self._backend)
-        if self.output_mode == "int" or self.sparse or None in ids.shape[1:-1] or not ids.shape:
-            return self._to_device(self._encode(ids, self.sparse, count_weights))
-        if self.output_mode == "one_hot" and ids.splits:
-            return self._to_device(self._encode(ids, False))
-        # Only the lit cells cross to the accelerator, where they are expanded.
-        cells = self._encode(ids, True, count_weights)
-        if self._backend == "torch":
-            return backend.densify(cells, keras.ops.zeros(()).device)
-        return backend.densify(cells)
+        """Encodes ids as the backend's tensor."""
+        backend, is_known = shim(self._backend), isinstance(ids.values, np.ndarray)
+        is_vectors = self.output_mode != "int"
+        stays_dense = ids.is_dense or (len(ids.shape) == 2 and self.output_mode != "one_hot")
+        if is_vectors and is_known and stays_dense and not self.sparse and _has_device(backend):
+            # Only the lit cells cross to the accelerator, where they are expanded.
+            cells = self._encode(ids, True, count_weights)
+            if self._backend == "torch":
+                return backend.densify(cells, keras.ops.zeros(()).device)
+            return backend.densify(cells)
+        if is_known and not is_vectors and not ids.splits and self._narrows_safely():
+            return from_column(ids.with_values(ids.values.astype(np.int32)), self._backend)
+        output = from_column(self._encode(ids, self.sparse, count_weights), self._backend)
+        if self._backend == framework_of(output) == "torch" and _has_device(backend):
+            return output.to(keras.ops.zeros(()).device)
+        return output
 
-    def _to_device(self, column: Column) -> Any:
-        output = from_column(column, self._backend)
-        return output.to(keras.ops.zeros(()).device) if framework_of(output) == "torch" else output
+    def _narrows_safely(self) -> bool:
+        """Whether ids go to jax as int32, and are sure to fit with no check."""
+        return (
+            self._backend == "jax"
+            and self._held_dtype(self._output_dtype) == "int32"
+            and self._largest_output() < 2**31
+            and not in_worker()
+        )
 
     def _transform(self, columns: list[Column]) -> Column:
         return self._encode(self._ids(*columns), self.sparse)
@@ -203,6 +212,10 @@ class EncodingLayer(PreprocessingLayer):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "output_mode": self.output_mode, "sparse": self.sparse}
+
+
+def _has_device(backend: Any) -> bool:
+    return not in_worker() and bool(backend.has_accelerator())
 
 
 def is_jax_tracer(x: Any) -> bool:

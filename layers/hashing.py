@@ -73,7 +73,12 @@ class Hashing(EncodingLayer):
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
-        return {**config, "num_bins": self.num_bins, "mask_value": self.mask_value, "salt": self.salt}
+        return {
+            **config,
+            "num_bins": self.num_bins,
+            "mask_value": self.mask_value,
+            "salt": self.salt,
+        }
 
 
 def checked_salt(owner: str, salt: Any) -> Salt:

@@ -43,7 +43,7 @@ def arr(x):
     elif isinstance(x, torch.Tensor):
         x = x.detach().to_dense()
         x = x.float() if x.dtype == torch.bfloat16 else x
-    x = np.asarray(x)
+    x = np.asarray(x.numpy() if isinstance(x, tf.Tensor) else x)
     return x.astype("float32") if "float16" in x.dtype.name else x
 
 
@@ -73,7 +73,7 @@ def encoded(ids, mode, depth, weights=None):
         return ids
     hot = (ids[..., None] == np.arange(depth)).astype("float32")
     if mode == "one_hot":
-        return hot[..., 0, :] if ids.ndim > 1 and ids.shape[-1] == 1 else hot
+        return hot[..., 0, :] if ids.ndim > 1 and ids.shape[-1] == 1 else np.atleast_2d(hot)
     if weights is not None:
         hot = hot * np.asarray(weights)[..., None]
     counts = hot.sum(-2) if ids.ndim else hot

@@ -53,9 +53,7 @@ def test_equals_numpy_and_its_own_symbolic_output(mode, sparse, ids):
 @pytest.mark.parametrize("mode", MODES)
 @settings(max_examples=10)
 @given(
-    ids=arrays.arrays(
-        np.int32, st.sampled_from([(3,), (3, 1), (3, 4)]), elements=st.integers(0, 5)
-    )
+    ids=arrays.arrays(np.int32, st.sampled_from([(3,), (3, 1), (3, 4)]), elements=st.integers(0, 5))
 )
 def test_equals_keras(mode, ids):
     got, want = CategoryEncoding(6, mode)(native(ids)), keras.layers.CategoryEncoding(6, mode)(ids)
@@ -85,7 +83,9 @@ def test_a_missing_item_is_dropped_from_lists_of_equal_length_too():
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("bad", [3, -1, 2**32 + 1])
 def test_an_id_out_of_range_raises_or_is_ignored(mode, bad):
-    with pytest.raises(ValueError, match=rf"CategoryEncoding 'city' got id {bad}, outside \[0, 3\)"):
+    with pytest.raises(
+        ValueError, match=rf"CategoryEncoding 'city' got id {bad}, outside \[0, 3\)"
+    ):
         CategoryEncoding(3, mode, name="city")(np.array([[bad]]))
     layer = CategoryEncoding(3, mode, out_of_range="ignore")
     assert lists(layer(np.array([[bad], [1]]))) == [[0, 0, 0], [0, 1, 0]]
@@ -93,7 +93,12 @@ def test_an_id_out_of_range_raises_or_is_ignored(mode, bad):
 
 @pytest.mark.parametrize(
     ("ids", "error"),
-    [([1.7], ValueError), (np.array([[1, np.nan]]), ValueError), (["a"], TypeError), ({}, TypeError)],
+    [
+        ([1.7], ValueError),
+        (np.array([[1, np.nan]]), ValueError),
+        (["a"], TypeError),
+        ({}, TypeError),
+    ],
 )
 def test_what_is_no_id_is_refused(ids, error):
     with pytest.raises(error, match="CategoryEncoding"):

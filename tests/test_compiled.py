@@ -87,7 +87,7 @@ def test_64_bit_ids_stay_whole_where_jax_allows_them():
     with jax.enable_x64(True):
         assert lists(jax.jit(Hashing(2**40))(ids)) == lists(Hashing(2**40)(ids)) == want
     script = (
-        f"import jax, kprep; ids = jax.numpy.asarray({ids.tolist()}, 'int64');"
+        f"import jax, kprep, numpy; ids = jax.numpy.asarray(numpy.array({ids.tolist()}), 'int64');"
         "layer = kprep.Hashing(2**40); print([jax.jit(layer)(ids).tolist(), layer(ids).tolist()])"
     )
     assert run_python("-c", script, KERAS_X64_MODE="explicit_x64").strip() == str([want, want])

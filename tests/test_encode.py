@@ -91,7 +91,9 @@ def test_weights_and_idf(sparse, wrap):
     assert lists(got) == [[0.5, 0, 3], [0, 4, 0]]
     got = kprep.encode(ids, "tf_idf", 3, sparse=sparse, idf_weights=[1, 2, 0.25])
     assert lists(got) == [[1, 0, 0.5], [0, 2, 0]]
-    got = in_graph(lambda x: kprep.encode(x, "tf_idf", 3, "float32", sparse, weights, [1, 2, 3]), ids)
+    got = in_graph(
+        lambda x: kprep.encode(x, "tf_idf", 3, "float32", sparse, weights, [1, 2, 3]), ids
+    )
     assert lists(got) == [[0.5, 0, 9], [0, 8, 0]]
 
 

@@ -46,7 +46,9 @@ def test_sequential_add(with_input):
 def test_a_sequential_with_no_input_does_not_round_ids():
     ids = np.int32([[2**24 + 1], [2**31 - 1]])
     model = keras.Sequential([Hashing(1000, output_mode="one_hot")])
-    assert_same(model.predict(ids, verbose=0).argmax(-1), arr(keras.layers.Hashing(1000)(ids))[:, 0])
+    assert_same(
+        model.predict(ids, verbose=0).argmax(-1), arr(keras.layers.Hashing(1000)(ids))[:, 0]
+    )
 
 
 def test_a_subclassed_model_builds_and_predicts():

@@ -92,8 +92,10 @@ def test_sparse_strings_equal_tensorflows_own_cross():
 
 def test_dense_lists_of_rank_3():
     a, b = np.arange(8, dtype="int32").reshape(2, 2, 2), np.int32([[[7], [8]], [[9], [10]]])
-    want = [[[cross_of_integers((int(x), int(y[0])), 13) for x in xs] for xs, y in zip(*p, strict=True)]
-            for p in zip(a, b, strict=True)]
+    want = [
+        [[cross_of_integers((int(x), int(y[0])), 13) for x in xs] for xs, y in zip(*p, strict=True)]
+        for p in zip(a, b, strict=True)
+    ]
     assert lists(HashedCrossing(13)((native(a), native(b)))) == want
 
 

@@ -108,7 +108,10 @@ def test_ragged_and_sparse_input_keep_their_layout():
     layer = Hashing(1000)
     assert lists(layer([["1", None, "2"], [], ["3"]])) == [[a, b], [], [c]]
     assert lists(in_graph(layer, [[1.0, np.nan, 2.0], [3.0]])) == [[a, b], [c]]
-    assert lists(layer(native(tf.SparseTensor([[0, 1], [1, 0]], [1, 3], [2, 2])))) == [[0, a], [c, 0]]
+    assert lists(layer(native(tf.SparseTensor([[0, 1], [1, 0]], [1, 3], [2, 2])))) == [
+        [0, a],
+        [c, 0],
+    ]
 
 
 def test_more_bins_than_32_bits_hold():

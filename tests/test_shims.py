@@ -83,7 +83,13 @@ def test_wide_values_are_kept_or_refused():
 @once
 @pytest.mark.parametrize(
     ("x", "dtype"),
-    [([2**31], "int32"), ([-1], "uint8"), ([1.7], "int64"), ([2.0**63], "int64"), ([1e60], "float32")],
+    [
+        ([2**31], "int32"),
+        ([-1], "uint8"),
+        ([1.7], "int64"),
+        ([2.0**63], "int64"),
+        ([1e60], "float32"),
+    ],
 )
 def test_a_cast_that_changes_a_value_is_refused(x, dtype):
     with pytest.raises(ValueError, match=f"{dtype} cannot hold"):
@@ -123,7 +129,9 @@ def test_sparse_tensors_cross():
         torch.tensor(dense).to_sparse(),
         jax_sparse.BCOO.fromdense(dense, nse=4),
         jax_sparse.BCOO.fromdense(dense, n_batch=1),
-        jax_sparse.BCOO((jnp.array([1.0, 3, 1]), jnp.array([[0, 1], [1, 0], [0, 1]])), shape=(2, 3)),
+        jax_sparse.BCOO(
+            (jnp.array([1.0, 3, 1]), jnp.array([[0, 1], [1, 0], [0, 1]])), shape=(2, 3)
+        ),
     ):
         assert_same(tf.sparse.to_dense(kprep.to_tf(x)), dense)
     assert_same(kprep.from_tf(tf.sparse.from_dense(dense), "torch").to_dense(), dense)

@@ -79,7 +79,8 @@ class Column:
 
     @property
     def is_strings(self) -> bool:
-        return self.values.dtype.name in ("object", "string")
+        dtype = self.values.dtype
+        return dtype.kind == "O" if isinstance(dtype, np.dtype) else dtype.name == "string"
 
     @property
     def is_blank(self) -> bool:

@@ -1,5 +1,6 @@
 """NumPy arrays made and cast without surprises."""
 
+import ctypes
 import math
 from typing import Any
 
@@ -12,12 +13,17 @@ ALIGNMENT = 64
 def empty_aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An uninitialised array that every framework can take without a copy."""
     memory = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
+    return np.ndarray(shape, dtype, memory, -address_of(memory) % ALIGNMENT)
+
+
+def address_of(array: np.ndarray) -> int:
+    """Where a writable, contiguous array starts. Quicker than `array.ctypes`."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array))
 
 
 def is_float(dtype: np.dtype) -> bool:
     # bfloat16 and the float8 types are not of NumPy's kind "f".
-    return dtype.kind == "f" or "float" in dtype.name
+    return dtype.kind == "f" or (dtype.kind == "V" and "float" in dtype.name)
 
 
 def cast_exact(values: np.ndarray, dtype: Any, owner: str) -> np.ndarray:

@@ -74,7 +74,9 @@ def encode(
     if idf_weights is not None:
         idf_weights = _weight_values(idf_weights, to_column(idf_weights, owner), in_tf)
         if not tf.TensorShape([depth]).is_compatible_with(idf_weights.shape):
-            raise ValueError(f"encode needs {depth} idf_weights, but got shape {idf_weights.shape}.")
+            raise ValueError(
+                f"encode needs {depth} idf_weights, but got shape {idf_weights.shape}."
+            )
     result = encode_ids(column, output_mode, depth, wanted, sparse, count_weights, idf_weights)
     if isinstance(result.values, np.ndarray) and output_mode == "int":
         result.values = result.values.copy()

@@ -28,17 +28,18 @@ class Blockwise:
         self._compiled: dict[Any, Any] = {}
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
-        flat = [array.reshape(-1) for array in arrays]
-        size, start, parts = flat[0].size, 0, []
+        shape, size = arrays[0].shape, arrays[0].size
+        flat = [array if array.ndim == 1 else array.reshape(-1) for array in arrays]
+        start, parts = 0, []
         while start < size:
             block = _LARGE_BLOCK if size - start > _LARGE_BLOCK // 2 else _SMALL_BLOCK
-            tensors = [_padded(array[start : start + block], block) for array in flat]
+            tensors = [_block_of(array, start, block) for array in flat]
             with tf.device("CPU:0"):
-                result = self._compiled_for(tensors)(*tensors)
-            parts.append(np.asarray(result)[: size - start])
+                result = np.asarray(self._compiled_for(tensors)(*tensors))
+            parts.append(result if size - start >= block else result[: size - start])
             start += block
         joined = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        return joined.reshape(arrays[0].shape)
+        return joined if joined.shape == shape else joined.reshape(shape)
 
     def _compiled_for(self, tensors: list[tf.Tensor]) -> Any:
         key = tuple(tensor.dtype for tensor in tensors)
@@ -49,7 +50,9 @@ class Blockwise:
         return self._compiled[key]
 
 
-def _padded(array: np.ndarray, size: int) -> tf.Tensor:
+def _block_of(array: np.ndarray, start: int, size: int) -> tf.Tensor:
+    if start or len(array) > size:
+        array = array[start : start + size]
     if len(array) < size:
         block = empty_aligned((size,), array.dtype)
         block[: len(array)], block[len(array) :] = array, 0

@@ -189,8 +189,10 @@ def _fold(keys: Sequence[Array], num_bins: int) -> Array:
     ops = ops_for(keys[0])
     crossed = fingerprint.CROSS_SEED
     for key in keys:
-        crossed = fingerprint.concatenate(ops, crossed, ops.bitcast(ops.cast(key, np.int64), "uint64"))
-    return ops.bitcast(ops.modulo(crossed, np.uint64(num_bins)), np.int64)
+        crossed = fingerprint.concatenate(
+            ops, crossed, ops.bitcast(ops.cast(key, np.int64), "uint64")
+        )
+    return ops.bitcast(ops.modulo(crossed, num_bins), np.int64)
 
 
 @functools.lru_cache(maxsize=256)

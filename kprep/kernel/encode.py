@@ -66,7 +66,9 @@ def encode_ids(
     # Sums in 16 bits stall at 256 or 2,048, and in 8 bits they wrap.
     summing = dtype if dtype.itemsize >= 4 else np.dtype("f4" if is_float(dtype) else "i8")
     if count_weights is not None:
-        count_weights = ops.reshape(_cast(count_weights, summing, column.owner), ops.shape(rows.ids))
+        count_weights = ops.reshape(
+            _cast(count_weights, summing, column.owner), ops.shape(rows.ids)
+        )
     if idf_weights is not None:
         idf_weights = _cast(idf_weights, summing, column.owner)
     _check_size(rows, depth, dtype, sparse, column.owner)

@@ -16,8 +16,6 @@ from kprep.shims.tensorflow import as_bytes, from_array
 
 Salt = tuple[int, int] | None
 _WORTH_COMPILING = 8192
-# Python writes this few integers as text sooner than TensorFlow starts an op.
-_FEW = 128
 
 
 def hash_column(column: Column, num_bins: int, salt: Salt, mask_value: Any) -> Column:
@@ -36,7 +34,7 @@ def hash_column(column: Column, num_bins: int, salt: Salt, mask_value: Any) -> C
 
         ids, broken = map_strings(hash_or_mask, column.values, column.owner), None
     else:
-        is_bool = column.values.dtype.name == "bool"
+        is_bool = ops_for(column.values).dtype(column.values).kind == "b"
         column, broken = as_integers(column)
         ops = ops_for(column.values)
         if is_bool:
@@ -67,11 +65,7 @@ def hash_integers(ids: Array, bins: int, salt: Salt) -> Array:
         return hash_strings(tf.strings.as_string(ids), bins, salt)
     if is_worth_compiling(ids, _WORTH_COMPILING):
         return _compiled(bins, salt, all_below(ids, fingerprint.SHORT_IDS))([ids])
-    if 0 < ids.size <= _FEW:
-        text = list(map(str, ids.ravel().tolist()))
-    else:
-        text = tf.strings.as_string(from_array(ids))
-    return np.asarray(hash_strings(text, bins, salt)).reshape(ids.shape)
+    return np.asarray(hash_strings(tf.raw_ops.AsString(input=from_array(ids)), bins, salt))
 
 
 def _hash_by_arithmetic(ids: tf.Tensor, bins: int, salt: Salt, is_short: bool) -> tf.Tensor:
@@ -80,7 +74,7 @@ def _hash_by_arithmetic(ids: tf.Tensor, bins: int, salt: Salt, is_short: bool) -
         ops, ids if ids.dtype == tf.uint64 else tf.cast(ids, tf.int64), is_short
     )
     hashed = fingerprint.siphash(ops, text, salt) if salt else fingerprint.farmhash(ops, text)
-    return tf.bitcast(hashed % np.uint64(bins), tf.int64)
+    return tf.bitcast(ops.modulo(hashed, bins), tf.int64)
 
 
 @functools.lru_cache(maxsize=256)

@@ -9,6 +9,7 @@ from kprep.kernel.ops import NumpyOps, in_xla, ops_for
 # An id that lights no column.
 DROPPED = -1
 REDUCING_MODES = ("multi_hot", "count", "tf_idf")
+_UNSIGNED = {width: np.dtype(f"u{width}") for width in (1, 2, 4, 8)}
 _IGNORE_HINT = 'pass out_of_range="ignore" to drop such ids.'
 
 
@@ -93,5 +94,6 @@ def all_below(ids: np.ndarray, depth: int) -> bool:
     """Whether all ids are in `[0, depth)`, in one pass: unsigned, a negative id is a huge one."""
     if not ids.size:
         return True
-    bits = 8 * ids.dtype.itemsize - (ids.dtype.kind == "i")
-    return int(ids.view(f"u{ids.dtype.itemsize}").max()) < min(depth, 1 << bits)
+    width = ids.itemsize
+    largest = int(np.maximum.reduce(ids.view(_UNSIGNED[width]), None))
+    return largest < depth and largest < 1 << (8 * width - (ids.dtype.kind == "i"))

@@ -16,7 +16,8 @@ def encoded_shape(shape: Sequence[Any], output_mode: str, depth: int | None) -> 
     if output_mode == "int":
         return tuple(shape)
     if output_mode == "one_hot" and not is_single_column(shape):
-        return (*shape, depth)
+        # As in Keras, a scalar is a batch of one.
+        return (*(shape if len(shape) else [1]), depth)
     return (*shape[:-1], depth)
 
 

@@ -33,7 +33,6 @@ class TensorFlowOps:
     bitcast = staticmethod(tf.bitcast)
     shift_left = staticmethod(tf.bitwise.left_shift)
     shift_right = staticmethod(tf.bitwise.right_shift)
-    modulo = staticmethod(tf.math.floormod)
     gather = staticmethod(tf.gather)
     concat = staticmethod(tf.concat)
     stack = staticmethod(tf.stack)
@@ -63,6 +62,20 @@ class TensorFlowOps:
     @staticmethod
     def range(size: Any) -> Array:
         return tf.range(tf.convert_to_tensor(size, tf.int64))
+
+    @staticmethod
+    def modulo(x: Array, divisor: int) -> Array:
+        """The remainder of uint64 values."""
+        if divisor >= 2**31 or not in_xla():
+            return x % np.uint64(divisor)
+        # No CPU divides vectors of integers. Folded below 2**63, a value's quotient is
+        # within one of that in floats.
+        high, low = tf.bitwise.right_shift(x, np.uint64(32)), x & np.uint64(2**32 - 1)
+        folded = tf.bitcast(high * np.uint64(2**32 % divisor) + low, tf.int64)
+        quotient = tf.cast(tf.cast(folded, tf.float64) * (1 / divisor), tf.int64)
+        rest = folded - quotient * divisor
+        rest = tf.where(rest < 0, rest + divisor, rest)
+        return tf.bitcast(tf.where(rest >= divisor, rest - divisor, rest), tf.uint64)
 
     @staticmethod
     def argsort(x: Array) -> Array:
@@ -133,7 +146,7 @@ class NumpyOps:
         return x.view(dtype)
 
     @staticmethod
-    def modulo(x: Array, divisor: Any) -> Array:
+    def modulo(x: Array, divisor: int) -> Array:
         # NumPy vectorises division by a scalar, but not the remainder.
         return x % divisor if x.size < 512 else x - x // divisor * divisor
 

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Array, empty_aligned
-from kprep.kernel.ops import ops_for
+from kprep.kernel.ops import in_xla, ops_for
 from kprep.shims.process import in_worker
 
 # A block is zeroed and then written while it is still in the core's cache.
@@ -41,7 +41,8 @@ def in_tensorflow(
     idf_weights: Array | None,
 ) -> tf.Tensor:
     count, depth = shape
-    if rows is None and weights is None and dtype.kind in "if" and ids.shape[1] != 0:
+    # XLA's DenseBincount gives a row for an empty batch.
+    if rows is None and weights is None and dtype.kind in "if" and not in_xla():
         ids = tf.cast(ids, tf.int64)
         size = tf.constant(depth, tf.int64)
         # This op skips ids past the size, but raises on negative ones.
@@ -55,9 +56,13 @@ def in_tensorflow(
         cells = positions(ids, rows, depth)
         values = tf.ones_like(cells, dtype) if weights is None else tf.reshape(weights, [-1])
         size = tf.convert_to_tensor(count * depth, tf.int64)
-        dense = ops_for(cells).reshape(tf.math.unsorted_segment_sum(values, cells, size), shape)
-        if is_binary:
-            dense = tf.minimum(dense, 1)
+        if is_binary and in_xla():
+            # XLA drops writes that are out of range, which spares a pass over the output.
+            dense = tf.tensor_scatter_nd_max(tf.zeros([size], dtype), cells[:, None], values)
+        else:
+            dense = tf.math.unsorted_segment_sum(values, cells, size)
+            dense = tf.minimum(dense, 1) if is_binary else dense
+        dense = ops_for(cells).reshape(dense, shape)
     return dense if idf_weights is None else dense * idf_weights
 
 
@@ -72,9 +77,9 @@ def in_numpy(
 ) -> np.ndarray:
     count, depth = shape
     dense = empty_aligned(shape, dtype)
-    if ids.dtype == np.uint64:
+    if ids.dtype.kind == "u" and ids.itemsize == 8:
         ids = ids.view(np.int64)
-    has_dropped = bool(ids.size) and ids.min() < 0
+    has_dropped = bool(ids.size) and np.minimum.reduce(ids, None) < 0
     one = dtype.type(1)
 
     def write(block: np.ndarray, ids: np.ndarray, starts: np.ndarray, values: Any) -> None:

@@ -80,6 +80,10 @@ def _is_nest(x: Any) -> bool:
 def _leaf_to_tf(x: Any, dtype: tf.DType | None) -> Any:
     if framework_of(x) == "tensorflow" and dtype in (None, x.dtype):
         return x.read_value() if isinstance(x, tf.Variable) else x
+    # NumPy's view of a jax array is read-only, and so could only be copied.
+    shared = shim("jax").shared_tensor(x) if framework_of(x) == "jax" else None
+    if shared is not None:
+        return _leaf_to_tf(shared, dtype)
     return tf_shim.from_column(typed_column(to_column(x, "to_tf"), dtype))
 
 

@@ -25,7 +25,7 @@ def shim(framework: str) -> ModuleType:
 
 
 def framework_of(x: Any) -> str | None:
-    """"tensorflow", "jax" or "torch" for a tensor of theirs, else None."""
+    """ "tensorflow", "jax" or "torch" for a tensor of theirs, else None."""
     try:
         return _framework_by_type[type(x)]
     except KeyError:

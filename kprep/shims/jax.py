@@ -10,12 +10,12 @@ import tensorflow as tf
 from jax.experimental import sparse as jax_sparse
 
 from kprep.columns import Column
+from kprep.columns.numbers import ALIGNMENT
 from kprep.shims.numpy import summed
 
 # Under this size a copy through jit's fast dispatch beats sharing the buffer.
 _WORTH_SHARING = 256 * 1024
 _copy_to_device = jax.jit(lambda array: array)
-_NARROW = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
 
 
 def is_traced(x: Any) -> bool:
@@ -61,7 +61,7 @@ def too_wide(owner: str, what: str) -> ValueError:
 
 
 def from_numpy(array: np.ndarray, owner: str) -> jax.Array:
-    if array.dtype.itemsize >= 8 and array.dtype.name in _NARROW:
+    if array.dtype.char in "lLqQdD":
         if holds_64_bits():
             return jnp.asarray(array, dtype=array.dtype)
         array = _narrowed(array, owner)
@@ -70,7 +70,7 @@ def from_numpy(array: np.ndarray, owner: str) -> jax.Array:
 
 def _narrowed(array: np.ndarray, owner: str) -> np.ndarray:
     with np.errstate(over="ignore"):
-        narrow = array.astype(_NARROW[array.dtype.name])
+        narrow = array.astype(f"{array.dtype.kind}{array.dtype.itemsize // 2}")
     changed = narrow != array
     if array.dtype.kind in "fc":
         changed &= ~np.isnan(array)
@@ -93,8 +93,18 @@ def check_shape(shape: tuple[Any, ...], owner: str) -> None:
         raise too_wide(owner, f"a result of shape {shape}")
 
 
+def shared_tensor(x: Any) -> tf.Tensor | None:
+    """A tf tensor on `x`'s own memory, where that is safe."""
+    if not is_dense(x) or is_traced(x) or not x.size or x.dtype.kind not in "biuf":
+        return None
+    on_one_cpu = [device.platform for device in x.devices()] == ["cpu"]
+    if not on_one_cpu or x.unsafe_buffer_pointer() % ALIGNMENT or not tf.executing_eagerly():
+        return None
+    return tf.experimental.dlpack.from_dlpack(x.block_until_ready().__dlpack__())
+
+
 def from_tensor(tensor: tf.Tensor) -> jax.Array:
-    if tensor.dtype.name in _NARROW and not jax.config.jax_enable_x64:
+    if tensor.dtype.size == 8 and not jax.config.jax_enable_x64:
         return from_numpy(np.array(tensor), "from_tf")
     shared = jax.dlpack.from_dlpack(tensor)
     return jax.device_put(shared, jax.devices()[0]) if has_accelerator() else shared

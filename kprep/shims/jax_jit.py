@@ -42,7 +42,9 @@ def call(kernel: Kernel, inputs: Sequence[Any]) -> Any:
     if kernel.sparse or any(isinstance(x, jax_sparse.BCOO) for x in inputs):
         return _call_sparse(kernel, inputs, shape)
     rows = (1, -1) if kernel.vector_is_row else (-1, 1)
-    inputs = [x if x.ndim > 1 else x.reshape([x.size if n < 0 else n for n in rows]) for x in inputs]
+    inputs = [
+        x if x.ndim > 1 else x.reshape([x.size if n < 0 else n for n in rows]) for x in inputs
+    ]
     return _call_on_rows(kernel, *map(jax.lax.stop_gradient, inputs)).reshape(shape)
 
 

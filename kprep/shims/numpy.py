@@ -16,7 +16,7 @@ def known_values(values: Any) -> np.ndarray:
 def from_column(column: Column) -> Any:
     values = known_values(column.values)
     if column.indices is None:
-        return values
+        return values if values.flags.writeable else values.copy()
     from scipy.sparse import coo_array
 
     return coo_array((values, tuple(column.indices.T)), shape=column.dense_shape)

@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kprep.columns import CodedStrings, Column, empty_aligned
-from kprep.columns.numbers import ALIGNMENT
+from kprep.columns import Column, empty_aligned
+from kprep.columns.numbers import ALIGNMENT, address_of
+from kprep.shims.numpy import known_values
 
 
 def to_column(x: Any, owner: str) -> Column:
+    if isinstance(x, tf.Tensor) and not tf.is_symbolic_tensor(x):
+        return Column(_values(x), owner)
     if isinstance(x, tf.Variable):
         x = x.read_value()
     if isinstance(x, tf.RaggedTensor):
@@ -28,9 +31,11 @@ def to_column(x: Any, owner: str) -> Column:
 
 def _values(tensor: tf.Tensor) -> Any:
     # Strings stay where they are: most work on them is TensorFlow's anyway.
-    if tf.is_symbolic_tensor(tensor) or tensor.dtype == tf.string:
+    dtype = tensor.dtype
+    if dtype is tf.string or tf.is_symbolic_tensor(tensor):
         return tensor
-    return np.asarray(tensor)
+    # A scalar bfloat16 has no view.
+    return np.asarray(tensor.numpy() if dtype is tf.bfloat16 and not tensor.ndim else tensor)
 
 
 def _indices(tensor: tf.Tensor) -> Any:
@@ -66,18 +71,24 @@ def from_column(column: Column) -> Any:
 
 def from_array(array: Any) -> tf.Tensor:
     """A tf tensor that shares `array`'s memory where that is safe."""
-    if isinstance(array, tf.Tensor):
-        return array if tf.executing_eagerly() else tf.identity(array)
-    if isinstance(array, CodedStrings):
-        array = array.decode()
-    array = np.asarray(array)
-    if array.dtype == object:
+    if not isinstance(array, np.ndarray):
+        if isinstance(array, tf.Tensor):
+            return array if tf.executing_eagerly() else tf.identity(array)
+        array = known_values(array)
+    dtype = array.dtype
+    if dtype.kind == "O":
         return string_tensor(array)
-    if not (array.size and array.dtype.char in "?bBhHiIlLqQefd" and tf.executing_eagerly()):
+    if dtype.kind == "V" and dtype.name == "bfloat16":
+        return tf.bitcast(from_array(array.view(np.int16)), tf.bfloat16)
+    if not (array.size and dtype.kind in "biuf" and tf.executing_eagerly()):
         return tf.constant(array)
+    # Only NumPy's direct view of a whole tensor has that tensor's buffer as its base.
+    viewed = getattr(array.base, "obj", None)
+    if isinstance(viewed, tf.Tensor):
+        return viewed
     # TensorFlow aborts the process on a misaligned buffer, so slices are copied.
-    if not (array.flags.carray and array.ctypes.data % ALIGNMENT == 0):
-        copy = empty_aligned(array.shape, array.dtype)
+    if not (array.flags.carray and address_of(array) % ALIGNMENT == 0):
+        copy = empty_aligned(array.shape, dtype)
         copy[...] = array
         array = copy
     return tf.experimental.dlpack.from_dlpack(array.__dlpack__())

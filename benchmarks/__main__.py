@@ -1,0 +1,24 @@
+"""Runs the benchmark's sections on the backend that KERAS_BACKEND names."""
+
+import argparse
+import importlib
+import warnings
+
+import keras
+
+SECTIONS = ("stateless",)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; default all")
+    sections = parser.parse_args().sections or SECTIONS
+    if not set(sections) <= set(SECTIONS):
+        parser.error(f"the sections are {', '.join(SECTIONS)}")
+    warnings.filterwarnings("ignore", "Explicitly requested dtype")
+    for section in sections:
+        print(f"\n{keras.backend.backend()}: {section}")
+        importlib.import_module(f"benchmarks.{section}").run()
+
+
+main()

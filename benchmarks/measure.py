@@ -1,0 +1,62 @@
+"""Times two ways to do one job, after checking that they agree."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+Job = Callable[[], Any]
+_ROUNDS = 5
+_SECONDS_A_ROUND = 0.1
+
+
+def _finish(job: Job) -> Any:
+    result = job()
+    # jax returns before it has computed.
+    return result.block_until_ready() if hasattr(result, "block_until_ready") else result
+
+
+def seconds(*jobs: Job, rounds: int = _ROUNDS) -> list[float]:
+    """Each job's median time. They take turns, so that a slow spell falls on all alike."""
+    times: list[list[float]] = [[] for _ in jobs]
+    for _ in range(rounds):
+        for job, taken in zip(jobs, times, strict=True):
+            deadline = time.perf_counter() + _SECONDS_A_ROUND
+            while (start := time.perf_counter()) < deadline:
+                _finish(job)
+                taken.append(time.perf_counter() - start)
+    return [statistics.median(taken) for taken in times]
+
+
+def same_values(ours: Any, theirs: Any) -> None:
+    ours, theirs = map(keras.ops.convert_to_numpy, (ours, theirs))
+    if ours.shape != theirs.shape or not np.allclose(ours, theirs, rtol=1e-6, atol=1e-5):
+        raise AssertionError(f"The outputs differ:\n{ours}\n{theirs}")
+    if ours.dtype.kind == "i":
+        np.testing.assert_array_equal(ours, theirs)
+
+
+def compare(
+    case: str,
+    ours: Job,
+    theirs: Job,
+    *,
+    against: str = "Keras",
+    check: Callable[[Any, Any], None] = same_values,
+    floor: Job | None = None,
+    rounds: int = _ROUNDS,
+) -> None:
+    """Prints how many times faster `ours` is, and its time against `floor`, a `np.full`."""
+    check(_finish(ours), _finish(theirs))
+    our_time, their_time, *floor_time = seconds(
+        ours, theirs, *([floor] if floor else []), rounds=rounds
+    )
+    note = f"  {our_time / floor_time[0]:.2f} x the time of np.full" if floor else ""
+    report(case, f"{their_time / our_time:7.1f} x {against}  ({our_time * 1e3:.3f} ms){note}")
+
+
+def report(case: str, result: str) -> None:
+    print(f"  {case:52}{result}", flush=True)
