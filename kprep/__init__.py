@@ -5,7 +5,19 @@ import keras as _keras  # noqa: F401
 
 from kprep import layers
 from kprep.kernel.api import encode
-from kprep.layers import CategoryEncoding, HashedCrossing, Hashing
+from kprep.layers import (
+    CategoryEncoding,
+    Discretization,
+    HashedCrossing,
+    Hashing,
+    IntegerLookup,
+    Normalization,
+    Pipeline,
+    Rescaling,
+    StringLookup,
+    TextVectorization,
+)
+from kprep.model import load_model
 from kprep.shims import from_tf, tensor_spec, to_tf
 from kprep.size_limits import limits
 
@@ -13,12 +25,20 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CategoryEncoding",
+    "Discretization",
     "HashedCrossing",
     "Hashing",
+    "IntegerLookup",
+    "Normalization",
+    "Pipeline",
+    "Rescaling",
+    "StringLookup",
+    "TextVectorization",
     "encode",
     "from_tf",
     "layers",
     "limits",
+    "load_model",
     "tensor_spec",
     "to_tf",
 ]

@@ -1,7 +1,25 @@
 """Keras 3 preprocessing layers, under the names that they have in `keras.layers`."""
 
 from kprep.layers.category_encoding import CategoryEncoding
+from kprep.layers.discretization import Discretization
 from kprep.layers.hashed_crossing import HashedCrossing
 from kprep.layers.hashing import Hashing
+from kprep.layers.integer_lookup import IntegerLookup
+from kprep.layers.normalization import Normalization
+from kprep.layers.pipeline import Pipeline
+from kprep.layers.rescaling import Rescaling
+from kprep.layers.string_lookup import StringLookup
+from kprep.layers.text_vectorization import TextVectorization
 
-__all__ = ["CategoryEncoding", "HashedCrossing", "Hashing"]
+__all__ = [
+    "CategoryEncoding",
+    "Discretization",
+    "HashedCrossing",
+    "Hashing",
+    "IntegerLookup",
+    "Normalization",
+    "Pipeline",
+    "Rescaling",
+    "StringLookup",
+    "TextVectorization",
+]

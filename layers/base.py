@@ -8,8 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Column, Shape
+from kprep.layers import stored
 from kprep.shims import framework_of, shim, to_column
 from kprep.shims import tensorflow as tf_shim
+from kprep.shims.process import in_worker
 
 # Loaded now, as torch.compile cannot trace an import.
 torch_compile: Any = None
@@ -84,11 +86,26 @@ class PreprocessingLayer(keras.layers.Layer):
         is_pair = isinstance(inputs, list | tuple) and len(inputs) > 0
         return bool(keras.ops.is_tensor(inputs[0] if is_pair else inputs))
 
+    def _features(self, inputs: Any) -> list[Any]:
+        """The separate inputs that make up `inputs`."""
+        return [inputs]
+
+    def _on_columns(self, columns: list[Column]) -> Column:
+        """The layer's result with no backend involved, for the layers that chain others."""
+        raise NotImplementedError
+
+    def _on_default_device(self, output: Any) -> Any:
+        if self._backend == framework_of(output) == "torch" and has_device(shim("torch")):
+            return output.to(keras.ops.zeros(()).device)
+        return output
+
     def _input_shape(self, inputs: Any) -> Any:
         return self._shape_of(inputs)
 
     def _shape_of(self, x: Any) -> Shape:
-        if framework_of(x) and not getattr(x, "is_nested", False):
+        if (framework_of(x) or isinstance(x, keras.Variable)) and not getattr(
+            x, "is_nested", False
+        ):
             return tuple(size if isinstance(size, int) else None for size in x.shape)
         return to_column(x, self._label).shape
 
@@ -101,6 +118,31 @@ class PreprocessingLayer(keras.layers.Layer):
         if dtype in ("int64", "float64") and self._backend == "jax":
             return dtype if shim("jax").holds_64_bits() else dtype.replace("64", "32")
         return dtype
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), stored.VERSION_KEY: stored.FORMAT_VERSION}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        config = dict(config)
+        # Keras's own configs have no version.
+        version = config.pop(stored.VERSION_KEY, stored.FORMAT_VERSION)
+        stored.check_version(version, f"{cls.__name__} {config.get('name')!r}")
+        if isinstance(config.get("dtype"), dict):
+            config["dtype"] = keras.dtype_policies.deserialize(config["dtype"]).name
+        return cls(**config)
+
+
+def runs_on_columns(layer: Any) -> bool:
+    """Whether `_on_columns` is all that a call does, which a user's subclass may change."""
+    if not isinstance(layer, PreprocessingLayer):
+        return False
+    inner = getattr(layer, "_pipeline_layers", ())
+    return type(layer).call.__module__.startswith("kprep.") and all(map(runs_on_columns, inner))
+
+
+def has_device(backend: Any) -> bool:
+    return not in_worker() and bool(backend.has_accelerator())
 
 
 def is_symbolic(inputs: Any) -> bool:

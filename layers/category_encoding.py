@@ -83,10 +83,7 @@ class CategoryEncoding(EncodingLayer):
         if self._backend == framework_of(count_weights) == "tensorflow":
             # In TensorFlow's own ops, as the weights may be under a gradient tape.
             ids = tf_shim.as_tensors(ids)
-        weights = weights_for(ids, count_weights)
-        if isinstance(inputs, Column):
-            return self._encode(ids, self.sparse, weights)
-        return self._deliver(ids, weights)
+        return self._deliver(ids, weights_for(ids, count_weights))
 
     def _count_natively(self, framework: str, inputs: Any, weights: Any) -> Any:
         """The kernel checks the ids, and the backend adds the weights, to keep their gradient."""

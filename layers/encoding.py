@@ -13,8 +13,9 @@ from kprep.kernel.api import check_choice, check_sparse
 from kprep.kernel.encode import encode_ids
 from kprep.kernel.ids import REDUCING_MODES
 from kprep.kernel.layout import encoded_shape
+from kprep.kernel.live import tracing_for_jax
 from kprep.kernel.ops import numpy_dtype
-from kprep.layers.base import ExactTensor, PreprocessingLayer, torch_compile
+from kprep.layers.base import ExactTensor, PreprocessingLayer, has_device, torch_compile
 from kprep.shims import framework_of, from_column, shim
 from kprep.shims.process import in_worker
 
@@ -51,9 +52,6 @@ class EncodingLayer(PreprocessingLayer):
     def _ids(self, *columns: Column) -> Column:
         """Ids in `[0, depth)`, or `DROPPED`."""
         raise NotImplementedError
-
-    def _features(self, inputs: Any) -> list[Any]:
-        return [inputs]
 
     def _ids_shape(self, shapes: Sequence[Shape]) -> Shape:
         return shapes[0]
@@ -105,31 +103,29 @@ class EncodingLayer(PreprocessingLayer):
 
     def _run(self, features: list[Any]) -> Any:
         if torch_compile is not None and any(map(torch_compile.is_traced, features)):
-            if self.sparse or not all(map(torch_compile.is_dense, features)):
+            is_strings = self._output_dtype == "string"
+            if self.sparse or is_strings or not all(map(torch_compile.is_dense, features)):
                 return torch_compile.call_outside_graph(self._run_known, features)
             shape = self._output_shape([tuple(x.shape) for x in features])
             return torch_compile.call(self._torch_key, features, shape, self._output_dtype)
         if torch_compile is not None and torch_compile.is_compiling():
             return torch_compile.call_outside_graph(self._run_known, features)
         if any(map(is_jax_tracer, features)):
-            return self._run_in_jax(features, self._transform, self.output_mode, self.sparse)
+            return self._run_in_jax(features, self._on_columns, self.output_mode, self.sparse)
         return self._run_known(features)
 
     def _run_known(self, features: list[Any]) -> Any:
         """Runs on known values, or on the tensors of a tf graph."""
         if self._wide_input is not None:
             self._report_narrowing(features)
-        ids = self._ids(*map(self._read, features))
-        if isinstance(features[0], Column):
-            return self._encode(ids, self.sparse)
-        return self._deliver(ids)
+        return self._deliver(self._ids(*map(self._read, features)))
 
     def _deliver(self, ids: Column, count_weights: Any = None) -> Any:
         """Encodes ids as the backend's tensor."""
         backend, is_known = shim(self._backend), isinstance(ids.values, np.ndarray)
         is_vectors = self.output_mode != "int"
         stays_dense = ids.is_dense or (len(ids.shape) == 2 and self.output_mode != "one_hot")
-        if is_vectors and is_known and stays_dense and not self.sparse and _has_device(backend):
+        if is_vectors and is_known and stays_dense and not self.sparse and has_device(backend):
             # Only the lit cells cross to the accelerator, where they are expanded.
             cells = self._encode(ids, True, count_weights)
             if self._backend == "torch":
@@ -138,9 +134,7 @@ class EncodingLayer(PreprocessingLayer):
         if is_known and not is_vectors and not ids.splits and self._narrows_safely():
             return from_column(ids.with_values(ids.values.astype(np.int32)), self._backend)
         output = from_column(self._encode(ids, self.sparse, count_weights), self._backend)
-        if self._backend == framework_of(output) == "torch" and _has_device(backend):
-            return output.to(keras.ops.zeros(()).device)
-        return output
+        return self._on_default_device(output)
 
     def _narrows_safely(self) -> bool:
         """Whether ids go to jax as int32, and are sure to fit with no check."""
@@ -151,8 +145,9 @@ class EncodingLayer(PreprocessingLayer):
             and not in_worker()
         )
 
-    def _transform(self, columns: list[Column]) -> Column:
-        return self._encode(self._ids(*columns), self.sparse)
+    def _on_columns(self, columns: list[Column]) -> Column:
+        ids = self._ids(*(column.owned_by(self._label) for column in columns))
+        return self._encode(ids, self.sparse)
 
     def _encode(self, ids: Column, sparse: bool, count_weights: Any = None) -> Column:
         dtype = numpy_dtype(self._output_dtype)
@@ -177,12 +172,17 @@ class EncodingLayer(PreprocessingLayer):
         if self._wide_input is not None:
             self._report_narrowing(features)
         dtype = self._output_dtype if output_mode == self.output_mode else "int64"
+        if "string" in (dtype, self._reads):
+            raise TypeError(
+                f"{self._label} works on strings, which jax cannot trace. Call it outside jit."
+            )
         is_narrow = dtype == "int64" and not shim("jax").holds_64_bits()
         if is_narrow and output_mode == "int" and self._largest_output() >= 2**31:
             raise shim("jax").too_wide(self._label, f"results up to {self._largest_output()}")
 
         def run(columns: list[Column]) -> Column:
-            result = transform(columns)
+            with tracing_for_jax():
+                result = transform(columns)
             return result.with_values(tf.cast(result.values, tf.int32)) if is_narrow else result
 
         kernel = jax_jit.Kernel(
@@ -212,10 +212,6 @@ class EncodingLayer(PreprocessingLayer):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "output_mode": self.output_mode, "sparse": self.sparse}
-
-
-def _has_device(backend: Any) -> bool:
-    return not in_worker() and bool(backend.has_accelerator())
 
 
 def is_jax_tracer(x: Any) -> bool:

@@ -4,6 +4,7 @@ Keras hashes an integer as its decimal text, and XLA has no strings. So the text
 64-bit words, and FarmHash's Fingerprint64 or SipHash-2-4 is computed on those.
 """
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,7 +74,7 @@ def decimal_text(ops: Any, ids: Array, is_short: bool = False) -> Text:
     # Two shifts, as one of 64 bits is undefined.
     head = [
         ops.shift_right(low, skip) | ops.shift_left(ops.shift_left(high, U(1)), skip ^ U(63))
-        for low, high in zip(moved, moved[1:], strict=False)
+        for low, high in itertools.pairwise(moved)
     ]
     return Text(length, head, tail)
 

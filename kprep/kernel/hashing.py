@@ -7,12 +7,13 @@ import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Array, Column
+from kprep.columns.strings import as_bytes
 from kprep.kernel import fingerprint
 from kprep.kernel.blocks import Blockwise, is_worth_compiling
 from kprep.kernel.ids import all_below, as_integers, drop_where
 from kprep.kernel.ops import NumpyOps, TensorFlowOps, in_xla, ops_for
 from kprep.kernel.strings import map_strings
-from kprep.shims.tensorflow import as_bytes, from_array
+from kprep.shims.tensorflow import from_array
 
 Salt = tuple[int, int] | None
 _WORTH_COMPILING = 8192

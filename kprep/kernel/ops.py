@@ -89,7 +89,25 @@ class TensorFlowOps:
     def row_ids(splits: Array, size: Any) -> Array:
         """The row of each of a ragged axis's `size` items."""
         # Unlike tf.repeat, this has a shape that XLA knows.
-        return tf.searchsorted(splits[1:], TensorFlowOps.range(size), "right", tf.int64)
+        return TensorFlowOps.search(splits[1:], TensorFlowOps.range(size))
+
+    @staticmethod
+    def search(edges: Array, values: Array) -> Array:
+        """How many of the sorted `edges` are at or below each value."""
+        if not in_xla():
+            counts = tf.searchsorted(edges, tf.reshape(values, [-1]), "right", tf.int64)
+            return TensorFlowOps.reshape(counts, TensorFlowOps.shape(values))
+        # XLA's own compares every value with every edge.
+        size = tf.size(edges, tf.int64)
+        padded = tf.pad(edges, [[1, 0]])
+
+        def halve(count: tf.Tensor, left: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            step = left // 2
+            is_below = tf.gather(padded, count + step) <= values
+            return tf.where(is_below, count + step, count), left - step
+
+        start = (tf.zeros_like(values, tf.int64), size + 1)
+        return tf.while_loop(lambda _, left: left > 1, halve, start)[0]
 
     @staticmethod
     def refuse(bad: Any, values: Any, message: str, then: Array) -> Array:
@@ -173,6 +191,10 @@ class NumpyOps:
     @staticmethod
     def row_ids(splits: Array, size: Any) -> Array:
         return np.repeat(np.arange(len(splits) - 1), np.diff(splits))
+
+    @staticmethod
+    def search(edges: Array, values: Array) -> Array:
+        return edges.searchsorted(values, "right")
 
     @staticmethod
     def segment_sum(values: Array, segments: Array, count: Any) -> Array:

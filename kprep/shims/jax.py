@@ -115,6 +115,11 @@ def has_accelerator() -> bool:
     return jax.default_backend() != "cpu"
 
 
+def forget_traces() -> None:
+    """Makes every jitted function trace again, as one of them holds outdated constants."""
+    jax.clear_caches()
+
+
 def densify(column: Column) -> jax.Array:
     """Expands a sparse column on the default device."""
     # jax compiles for each number of values, so that is padded to a power of two.

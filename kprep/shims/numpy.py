@@ -10,7 +10,10 @@ from kprep.columns import CodedStrings, Column
 def known_values(values: Any) -> np.ndarray:
     if isinstance(values, np.ndarray):
         return values
-    return values.decode() if isinstance(values, CodedStrings) else np.asarray(values)
+    if isinstance(values, CodedStrings):
+        return values.decode()
+    # Or a scalar tf string would become NumPy's own, which drops trailing NULs.
+    return np.asarray(values, object if getattr(values, "dtype", None) == "string" else None)
 
 
 def from_column(column: Column) -> Any:

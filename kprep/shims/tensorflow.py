@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from kprep.columns import Column, empty_aligned
 from kprep.columns.numbers import ALIGNMENT, address_of
+from kprep.columns.strings import as_bytes
 from kprep.shims.numpy import known_values
 
 
@@ -101,10 +102,6 @@ def string_tensor(strings: np.ndarray) -> tf.Tensor:
         # Python holds bytes that are not UTF-8 as lone surrogates, which TensorFlow refuses.
         encoded = [as_bytes(string) for string in strings.flat]
         return tf.constant(encoded, tf.string, strings.shape)
-
-
-def as_bytes(string: str | bytes) -> bytes:
-    return string.encode("utf-8", "surrogateescape") if isinstance(string, str) else string
 
 
 def holds_64_bits() -> bool:

@@ -1,0 +1,211 @@
+"""A vocabulary's tokens, and the search for a value's position among them."""
+
+import contextlib
+import itertools
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+
+from kprep.columns import Array, CodedStrings
+from kprep.columns.column import splits_of
+from kprep.columns.strings import as_bytes, as_text, binary_array, object_array, text_list
+from kprep.kernel.live import Live
+from kprep.kernel.ops import ops_for
+from kprep.kernel.strings import refuse_in_xla
+from kprep.shims.process import in_worker
+from kprep.shims.tensorflow import string_tensor
+
+NOT_FOUND = -1
+# From this many strings in a tf tensor, its own table beats turning them into Python's.
+_WORTH_A_TF_TABLE = 2048
+# Integer tokens that span at most this many slots each are found by indexing.
+_SLOTS_A_TOKEN = 16
+
+
+class TokenTable:
+    """Tokens in an Arrow array. What a search needs is derived on first use."""
+
+    def __init__(self, tokens: pa.Array) -> None:
+        self.tokens = tokens
+        self.live = Live()
+
+    def assign(self, tokens: pa.Array) -> None:
+        self.tokens = tokens
+        self.live.refresh()
+
+    def find(self, values: Array, owner: str) -> Array:
+        """The position of each value, or `NOT_FOUND`."""
+        raise NotImplementedError
+
+    def to_list(self) -> list[Any]:
+        """The tokens, as values that JSON holds with no loss."""
+        raise NotImplementedError
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        """The tokens, as numeric arrays that `tokens_from` reads back."""
+        raise NotImplementedError
+
+    def tokens_from(self, arrays: dict[str, np.ndarray]) -> pa.Array:
+        raise NotImplementedError
+
+
+class IntegerTable(TokenTable):
+    def __init__(self) -> None:
+        super().__init__(pa.array([], pa.int64()))
+
+    def to_list(self) -> list[Any]:
+        return self.tokens.to_numpy().tolist()
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        return {"integers": self.tokens.to_numpy()}
+
+    def tokens_from(self, arrays: dict[str, np.ndarray]) -> pa.Array:
+        return pa.array(arrays["integers"], pa.int64())
+
+    def find(self, values: Array, owner: str) -> Array:
+        ops = ops_for(values)
+        values = ops.cast(values, np.int64)
+        slots = self.live.known("slots", self._slots) if isinstance(values, np.ndarray) else None
+        if slots is not None:
+            lowest, positions = slots
+            # Unsigned, a value below the lowest is past the end, where the last slot is empty.
+            offsets = np.subtract(values, lowest).view(np.uint64)
+            return positions.take(np.minimum(offsets, len(positions) - 1).view(np.int64))
+        keys = self.live.beside(values, "keys", lambda: self._sorted()[0])
+        positions = self.live.beside(values, "positions", lambda: self._sorted()[1])
+        nearest = ops.search(keys[1:], values)
+        is_found = ops.gather(keys, nearest) == values
+        return ops.where(is_found, ops.gather(positions, nearest), np.int64(NOT_FOUND))
+
+    def _sorted(self) -> tuple[np.ndarray, np.ndarray]:
+        """Sorted tokens and their positions, after an entry for values below them all."""
+        tokens = self.tokens.to_numpy()
+        order = np.argsort(tokens)
+        return np.insert(tokens[order], 0, -(2**63)), np.insert(order, 0, NOT_FOUND)
+
+    def _slots(self) -> tuple[np.int64, np.ndarray] | None:
+        tokens = self.tokens.to_numpy()
+        if not len(tokens):
+            return None
+        lowest = tokens.min()
+        span = int(tokens.max()) - int(lowest) + 1
+        if span > _SLOTS_A_TOKEN * len(tokens) + 2**14:
+            return None
+        positions = np.full(span + 1, NOT_FOUND)
+        positions[tokens - lowest] = np.arange(len(tokens))
+        return lowest, positions
+
+
+class StringTable(TokenTable):
+    """Tokens are bytes, and text is found by its UTF-8.
+
+    With another `encoding`, a token is found in that one too.
+    """
+
+    def __init__(self, encoding: str) -> None:
+        super().__init__(pa.array([], pa.large_binary()))
+        self._encoding = None if encoding in ("utf-8", "utf-8-sig") else encoding
+
+    def to_list(self) -> list[Any]:
+        return text_list(self.tokens)
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        tokens = self.tokens.to_pylist()
+        lengths = np.fromiter(map(len, tokens), np.int64, len(tokens))
+        return {"bytes": np.frombuffer(b"".join(tokens), np.uint8), "lengths": lengths}
+
+    def tokens_from(self, arrays: dict[str, np.ndarray]) -> pa.Array:
+        data, splits = arrays["bytes"].tobytes(), splits_of(arrays["lengths"]).tolist()
+        return binary_array([data[start:end] for start, end in itertools.pairwise(splits)])
+
+    def readable(self) -> list[str]:
+        if self._encoding is None:
+            return self.to_list()
+        return [self._decoded(token) for token in self.tokens.to_pylist()]
+
+    def find(self, values: Array, owner: str) -> Array:
+        if isinstance(values, CodedStrings):
+            return values.map(self._find_objects)
+        if isinstance(values, np.ndarray):
+            return self._find_objects(values.ravel()).reshape(values.shape)
+        if tf.is_symbolic_tensor(values):
+            refuse_in_xla(owner)
+            return self._tf_table().lookup(values)
+        if values.shape.num_elements() >= _WORTH_A_TF_TABLE and not in_worker():
+            return np.asarray(self._tf_table().lookup(values))
+        return self.find(np.asarray(values, object), owner)
+
+    def _find_objects(self, values: np.ndarray) -> np.ndarray:
+        items = values.tolist()
+        is_bytes = bool(items) and isinstance(items[0], bytes)
+        found = _get_all(self._by_bytes() if is_bytes else self._by_text(), items)
+        unknown = np.flatnonzero(found == NOT_FOUND)
+        if len(unknown):
+            # Bytes among text, or text that spells its bytes another way, get a second look.
+            rest = values[unknown].tolist()
+            if set(map(type, rest)) != {bytes} if is_bytes else not _is_plain_text(rest):
+                found[unknown] = _get_all(self._by_bytes(), list(map(as_bytes, rest)))
+        return found
+
+    def _by_bytes(self) -> dict[bytes, int]:
+        def make() -> dict[bytes, int]:
+            tokens = self.tokens.to_pylist()
+            return {**self._aliases(tokens), **dict(zip(tokens, itertools.count()))}
+
+        return self.live.known("by_bytes", make)
+
+    def _by_text(self) -> dict[str, int]:
+        def make() -> dict[str, int]:
+            if self._encoding is None:
+                return dict(zip(self.to_list(), itertools.count()))
+            return {as_text(token): position for token, position in self._by_bytes().items()}
+
+        return self.live.known("by_text", make)
+
+    def _aliases(self, tokens: list[bytes]) -> dict[bytes, int]:
+        aliases: dict[bytes, int] = {}
+        if self._encoding is not None:
+            for position, text in enumerate(map(self._decoded, tokens)):
+                aliases[as_bytes(text)] = position
+                with contextlib.suppress(UnicodeEncodeError):
+                    aliases[text.encode(self._encoding)] = position
+        return aliases
+
+    def _decoded(self, token: bytes) -> str:
+        for encoding in ("utf-8", self._encoding or "utf-8"):
+            with contextlib.suppress(UnicodeDecodeError):
+                return token.decode(encoding)
+        return as_text(token)
+
+    def _tf_table(self) -> Any:
+        def refill(table: Any) -> None:
+            if self._encoding is None:
+                keys, positions = self.tokens.to_numpy(False), np.arange(len(self.tokens))
+            else:
+                by_bytes = self._by_bytes()
+                keys, positions = object_array(list(by_bytes)), np.int64(list(by_bytes.values()))
+            # One op replaces all the entries, so a running pipeline never sees half of them.
+            tf.raw_ops.LookupTableImportV2(
+                table_handle=table.resource_handle, keys=string_tensor(keys), values=positions
+            )
+
+        def create() -> Any:
+            table = tf.lookup.experimental.MutableHashTable(tf.string, tf.int64, NOT_FOUND)
+            refill(table)
+            return table
+
+        return self.live.resource("table", create, refill)
+
+
+def _get_all(positions: dict[Any, int], items: list[Any]) -> np.ndarray:
+    return np.fromiter(map(positions.get, items, itertools.repeat(NOT_FOUND)), np.int64, len(items))
+
+
+def _is_plain_text(items: list[Any]) -> bool:
+    try:
+        "".join(items).encode()
+    except (TypeError, UnicodeEncodeError):
+        return False
+    return True

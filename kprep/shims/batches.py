@@ -1,0 +1,141 @@
+"""Walks any source of data for `adapt`, a batch at a time and without its labels."""
+
+import enum
+import itertools
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import tensorflow as tf
+
+from kprep.columns import Column
+from kprep.shims.frameworks import framework_of
+
+_SCALARS_A_BATCH = 4096
+
+
+class Vector(enum.Enum):
+    """What a source's element of rank 1 is."""
+
+    COLUMN = "one value from each of many rows"
+    ROW = "the values of one row"
+    UNSIZED = "either, but of no fixed length, so not a row of features"
+
+
+@dataclass
+class Batches:
+    """A source's batches, and their number if it is known."""
+
+    elements: Iterable[Any]
+    count: int | None
+    vector: Vector
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.elements)
+
+    def vector_of(self, batch: Any) -> Vector:
+        is_series = hasattr(batch, "__arrow_c_stream__") or hasattr(batch, "__arrow_c_array__")
+        return Vector.COLUMN if is_series else self.vector
+
+
+def batches_of(
+    data: Any, steps: int | None, owner: str, lists_hold_batches: bool = False
+) -> Batches:
+    """Reads data in memory as one batch, and anything else that iterates as a stream of them.
+
+    Args:
+        steps: The most elements to take from a stream.
+        lists_hold_batches: Whether a list of arrays is a stream, as for Keras's numeric layers.
+    """
+    if steps is not None and (not isinstance(steps, int) or steps < 1):
+        raise ValueError(f"{owner} got steps={steps!r}. Pass a positive integer, or None.")
+    if isinstance(data, tf.data.Dataset):
+        return _from_tf_data(data, steps, owner)
+    if not is_stream(data) and not (lists_hold_batches and _is_list_of_batches(data)):
+        return Batches([data], 1, Vector.COLUMN)
+    is_loader = is_torch_loader(data) or is_py_dataset(data)
+    count = _length(data)
+    if steps is None and is_py_dataset(data) and count is None:
+        raise _endless(owner)
+    elements = _py_dataset_batches(data) if is_py_dataset(data) else data
+    pairs_are_lists = is_loader or lists_hold_batches
+    return Batches(
+        (_without_labels(x, pairs_are_lists) for x in itertools.islice(elements, steps)),
+        min((n for n in (count, steps) if n is not None), default=None),
+        Vector.COLUMN if is_loader else Vector.ROW,
+    )
+
+
+def is_stream(data: Any) -> bool:
+    if isinstance(data, pa.RecordBatchReader) or is_py_dataset(data):
+        return True
+    in_memory = (
+        isinstance(data, list | tuple | range | str | bytes | Mapping | Column)
+        or framework_of(data) is not None
+        or any(hasattr(data, name) for name in ("__array__", "__arrow_c_stream__", "tocoo"))
+    )
+    return not in_memory and isinstance(data, Iterable)
+
+
+def is_torch_loader(data: Any) -> bool:
+    loaders = sys.modules.get("torch.utils.data")
+    return loaders is not None and isinstance(data, loaders.DataLoader)
+
+
+def is_py_dataset(data: Any) -> bool:
+    return isinstance(data, sys.modules["keras"].utils.PyDataset)
+
+
+def _py_dataset_batches(data: Any) -> Iterator[Any]:
+    count = _length(data)
+    return map(data.__getitem__, itertools.count() if count is None else range(count))
+
+
+def _length(data: Any) -> int | None:
+    try:
+        return data.num_batches if is_py_dataset(data) else len(data)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _from_tf_data(data: tf.data.Dataset, steps: int | None, owner: str) -> Batches:
+    if steps is not None:
+        data = data.take(steps)
+    if data.cardinality() == tf.data.INFINITE_CARDINALITY:
+        raise _endless(owner)
+    spec = data.element_spec
+    if isinstance(spec, tuple):
+        data, spec = data.map(lambda first, *_: first), spec[0]
+    shapes = [leaf.shape for leaf in tf.nest.flatten(spec)]
+    vector = Vector.ROW if all(shape.is_fully_defined() for shape in shapes) else Vector.UNSIZED
+    if any(shape.rank == 0 for shape in shapes):
+        # Python takes far longer over an element than TensorFlow does.
+        is_even = vector is Vector.ROW
+        data = data.batch(_SCALARS_A_BATCH) if is_even else data.ragged_batch(_SCALARS_A_BATCH)
+        vector = Vector.COLUMN
+    count = int(data.cardinality())
+    return Batches(data, count if count >= 0 else None, vector)
+
+
+def _is_list_of_batches(data: Any) -> bool:
+    if not isinstance(data, list | tuple) or not data:
+        return False
+    return len(getattr(_without_labels(data[0], True), "shape", ())) > 0
+
+
+def _without_labels(element: Any, pairs_are_lists: bool) -> Any:
+    if isinstance(element, tuple) and element:
+        return element[0]
+    if pairs_are_lists and isinstance(element, list) and 1 <= len(element) <= 3:
+        first = element[0]
+        if isinstance(first, tuple | Mapping) or len(getattr(first, "shape", ())) > 0:
+            return first
+        if isinstance(first, list) and hasattr(element[-1], "shape"):
+            return first
+    return element
+
+
+def _endless(owner: str) -> ValueError:
+    return ValueError(f"{owner} got a dataset that never ends. Pass steps to say when to stop.")

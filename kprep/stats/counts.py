@@ -1,0 +1,152 @@
+"""How often each token occurs, and in how many documents."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kprep.columns import CodedStrings, Column, cast_exact
+from kprep.columns.numbers import is_float
+from kprep.columns.strings import as_bytes, binary_array
+from kprep.stats.state import State
+
+_MIN_PENDING = 2**14
+_MAX_PARTS = 256
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Distinct tokens, and a row of `counts` for each: occurrences, then documents."""
+
+    tokens: pa.Array
+    counts: np.ndarray
+
+
+class TokenCounts(State):
+    """Counts of strings or of integers. Memory follows the number of distinct ones.
+
+    Args:
+        kind: "string" or "integer".
+        by_document: Whether to count the documents that hold each token too. A document is
+            one list of the last axis, or one value of a vector.
+    """
+
+    def __init__(self, kind: str, by_document: bool = False, owner: str = "TokenCounts") -> None:
+        super().__init__(owner)
+        self.kind = kind
+        self.by_document = by_document
+        self.documents = 0
+        empty = pa.array([], pa.large_binary() if kind == "string" else pa.int64())
+        self._parts = [Tally(empty, np.zeros((0, 1 + by_document), np.int64))]
+
+    def _settings(self) -> Any:
+        return self.kind, self.by_document
+
+    def _update(self, column: Column) -> None:
+        tokens, codes, present = self._coded(column)
+        counts = [np.bincount(codes, minlength=len(tokens))]
+        if self.by_document:
+            documents, count = _documents_of(column)
+            pairs = np.sort(
+                (documents if present is None else documents[present]) * len(tokens) + codes
+            )
+            first_in_document = pairs[np.diff(pairs, prepend=-1) != 0]
+            counts.append(
+                np.bincount(first_in_document % max(len(tokens), 1), minlength=len(tokens))
+            )
+            self.documents += count
+        size = math.prod(column.values.shape)
+        self.seen += size
+        self.missing += size - len(codes)
+        used = counts[0] > 0
+        table = np.stack(counts, axis=1)
+        self._add([Tally(tokens, table) if used.all() else Tally(tokens.filter(used), table[used])])
+
+    def _coded(self, column: Column) -> tuple[pa.Array, np.ndarray, np.ndarray | None]:
+        """Tokens, a code for each value that is not missing, and which values those are."""
+        values = column.values
+        present = None if column.missing is None else ~column.missing.ravel()
+        if column.is_blank:
+            none = np.zeros(math.prod(values.shape), bool)
+            return self._parts[0].tokens[:0], np.zeros(0, np.int64), none
+        if column.is_strings != (self.kind == "string"):
+            got = "strings" if column.is_strings else f"{values.dtype} values"
+            raise TypeError(f"{self.owner} got {got}, but takes {self.kind}s. Convert them first.")
+        if isinstance(values, CodedStrings):
+            codes = values.codes.ravel()
+            tokens = values.distinct.cast(pa.large_binary())
+            return tokens, codes if present is None else codes[present], present
+        flat = np.asarray(values, object if column.is_strings else None).ravel()
+        if is_float(flat.dtype):
+            present = ~np.isnan(flat)
+        flat = flat if present is None else flat[present]
+        if column.is_strings:
+            coded = binary_array(flat).dictionary_encode()
+        else:
+            coded = pa.array(cast_exact(flat, np.int64, self.owner)).dictionary_encode()
+        return coded.dictionary, coded.indices.to_numpy(), present
+
+    def _merge(self, other: Self) -> None:
+        self.documents += other.documents
+        self._add(other._parts)
+
+    def _add(self, parts: Iterable[Tally]) -> None:
+        self._parts = [*self._parts, *parts]
+        # Joined only once they outgrow what they are joined to, which keeps the work linear.
+        pending = sum(len(part.tokens) for part in self._parts[1:])
+        if pending > max(len(self._parts[0].tokens), _MIN_PENDING):
+            self.tally()
+        elif len(self._parts) > _MAX_PARTS:
+            self._parts = [self._parts[0], _joined(self._parts[1:])]
+
+    def tally(self) -> Tally:
+        if len(self._parts) > 1:
+            self._parts = [_joined(self._parts)]
+        return self._parts[0]
+
+    def ranked(
+        self, most: int | None = None, min_frequency: int = 1, exclude: Iterable[Any] = ()
+    ) -> Tally:
+        """The commonest tokens first. As in Keras, of two that tie the greater comes first."""
+        tally = self.tally()
+        keep = tally.counts[:, 0] >= min_frequency
+        for token in exclude:
+            token = pa.scalar(
+                as_bytes(token) if self.kind == "string" else token, tally.tokens.type
+            )
+            keep &= pc.not_equal(tally.tokens, token).to_numpy(zero_copy_only=False)
+        if most is not None and 0 < most < keep.sum():
+            keep &= tally.counts[:, 0] >= np.partition(tally.counts[keep, 0], -most)[-most]
+        tokens, counts = tally.tokens.filter(keep), tally.counts[keep]
+        table = pa.record_batch({"count": counts[:, 0], "token": tokens})
+        keys = [("count", "descending"), ("token", "descending")]
+        order = pc.sort_indices(table, sort_keys=keys).to_numpy()[:most]
+        return Tally(tokens.take(order), counts[order])
+
+
+def _joined(parts: list[Tally]) -> Tally:
+    coded = pa.concat_arrays([part.tokens for part in parts]).dictionary_encode()
+    counts = np.concatenate([part.counts for part in parts])
+    sums = np.zeros((counts.shape[1], len(coded.dictionary)), np.int64)
+    for total, column in zip(sums, counts.T, strict=True):
+        np.add.at(total, coded.indices.to_numpy(), column)
+    return Tally(coded.dictionary, sums.T)
+
+
+def _documents_of(column: Column) -> tuple[np.ndarray, int]:
+    """The document of each value, and the number of documents."""
+    if column.indices is not None:
+        outer = column.dense_shape[:-1] or column.dense_shape
+        return np.ravel_multi_index(tuple(column.indices.T[: len(outer)]), outer), math.prod(outer)
+    shape = tuple(column.values.shape)
+    if column.splits and len(shape) == 1:
+        count, lengths = len(column.splits[-1]) - 1, np.diff(column.splits[-1])
+    elif len(shape) > 1:
+        count, lengths = math.prod(shape[:-1]), shape[-1]
+    else:
+        count, lengths = math.prod(shape), 1
+    return np.repeat(np.arange(count), lengths), count

@@ -1,0 +1,103 @@
+"""Means and variances, in float64."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from kprep.columns import Column
+from kprep.stats.state import State, as_float64
+
+# A batch is widened to float64 this many values at a time.
+_CHUNK = 2**20
+
+
+class Moments(State):
+    """The count, mean and variance of each feature, by Chan's rule for joining two samples.
+
+    Args:
+        axis: The axes that hold features, each with statistics of its own. With none, all
+            values are one feature.
+    """
+
+    def __init__(self, axis: tuple[int, ...] = (), owner: str = "Moments") -> None:
+        super().__init__(owner)
+        self.axis = axis
+        self.input_shape: tuple[int | None, ...] | None = None
+        self.count: Any = np.int64(0)
+        self.mean: Any = np.float64(0)
+        self._squares: Any = np.float64(0)
+
+    @property
+    def variance(self) -> Any:
+        return self._squares / np.maximum(self.count, 1)
+
+    def _settings(self) -> Any:
+        return self.axis
+
+    def _update(self, column: Column) -> None:
+        if column.is_sparse:
+            raise TypeError(f"{self.owner} got a sparse tensor. Make it dense first.")
+        if len(column.shape) < 2 and self.axis in ((-1,), (1,)):
+            column = column.reshape((-1, 1))
+        shape = column.shape
+        kept = kept_axes(self.axis, shape, self.owner)
+        self._check_shape(tuple(n if axis in kept else None for axis, n in enumerate(shape)))
+        if not column.values.shape:
+            column = column.reshape(1)
+        # A ragged column's values lack its outer axes.
+        inner = [axis - len(column.splits) for axis in kept]
+        reduced = tuple(axis for axis in range(len(column.values.shape)) if axis not in inner)
+        rows = column.values.shape[0]
+        step = max(1, _CHUNK * rows // max(np.prod(column.values.shape), 1))
+        for start in range(0, rows, step) if 0 in reduced else [None]:
+            part = slice(start, None if start is None else start + step)
+            missing = None if column.missing is None else column.missing[part]
+            self._take(as_float64(column.with_values(column.values[part], missing)), reduced)
+
+    def _take(self, values: np.ndarray, reduced: tuple[int, ...]) -> None:
+        present = np.isfinite(values)
+        where = True if present.all() else present
+        if where is not True and np.isinf(values).any():
+            raise ValueError(
+                f"{self.owner} got an infinite value, which has no mean. Clip it, or make it NaN "
+                "to have it skipped."
+            )
+        count = present.sum(reduced, keepdims=True)
+        mean = values.sum(reduced, keepdims=True, where=where) / np.maximum(count, 1)
+        # A second pass takes out the first one's rounding, so a constant's variance is zero.
+        mean += (values - mean).sum(reduced, keepdims=True, where=where) / np.maximum(count, 1)
+        squares = np.square(values - mean).sum(reduced, where=where)
+        self._combine(count.squeeze(reduced), mean.squeeze(reduced), squares)
+        self.seen += values.size
+        self.missing += values.size - int(count.sum())
+
+    def _merge(self, other: Self) -> None:
+        if other.input_shape is not None:
+            self._check_shape(other.input_shape)
+            self._combine(other.count, other.mean, other._squares)
+
+    def _combine(self, count: Any, mean: Any, squares: Any) -> None:
+        total = self.count + count
+        gap, share = mean - self.mean, count / np.maximum(total, 1)
+        self._squares = self._squares + squares + gap * (self.count * share) * gap
+        self.mean = self.mean + gap * share
+        self.count = total
+
+    def _check_shape(self, shape: tuple[int | None, ...]) -> None:
+        known = self.input_shape
+        if known is not None and [n for n in known if n] != [n for n in shape if n]:
+            raise ValueError(
+                f"{self.owner} got a batch of shape {shape} after one of shape {known}. Give "
+                "every batch the same features."
+            )
+        self.input_shape = known or shape
+
+
+def kept_axes(axis: tuple[int, ...], shape: tuple[Any, ...], owner: str) -> tuple[int, ...]:
+    """`axis` counted from the front, in order."""
+    if any(not -len(shape) <= one < len(shape) or shape[one] is None for one in axis):
+        raise ValueError(
+            f"{owner} has axis={axis}, but got shape {tuple(shape)}. Name axes that are there and "
+            "have a fixed size, or pass axis=None to treat all values as one feature."
+        )
+    return tuple(sorted({one % len(shape) for one in axis}))

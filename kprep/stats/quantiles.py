@@ -1,0 +1,165 @@
+"""Quantiles: exact for up to `EXACT_VALUES` distinct values, then from a mergeable sketch."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from kprep.columns import Column
+from kprep.stats.state import State, as_float64
+
+EXACT_VALUES = 2**17
+# No stream is long enough to pass this many levels, each of which doubles the count.
+_MAX_LEVELS = 64
+_MIN_PENDING = 2**14
+_MAX_PARTS = 256
+
+# Sorted distinct values, and how many values each stands for.
+Weighted = tuple[np.ndarray, np.ndarray]
+
+
+class Quantiles(State):
+    """Counts each distinct value until there are too many, and then thins them out.
+
+    Thinning to `size` values moves no rank by more than 1 / `size` of the values thinned. As in
+    a binary counter, only summaries of one level are joined and thinned again, so the errors add
+    up to less than `epsilon` in any order of merging.
+
+    Args:
+        epsilon: The largest error in a quantile's rank, as a share of all values.
+    """
+
+    def __init__(self, epsilon: float = 0.01, owner: str = "Quantiles") -> None:
+        super().__init__(owner)
+        self.epsilon = epsilon
+        self._size = max(EXACT_VALUES // 8, math.ceil(_MAX_LEVELS / epsilon))
+        self._exact: list[Weighted] = [(np.zeros(0), np.zeros(0, np.int64))]
+        self._levels: dict[int, Weighted] = {}
+
+    @property
+    def is_exact(self) -> bool:
+        self._settle()
+        return not self._levels
+
+    def weighted(self) -> Weighted:
+        """The sorted distinct values that are kept, and how many values each stands for."""
+        self._settle()
+        return _joined([*self._exact, *self._levels.values()])
+
+    def boundaries(self, num_bins: int) -> list[float]:
+        """Edges of at most `num_bins` bins of like weight. Each lies between two values."""
+        values, weights = self.weighted()
+        starts = np.array(_bin_starts(weights, num_bins), np.int64)
+        below, above = values[starts - 1], values[starts]
+        with np.errstate(over="ignore", invalid="ignore"):
+            middle = below / 2 + above / 2
+            # float32 input meets the edge rounded, which must not bring it down to `below`.
+            is_between = middle.astype(np.float32) > below.astype(np.float32)
+        return np.where(is_between & np.isfinite(middle), middle, above).tolist()
+
+    def _settings(self) -> Any:
+        return self.epsilon
+
+    def _update(self, column: Column) -> None:
+        values = as_float64(column).ravel()
+        present = values[~np.isnan(values)]
+        self.seen += values.size
+        self.missing += values.size - present.size
+        self._add([np.unique(present, return_counts=True)])
+
+    def _merge(self, other: Self) -> None:
+        for level, summary in list(other._levels.items()):
+            self._carry(summary, level)
+        self._add(other._exact)
+
+    def _add(self, parts: Sequence[Weighted]) -> None:
+        self._exact = [*self._exact, *parts]
+        pending = sum(len(values) for values, _ in self._exact[1:])
+        if pending > max(len(self._exact[0][0]), _MIN_PENDING) or len(self._exact) > _MAX_PARTS:
+            self._settle()
+
+    def _settle(self) -> None:
+        values, weights = _joined(self._exact)
+        if len(values) > max(EXACT_VALUES, 2 * self._size):
+            self._carry(_thinned((values, weights), self._size), 0)
+            values, weights = values[:0].copy(), weights[:0].copy()
+        self._exact = [(values, weights)]
+
+    def _carry(self, summary: Weighted, level: int) -> None:
+        while level in self._levels:
+            summary = _thinned(_joined([self._levels.pop(level), summary]), self._size)
+            level += 1
+        self._levels[level] = summary
+
+
+def _joined(parts: Sequence[Weighted]) -> Weighted:
+    parts = [part for part in parts if len(part[0])] or parts[:1]
+    if len(parts) == 1:
+        return parts[0]
+    values, weights = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+    order = np.argsort(values, kind="stable")
+    values = values[order]
+    starts = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1]]))
+    return values[starts], np.add.reduceat(weights[order], starts)
+
+
+def _thinned(summary: Weighted, size: int) -> Weighted:
+    """Keeps the values at evenly spaced ranks, each with the weight of those dropped below it."""
+    values, weights = summary
+    ranks = np.cumsum(weights)
+    kept = np.unique(np.searchsorted(ranks, np.linspace(0, ranks[-1], size + 1)))
+    return values[kept], np.diff(ranks[kept], prepend=0)
+
+
+def _bin_starts(weights: np.ndarray, num_bins: int) -> list[int]:
+    """Where each bin but the first starts. A value that would fill a bin has one to itself."""
+    if len(weights) <= num_bins:
+        return list(range(1, len(weights)))
+    heavy = _heavy_values(weights, num_bins)
+    edges = [-1, *heavy, len(weights)]
+    runs = [(a + 1, b) for a, b in itertools.pairwise(edges) if b > a + 1]
+    shares = _share_out(num_bins - len(heavy), [weights[a:b] for a, b in runs])
+    starts = set(heavy)
+    for (first, end), bins in zip(runs, shares, strict=True):
+        if bins:
+            starts.update([first, *(first + cut for cut in _even_cuts(weights[first:end], bins))])
+    # A run with no bin joins the one before it, and the first run the one after.
+    return sorted(starts)[1:]
+
+
+def _heavy_values(weights: np.ndarray, num_bins: int) -> list[int]:
+    heavy: list[int] = []
+    rest = int(weights.sum())
+    for position in np.argsort(-weights, kind="stable")[: num_bins - 1].tolist():
+        if int(weights[position]) * (num_bins - len(heavy)) < rest:
+            break
+        heavy.append(position)
+        rest -= int(weights[position])
+    return sorted(heavy)
+
+
+def _share_out(bins: int, runs: list[np.ndarray]) -> list[int]:
+    """Gives each run of light values a bin, heaviest first, and the rest to the fullest bins."""
+    totals, shares = [int(run.sum()) for run in runs], [0] * len(runs)
+    queue = [(-math.inf, -total, index) for index, total in enumerate(totals)]
+    heapq.heapify(queue)
+    for _ in range(bins):
+        *_, index = heapq.heappop(queue)
+        shares[index] += 1
+        if shares[index] < len(runs[index]):
+            heapq.heappush(queue, (-totals[index] / shares[index], 0, index))
+    return shares
+
+
+def _even_cuts(weights: np.ndarray, bins: int) -> list[int]:
+    """The gaps between values that are nearest to even ranks, each used once."""
+    ranks = np.concatenate([[0], np.cumsum(weights)])
+    targets = np.arange(1, bins) * (ranks[-1] / bins)
+    above = np.searchsorted(ranks, targets)
+    nearest = above - (targets - ranks[above - 1] < ranks[above] - targets)
+    steps = np.arange(1, bins)
+    slack = np.maximum.accumulate(np.clip(nearest - steps, 0, len(weights) - bins))
+    return (slack + steps).tolist()

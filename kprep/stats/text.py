@@ -1,0 +1,95 @@
+"""Counts of the tokens in texts, and the tokenizer that needs no TensorFlow."""
+
+import itertools
+import string
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kprep.columns import CodedStrings, Column
+from kprep.columns.column import splits_of
+from kprep.columns.strings import as_bytes, object_array
+from kprep.stats.counts import TokenCounts
+
+_PUNCTUATION = string.punctuation.encode()
+# Texts are tokenized this many at a time, so that their tokens are never all in memory.
+_CHUNK = 2**14
+
+
+@dataclass(frozen=True)
+class PlainTokenizer:
+    """Splits known texts at ASCII whitespace, to the byte as TensorFlow's ops do in a graph."""
+
+    lower: bool
+    strip_punctuation: bool
+    ngrams: tuple[int, ...] | None
+
+    def __call__(self, column: Column) -> Column:
+        """Takes one text a value, and gives a list of tokens in its place."""
+        values = column.values
+        texts = values.decode() if isinstance(values, CodedStrings) else np.asarray(values, object)
+        rows = list(map(self._tokens, texts.ravel().tolist()))
+        tokens = object_array(list(itertools.chain.from_iterable(rows)))
+        return Column(tokens, column.owner, splits=(splits_of(list(map(len, rows))),))
+
+    def _tokens(self, text: str | bytes) -> list[bytes]:
+        data = as_bytes(text)
+        if self.lower:
+            data = data.lower()
+        if self.strip_punctuation:
+            data = data.translate(None, _PUNCTUATION)
+        words = data.split()
+        if self.ngrams is None:
+            return words
+        return [
+            b" ".join(words[start : start + width])
+            for width in self.ngrams
+            for start in range(len(words) - width + 1)
+        ]
+
+
+class TextCounts(TokenCounts):
+    """Counts of tokens, with each text as a document. `seen` and `missing` count texts."""
+
+    def __init__(
+        self, tokenize: Callable[[Column], Column], by_document: bool, owner: str = "TextCounts"
+    ) -> None:
+        super().__init__("string", by_document, owner)
+        self._tokenize = tokenize
+
+    def _update(self, column: Column) -> None:
+        column = as_texts(column)
+        shape = tuple(column.values.shape)
+        seen, missing = self.seen + int(np.prod(shape)), self.missing
+        if column.missing is not None:
+            missing += int(column.missing.sum())
+        if not column.is_dense or not shape:
+            self._count(column)
+        elif column.missing is not None and column.missing.size == shape[0]:
+            # A missing text is no document, and so leaves the idf weights alone.
+            self._count_in_chunks(column.values[~column.missing.ravel()])
+        else:
+            self._count_in_chunks(column.values)
+        self.seen, self.missing = seen, missing
+
+    def _count_in_chunks(self, texts: Any) -> None:
+        for start in range(0, texts.shape[0], _CHUNK):
+            self._count(Column(texts[start : start + _CHUNK], self.owner))
+
+    def _count(self, texts: Column) -> None:
+        super()._update(self._tokenize(texts))
+
+
+def as_texts(column: Column) -> Column:
+    """The column as strings, which one that holds only missing values can stand for."""
+    if column.is_strings:
+        return column
+    if not column.is_blank:
+        raise TypeError(
+            f"{column.owner} got {column.values.dtype.name} values, but takes strings. Convert "
+            "them first, or use a layer for numbers."
+        )
+    shape = column.values.shape
+    return column.with_values(np.full(shape, "", object), np.ones(shape, bool))

@@ -1,0 +1,134 @@
+"""`adapt` and saving, for the layers that learn from data."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from kprep.columns import Column
+from kprep.layers import stored
+from kprep.layers.base import PreprocessingLayer
+from kprep.shims import to_column
+from kprep.shims.batches import Batches, Vector, batches_of
+from kprep.stats import State
+
+_QUIET_SECONDS = 1.0
+
+
+class Adaptable(PreprocessingLayer):
+    """Gathers a mergeable state in one pass, and only then changes the layer."""
+
+    # Keras's numeric layers read a list of arrays as batches, and its lookups as rows.
+    _lists_hold_batches = False
+    _gathered: Any = None
+
+    def _new_state(self) -> State:
+        raise NotImplementedError
+
+    def _learn(self, state: Any) -> None:
+        """Takes on what `state` shows, or raises and changes nothing."""
+        raise NotImplementedError
+
+    def _why_fixed(self) -> str | None:
+        """The argument that leaves nothing to learn, if one was given."""
+        raise NotImplementedError
+
+    def _as_rows(self, column: Column, vector: Vector) -> Column:
+        return column
+
+    def _checked_new_state(self) -> State:
+        argument = self._why_fixed()
+        if argument is not None:
+            raise ValueError(
+                f"{self._label} was given {argument}, so there is nothing to adapt. Create it "
+                "without, to learn from data."
+            )
+        return self._new_state()
+
+    def adapt(self, data: Any, steps: int | None = None, *, verbose: int = 1) -> None:
+        """Learns from `data` in one pass, in place of what was learned before.
+
+        Missing values are skipped. If this fails, the layer stays as it was.
+
+        Args:
+            data: A list, array, tensor, or pandas, Polars or Arrow column; or batches of them
+                from tf.data, grain, a `PyDataset`, a torch `DataLoader` or a generator. Of an
+                `(x, y)` batch, `x` is used.
+            steps: The most batches to read.
+            verbose: 0 for no progress bar. Otherwise one appears after a second.
+        """
+        state = self._checked_new_state()
+        batches = batches_of(data, steps, self._label, self._lists_hold_batches)
+        for batch in with_progress(batches, verbose):
+            state.update(self._as_rows(to_column(batch, self._label), batches.vector_of(batch)))
+        self._learn_from(state)
+        self.reset_state()
+
+    def _learn_from(self, state: State) -> None:
+        if state.seen == state.missing:
+            raise ValueError(
+                f"{self._label} got {'only missing values' if state.seen else 'no data'} to adapt "
+                "to. Pass data that holds values, and a generator that is not used up."
+            )
+        self._learn(state)
+
+    def update_state(self, data: Any) -> None:
+        """Gathers one batch, to be learned from by `finalize_state`."""
+        (batch,) = batches_of(iter([data]), None, self._label, self._lists_hold_batches)
+        vector = Batches((), None, Vector.UNSIZED).vector_of(batch)
+        # Gathered apart first, so that a bad batch adds nothing.
+        state = self._checked_new_state().update(
+            self._as_rows(to_column(batch, self._label), vector)
+        )
+        self._gathered = state if self._gathered is None else self._gathered.merge(state)
+
+    def finalize_state(self) -> None:
+        """Learns from the batches that `update_state` gathered."""
+        if self._gathered is not None:
+            self._learn_from(self._gathered)
+
+    def reset_state(self) -> None:
+        """Forgets the batches gathered so far, and keeps what was learned."""
+        self._gathered = None
+
+    def _state_arrays(self) -> dict[str, np.ndarray]:
+        """What was learned, or nothing before then."""
+        raise NotImplementedError
+
+    def _load_state_arrays(self, arrays: dict[str, np.ndarray]) -> None:
+        raise NotImplementedError
+
+    def _load_keras_variables(self, store: Any) -> None:
+        """Reads what Keras's own layer of this name saves."""
+
+    def save_own_variables(self, store: Any) -> None:
+        stored.write_arrays(store, self._state_arrays())
+
+    def load_own_variables(self, store: Any) -> None:
+        arrays = stored.read_arrays(store, self._label)
+        if arrays is None:
+            self._load_keras_variables(store)
+        elif arrays:
+            try:
+                self._load_state_arrays(arrays)
+            except KeyError as error:
+                raise ValueError(
+                    f"{self._label} found no {error} in the saved weights, which are those of "
+                    "another kind of layer. Load them into a model like the one that saved them."
+                ) from error
+
+
+def with_progress(batches: Batches, verbose: Any) -> Iterator[Any]:
+    start, bar, done = time.monotonic(), None, 0
+    for batch in batches:
+        yield batch
+        done += 1
+        is_last = done == batches.count
+        if bar is None and verbose and not is_last and time.monotonic() - start > _QUIET_SECONDS:
+            bar = keras.utils.Progbar(batches.count, unit_name="batch")
+        if bar is not None and not is_last:
+            bar.update(done, finalize=False)
+    if bar is not None:
+        bar.update(done, finalize=True)

@@ -1,0 +1,94 @@
+"""`IntegerLookup`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kprep.kernel.api import check_choice
+from kprep.layers.base import register
+from kprep.layers.lookup import LookupLayer
+
+
+@register
+class IntegerLookup(LookupLayer):
+    """Maps 64-bit integers to their ids in a vocabulary, which is given or learned by `adapt`.
+
+    It runs inside a compiled step. Missing values, and the arguments not listed here, are as for
+    `StringLookup`.
+
+    Args:
+        vocabulary_dtype: Only "int64".
+        oov_method: How an unknown value picks among several OOV ids: by its remainder
+            ("floormod") or by its hash ("farmhash").
+        salt: An integer or a pair of them, as the key for "farmhash".
+
+    >>> layer = kprep.IntegerLookup(vocabulary=[12, 36, 2**40])
+    >>> keras.ops.convert_to_numpy(layer([2**40, 12, 7])).tolist()
+    [3, 1, 0]
+    """
+
+    _kind = "integer"
+
+    def __init__(
+        self,
+        max_tokens: int | None = None,
+        num_oov_indices: int = 1,
+        mask_token: int | None = None,
+        oov_token: int | None = -1,
+        vocabulary: Any = None,
+        vocabulary_dtype: str = "int64",
+        idf_weights: Any = None,
+        invert: bool = False,
+        output_mode: str = "int",
+        sparse: bool = False,
+        pad_to_max_tokens: bool = False,
+        oov_method: str = "floormod",
+        salt: int | Sequence[int] | None = None,
+        name: str | None = None,
+        *,
+        min_frequency: int = 1,
+        **kwargs: Any,
+    ) -> None:
+        check_choice("IntegerLookup", "vocabulary_dtype", vocabulary_dtype, ("int64",))
+        check_choice("IntegerLookup", "oov_method", oov_method, ("floormod", "farmhash"))
+        if salt is not None and oov_method != "farmhash":
+            raise ValueError('IntegerLookup got a salt, which needs oov_method="farmhash".')
+        super().__init__(
+            hashes_oov=oov_method == "farmhash",
+            max_tokens=max_tokens,
+            min_frequency=min_frequency,
+            vocabulary=vocabulary,
+            idf_weights=idf_weights,
+            mask_token=mask_token,
+            oov_token=oov_token,
+            num_oov_indices=num_oov_indices,
+            salt=salt,
+            output_mode=output_mode,
+            sparse=sparse,
+            pad_to_max_tokens=pad_to_max_tokens,
+            invert=invert,
+            name=name,
+            **kwargs,
+        )
+        self.vocabulary_dtype = vocabulary_dtype
+        self.oov_method = oov_method
+
+    def _widest_token(self) -> int:
+        """The largest token, with a negative one counted as its complement."""
+
+        def find() -> int:
+            specials = [token for token in (self.mask_token, self.oov_token) if token is not None]
+            tokens = np.append(self._table.tokens.to_numpy(), np.array(specials, np.int64))
+            return int(np.maximum(tokens, ~tokens).max(initial=0))
+
+        return int(self._live.known("widest", find))
+
+    def _needs_64_bits(self) -> bool:
+        return not self.invert and self._widest_token() >= 2**31
+
+    def _largest_output(self) -> int:
+        return self._widest_token() if self.invert else super()._largest_output()
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), **self._specials_config(), "oov_method": self.oov_method}

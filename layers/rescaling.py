@@ -1,0 +1,65 @@
+"""`Rescaling`."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from kprep.columns import Array, Shape
+from kprep.layers.base import register
+from kprep.layers.scaling import ScalingLayer, constant
+from kprep.shims import to_column
+from kprep.stats.state import as_float64
+
+
+@register
+class Rescaling(ScalingLayer):
+    """Computes `inputs * scale + offset`. A missing value gives NaN.
+
+    Args:
+        scale: A number, or one for each channel or feature.
+        offset: Likewise.
+
+    >>> keras.ops.convert_to_numpy(kprep.Rescaling(1 / 4, offset=-1)([0, 6])).tolist()
+    [-1.0, 0.5]
+    """
+
+    def __init__(self, scale: Any, offset: Any = 0.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.scale, self.offset = (self._numbers(x) for x in (scale, offset))
+
+    def _numbers(self, given: Any) -> float | np.ndarray:
+        values = as_float64(to_column(given, self._label))
+        if np.isnan(values).any():
+            raise ValueError(f"{self._label} got {given!r} as a scale or offset. Pass numbers.")
+        return np.array(values) if values.ndim else float(values)
+
+    def _scaled(
+        self, ops: Any, x: Array, dtype: str, shape: Shape, low_bits: Array = None
+    ) -> Array:
+        scale, offset = (self._lined_up(ops, v, dtype, shape) for v in (self.scale, self.offset))
+        scaled = x * scale + offset
+        return scaled if low_bits is None else scaled + low_bits * scale
+
+    def _lined_up(self, ops: Any, values: Any, dtype: str, shape: Shape) -> Array:
+        if isinstance(values, int | float):
+            return float(values)
+        values = np.asarray(values)
+        if len(shape) > 2 and keras.config.image_data_format() == "channels_first":
+            values = values.reshape(values.shape + (1,) * (3 - values.ndim))
+        for ours, theirs in zip(values.shape[::-1], shape[::-1], strict=False):
+            if theirs is not None and 1 not in (ours, theirs) and ours != theirs:
+                raise ValueError(
+                    f"{self._label} has factors of shape {values.shape}, but got shape {shape}. "
+                    "Give one for each channel or feature."
+                )
+        return constant(ops, values, dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        factors = {name: np.asarray(getattr(self, name)).tolist() for name in ("scale", "offset")}
+        return {**super().get_config(), **factors}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        factors = {name: config[name] for name in ("scale", "offset") if name in config}
+        return super().from_config({**config, **keras.saving.deserialize_keras_object(factors)})

@@ -1,0 +1,114 @@
+"""The base of the layers that map numbers to numbers, and keep their gradient."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kprep.columns import Array, Column, Shape
+from kprep.kernel.ops import NumpyOps, numpy_dtype, ops_for
+from kprep.kernel.scale import as_numbers, working_dtype
+from kprep.layers.base import ExactTensor, PreprocessingLayer
+from kprep.shims import framework_of, from_column, shim
+from kprep.shims.process import in_worker
+
+
+class KerasOps:
+    """The operations that scaling needs, on the backend's own tensors."""
+
+    where = staticmethod(keras.ops.where)
+    isnan = staticmethod(keras.ops.isnan)
+    zeros_like = staticmethod(keras.ops.zeros_like)
+    cast = staticmethod(keras.ops.cast)
+
+
+class ScalingLayer(PreprocessingLayer):
+    """Runs on the backend's own tensors with its own ops, and on anything else in the kernel.
+
+    It computes in float32 or float64, whatever the dtype policy, and casts only the result.
+    """
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.supports_masking = True
+        self._reads = "float64" if self.dtype == "float64" else "float32"
+
+    def _scaled(
+        self, ops: Any, x: Array, dtype: str, shape: Shape, low_bits: Array = None
+    ) -> Array:
+        """The result for `x`, which is in `dtype`, and the last axes of an input of `shape`.
+
+        Args:
+            low_bits: What must be added to `x` to make the input, where `dtype` cannot hold that.
+        """
+        raise NotImplementedError
+
+    def _checked(self, column: Column) -> Column:
+        return column
+
+    @property
+    def _output_dtype(self) -> str:
+        dtype = self.dtype_policy.compute_dtype
+        return self._held_dtype(dtype if "float" in dtype else keras.config.floatx())
+
+    def compute_output_shape(self, input_shape: Any) -> Shape:
+        return tuple(input_shape)
+
+    def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return ExactTensor(inputs.shape, self._output_dtype, ragged=inputs.ragged)
+
+    def call(self, inputs: Any) -> Any:
+        if self._is_native(inputs):
+            return self._on_tensor(inputs)
+        output = from_column(self._on_columns([self._read(inputs)]), self._backend)
+        return self._on_default_device(output)
+
+    def _is_native(self, x: Any) -> bool:
+        if isinstance(x, keras.Variable):
+            return True
+        if self._backend == "tensorflow":
+            return (
+                isinstance(x, tf.Tensor | tf.Variable) and x.dtype != tf.string and not in_worker()
+            )
+        if self._backend == "torch":
+            return bool(keras.ops.is_tensor(x)) and not x.is_sparse and not x.is_nested
+        return framework_of(x) == "jax" and shim("jax").is_dense(x) and not in_worker()
+
+    def _on_tensor(self, x: Any) -> Any:
+        given = keras.backend.standardize_dtype(x.dtype)
+        dtype = self._held_dtype(working_dtype(given, self.dtype))
+        low_bits = None
+        if dtype == "float32" and given in ("int32", "uint32"):
+            # jax has no float64 to hold them, but float32 holds their top 24 bits.
+            low_bits = x % 256
+            x, low_bits = x - low_bits, keras.ops.cast(low_bits, dtype)
+        scaled = self._scaled(KerasOps, keras.ops.cast(x, dtype), dtype, tuple(x.shape), low_bits)
+        return keras.ops.cast(scaled, self._output_dtype)
+
+    def _on_columns(self, columns: list[Column]) -> Column:
+        column = self._checked(as_numbers(columns[0].owned_by(self._label)))
+        if column.is_sparse:
+            raise TypeError(
+                f"{self._label} got a sparse tensor, whose gaps it would fill. Make it dense."
+            )
+        if not self.built:
+            self.build(column.shape)
+        ops = ops_for(column.values)
+        given = ops.dtype(column.values)
+        dtype = working_dtype(given.name, self.dtype)
+        x = ops.cast(column.values, dtype)
+        if column.missing is not None and given.kind in "biu":
+            x = ops.where(column.missing, numpy_dtype(dtype).type("nan"), x)
+        scaled = self._scaled(ops, x, dtype, column.shape)
+        if ops is not NumpyOps:
+            return column.with_values(tf.cast(scaled, self._output_dtype))
+        with np.errstate(over="ignore"):
+            return column.with_values(np.asarray(scaled, numpy_dtype(self._output_dtype)))
+
+
+def constant(ops: Any, values: Any, dtype: str) -> Array:
+    """Known `values` in `dtype`, in the form that `ops` computes with."""
+    if ops is KerasOps:
+        return keras.ops.convert_to_tensor(values, dtype)
+    return np.asarray(values, dtype)

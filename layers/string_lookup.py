@@ -1,0 +1,88 @@
+"""`StringLookup`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from kprep.layers.base import register
+from kprep.layers.lookup import LookupLayer
+
+
+@register
+class StringLookup(LookupLayer):
+    """Maps strings to their ids in a vocabulary, which is given or learned by `adapt`.
+
+    A missing value gets the mask's id if there is a mask, else the first OOV id. In a list it is
+    dropped.
+
+    Args:
+        max_tokens: The most ids, the mask's and the OOV ones included.
+        num_oov_indices: The number of ids that unknown strings are hashed to. With 0 they raise.
+        mask_token: A token that has id 0 in "int" mode, and lights no column in the others.
+        oov_token: What stands for the OOV ids in the vocabulary and in an inverse lookup.
+        vocabulary: A column of tokens, or the path of a text file with one on each line.
+        idf_weights: For "tf_idf" mode with a `vocabulary`, one for each token.
+        invert: Whether to map ids to strings. On jax and torch they are NumPy object arrays.
+        output_mode: "int", "one_hot", "multi_hot", "count" or "tf_idf".
+        pad_to_max_tokens: Whether vectors are `max_tokens` wide, whatever the vocabulary.
+        sparse: Whether to give the backend's sparse tensor. Not for "int" mode.
+        encoding: That of a vocabulary file, and of bytes that are not UTF-8.
+        salt: An integer or a pair of them, as the key for hashing unknown strings.
+        min_frequency: How often `adapt` must see a token to keep it.
+
+    >>> layer = kprep.StringLookup()
+    >>> layer.adapt(["red", "green", None, "green"])
+    >>> layer.get_vocabulary()
+    ['[UNK]', 'green', 'red']
+    >>> keras.ops.convert_to_numpy(layer(["red", "blue"])).tolist()
+    [2, 0]
+    """
+
+    _reads = "string"
+
+    def __init__(
+        self,
+        max_tokens: int | None = None,
+        num_oov_indices: int = 1,
+        mask_token: str | None = None,
+        oov_token: str | None = "[UNK]",
+        vocabulary: Any = None,
+        idf_weights: Any = None,
+        invert: bool = False,
+        output_mode: str = "int",
+        pad_to_max_tokens: bool = False,
+        sparse: bool = False,
+        encoding: str = "utf-8",
+        name: str | None = None,
+        salt: int | Sequence[int] | None = None,
+        *,
+        min_frequency: int = 1,
+        **kwargs: Any,
+    ) -> None:
+        # Keras writes this into its configs, though it means nothing for strings.
+        kwargs.pop("oov_method", None)
+        super().__init__(
+            max_tokens=max_tokens,
+            num_oov_indices=num_oov_indices,
+            mask_token=mask_token,
+            oov_token=oov_token,
+            vocabulary=vocabulary,
+            idf_weights=idf_weights,
+            invert=invert,
+            output_mode=output_mode,
+            pad_to_max_tokens=pad_to_max_tokens,
+            sparse=sparse,
+            encoding=encoding,
+            name=name,
+            salt=salt,
+            min_frequency=min_frequency,
+            **kwargs,
+        )
+        if self.invert:
+            self._reads = "int64"
+
+    @property
+    def _output_dtype(self) -> str:
+        return "string" if self.invert else super()._output_dtype
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), **self._specials_config()}
