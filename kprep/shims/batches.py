@@ -3,14 +3,14 @@
 import enum
 import itertools
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 import tensorflow as tf
 
-from kprep.columns import Column
+from kprep.columns import Column, sources
 from kprep.shims.frameworks import framework_of
 
 _SCALARS_A_BATCH = 4096
@@ -41,18 +41,25 @@ class Batches:
 
 
 def batches_of(
-    data: Any, steps: int | None, owner: str, lists_hold_batches: bool = False
+    data: Any,
+    steps: int | None,
+    owner: str,
+    lists_hold_batches: bool = False,
+    columns: Sequence[str] | None = None,
 ) -> Batches:
     """Reads data in memory as one batch, and anything else that iterates as a stream of them.
 
     Args:
         steps: The most elements to take from a stream.
         lists_hold_batches: Whether a list of arrays is a stream, as for Keras's numeric layers.
+        columns: The columns to read from an Arrow or Ray dataset, or None for all.
     """
     if steps is not None and (not isinstance(steps, int) or steps < 1):
         raise ValueError(f"{owner} got steps={steps!r}. Pass a positive integer, or None.")
     if isinstance(data, tf.data.Dataset):
         return _from_tf_data(data, steps, owner)
+    if sources.is_table_source(data):
+        return _from_table_source(data, steps, owner, columns)
     if not is_stream(data) and not (lists_hold_batches and _is_list_of_batches(data)):
         return Batches([data], 1, Vector.COLUMN)
     is_loader = is_torch_loader(data) or is_py_dataset(data)
@@ -70,6 +77,8 @@ def batches_of(
 
 def is_stream(data: Any) -> bool:
     if isinstance(data, pa.RecordBatchReader) or is_py_dataset(data):
+        return True
+    if sources.is_table_source(data):
         return True
     in_memory = (
         isinstance(data, list | tuple | range | str | bytes | Mapping | Column)
@@ -117,6 +126,17 @@ def _from_tf_data(data: tf.data.Dataset, steps: int | None, owner: str) -> Batch
         vector = Vector.COLUMN
     count = int(data.cardinality())
     return Batches(data, count if count >= 0 else None, vector)
+
+
+def _from_table_source(
+    data: Any, steps: int | None, owner: str, columns: Sequence[str] | None
+) -> Batches:
+    if columns is not None:
+        sources.check_columns(columns, sources.column_names(data), owner)
+    rows = sources.row_count(data)
+    count = None if rows is None else -(-rows // sources.BLOCK_ROWS)
+    tables = itertools.islice(sources.table_batches(data, columns=columns), steps)
+    return Batches(tables, count if count is None else min(count, steps or count), Vector.COLUMN)
 
 
 def _is_list_of_batches(data: Any) -> bool:

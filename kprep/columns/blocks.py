@@ -1,0 +1,86 @@
+"""Streams of Arrow tables, cut to one size or shuffled."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+# A shuffle mixes this many rows, or fewer if they take this many bytes.
+SHUFFLED_ROWS = 2**18
+_SHUFFLED_BYTES = 2**27
+
+
+def rebatched(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
+    """The same rows in tables of `size`, but for the last."""
+    parts: list[pa.Table] = []
+    held = 0
+    for table in tables:
+        start = 0
+        while start < table.num_rows:
+            parts.append(table.slice(start, size - held))
+            start += parts[-1].num_rows
+            held += parts[-1].num_rows
+            if held == size:
+                yield joined(parts)
+                parts, held = [], 0
+    if parts:
+        yield joined(parts)
+
+
+def shuffled(tables: Iterable[pa.Table], rng: np.random.Generator) -> Iterator[pa.Table]:
+    """The same rows, mixed in a buffer. Half of a full buffer stays, to mix with what follows."""
+    parts: list[pa.Table] = []
+    rows = size = 0
+    for table in tables:
+        parts.append(table)
+        rows, size = rows + table.num_rows, size + table.nbytes
+        if rows >= SHUFFLED_ROWS or size >= _SHUFFLED_BYTES:
+            buffer, order = joined(parts), rng.permutation(rows)
+            parts = [take_rows(buffer, order[: rows // 2])]
+            leaving = take_rows(buffer, order[rows // 2 :])
+            del buffer
+            rows, size = parts[0].num_rows, parts[0].nbytes
+            yield leaving
+    if rows:
+        yield take_rows(joined(parts), rng.permutation(rows))
+
+
+def joined(tables: Sequence[pa.Table]) -> pa.Table:
+    """One table of all the rows. Ray types each block by itself, so types may have to widen."""
+    if len(tables) == 1:
+        return tables[0]
+    try:
+        return pa.concat_tables(tables, promote_options="permissive")
+    except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+        raise ValueError(
+            f"kprep got blocks whose columns differ in type: {error}. Cast each column to one type."
+        ) from error
+
+
+def take_rows(table: pa.Table, rows: np.ndarray) -> pa.Table:
+    columns = [_takeable(column).take(rows) for column in table.columns]
+    return pa.table(columns, names=table.column_names)
+
+
+def _takeable(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Arrow's `take` has no kernel for views or runs."""
+    if pa.types.is_run_end_encoded(column.type):
+        column = pc.run_end_decode(column)
+    kind = _without_views(column.type)
+    return column if kind == column.type else column.cast(kind)
+
+
+def _without_views(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_string_view(kind):
+        return pa.large_string()
+    if pa.types.is_binary_view(kind):
+        return pa.large_binary()
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _without_views(kind.value_type), kind.ordered)
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(kind.value_field.with_type(_without_views(kind.value_type)), kind.list_size)
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        make = pa.list_ if pa.types.is_list(kind) else pa.large_list
+        return make(kind.value_field.with_type(_without_views(kind.value_type)))
+    return kind
