@@ -1,15 +1,22 @@
 """Arrow arrays, read as columns from their buffers, with no loop over rows."""
 
+import math
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kprep.columns.column import CodedStrings, Column, splits_of
+from kprep.columns.blocks import takeable
+from kprep.columns.column import CodedStrings, Column, Shape, splits_of
 
 # Below this many strings, finding the distinct ones costs more than it saves.
 _WORTH_CODING = 256
 _STRING_TYPES = (pa.string(), pa.large_string(), pa.string_view())
 _BINARY_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())
+# Ray's types are told by name, so that reading them needs no import of Ray.
+_RAY_TENSORS = ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2")
+_RAY_UNEVEN_TENSOR = "ray.data.arrow_variable_shaped_tensor"
+_RAY_OBJECT = "ray.data.arrow_pickled_object"
 
 
 def read_arrow(array: pa.Array | pa.ChunkedArray, owner: str) -> Column:
@@ -32,7 +39,11 @@ def read_arrow(array: pa.Array | pa.ChunkedArray, owner: str) -> Column:
         return _read_lists(array, owner)
     if isinstance(kind, pa.FixedShapeTensorType):
         return _read_tensors(array, owner)
-    if isinstance(kind, pa.BaseExtensionType):
+    if _extension_name(kind) in _RAY_TENSORS:
+        return _read_ray_tensors(array, owner)
+    if _extension_name(kind) == _RAY_UNEVEN_TENSOR:
+        return _read_uneven_tensors(array, owner)
+    if _extension_name(kind) not in (None, _RAY_OBJECT):
         return _read_extension(array, owner)
     if pa.types.is_null(kind):
         return Column(np.full(len(array), np.nan), owner, np.ones(len(array), bool))
@@ -46,6 +57,29 @@ def read_arrow(array: pa.Array | pa.ChunkedArray, owner: str) -> Column:
         f"{owner} got a column of type {kind}, which has no tensor form. "
         "Pass numbers, strings or lists of them."
     )
+
+
+def row_layout(kind: pa.DataType) -> tuple[Shape, pa.DataType]:
+    """The shape of one row of a column, with None where it varies, and the type of its values."""
+    name = _extension_name(kind)
+    if pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind):
+        return row_layout(kind.value_type)
+    if is_list(kind):
+        sizes = [kind.list_size if pa.types.is_fixed_size_list(kind) else None]
+    elif isinstance(kind, pa.FixedShapeTensorType):
+        sizes = [kind.shape[axis] for axis in kind.permutation or range(len(kind.shape))]
+    elif name in (*_RAY_TENSORS, _RAY_UNEVEN_TENSOR):
+        sizes = list(kind.shape)
+    elif name is not None and is_list(kind.storage_type):
+        return row_layout(kind.storage_type)
+    else:
+        return (), kind
+    inner, leaf = row_layout(kind.value_type)
+    return (*sizes, *inner), leaf
+
+
+def _extension_name(kind: pa.DataType) -> str | None:
+    return kind.extension_name if isinstance(kind, pa.BaseExtensionType) else None
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -71,7 +105,9 @@ def _nulls(array: pa.Array | pa.ChunkedArray) -> np.ndarray | None:
 
 
 def _combined(array: pa.ChunkedArray) -> pa.Array:
-    if pa.types.is_dictionary(array.type) and array.num_chunks:
+    if not array.num_chunks:
+        return pa.nulls(0, array.type)
+    if pa.types.is_dictionary(array.type):
         # Narrow codes can overflow when dictionaries are joined, and nulls in them cannot be.
         return pa.concat_arrays([_decoded(chunk) for chunk in array.chunks])
     return array.combine_chunks()
@@ -85,7 +121,7 @@ def _plain_text(array: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray
 
 def _decoded(array: pa.DictionaryArray) -> pa.Array:
     values = array.dictionary
-    return (_plain_text(values) if is_text(values.type) else values).take(array.indices)
+    return (_plain_text(values) if is_text(values.type) else takeable(values)).take(array.indices)
 
 
 def _read_strings(array: pa.Array | pa.ChunkedArray, owner: str) -> Column:
@@ -119,8 +155,7 @@ def _read_lists(array: pa.Array, owner: str) -> Column:
         items = array.values.slice(array.offset * size, len(array) * size)
         if array.null_count:
             hidden = np.repeat(_numpy(array.is_null()), size)
-            items = _plain_text(items) if is_text(items.type) else items
-            items = items.take(pa.array(np.arange(len(items)), mask=hidden))
+            items = takeable(items).take(pa.array(np.arange(len(items)), mask=hidden))
         column = read_arrow(items, owner)
         if column.is_dense:
             return column.reshape((len(array), size, *column.values.shape[1:]))
@@ -141,6 +176,29 @@ def _read_tensors(array: pa.ExtensionArray, owner: str) -> Column:
     axes = [0, *(axis + 1 for axis in kind.permutation)]
     missing = None if column.missing is None else column.missing.transpose(axes)
     return column.with_values(column.values.transpose(axes), missing)
+
+
+def _read_ray_tensors(array: pa.ExtensionArray, owner: str) -> Column:
+    shape = array.type.shape
+    cells = array.storage.flatten()
+    if array.null_count:
+        # A null row has no cells, and the others must stay in place.
+        hidden = np.repeat(_numpy(array.is_null()), math.prod(shape))
+        cells = takeable(cells).take(pa.array(np.cumsum(~hidden) - 1, mask=hidden))
+    return read_arrow(cells, owner).reshape((len(array), *shape))
+
+
+def _read_uneven_tensors(array: pa.ExtensionArray, owner: str) -> Column:
+    cells, shapes = array.storage.flatten()
+    rank = len(array.type.shape)
+    sizes = np.zeros((len(array), rank), np.int64)
+    sizes[_numpy(shapes.is_valid())] = _numpy(shapes.flatten()).reshape(-1, rank)
+    column = read_arrow(cells.flatten(), owner)
+    column.splits = tuple(
+        splits_of(np.repeat(sizes[:, axis], sizes[:, :axis].prod(1))) for axis in range(rank)
+    )
+    column.from_lists = True
+    return column
 
 
 def _read_extension(array: pa.ExtensionArray, owner: str) -> Column:

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+BLOCK_ROWS = 2**16
 # A shuffle mixes this many rows, or fewer if they take this many bytes.
 SHUFFLED_ROWS = 2**18
 _SHUFFLED_BYTES = 2**27
@@ -59,11 +60,11 @@ def joined(tables: Sequence[pa.Table]) -> pa.Table:
 
 
 def take_rows(table: pa.Table, rows: np.ndarray) -> pa.Table:
-    columns = [_takeable(column).take(rows) for column in table.columns]
+    columns = [takeable(column).take(rows) for column in table.columns]
     return pa.table(columns, names=table.column_names)
 
 
-def _takeable(column: pa.ChunkedArray) -> pa.ChunkedArray:
+def takeable(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
     """Arrow's `take` has no kernel for views or runs."""
     if pa.types.is_run_end_encoded(column.type):
         column = pc.run_end_decode(column)

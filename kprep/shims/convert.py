@@ -7,29 +7,42 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kprep.columns import Column, cast_exact
+from kprep.columns import Column, Shape, Table, cast_exact
+from kprep.columns.batch import named_columns, read_batch_column
+from kprep.columns.layout import dropped, laid_out, missing_of
 from kprep.columns.numbers import exact_floats, is_float
+from kprep.columns.sources import check_columns
 from kprep.shims import tensorflow as tf_shim
 from kprep.shims.frameworks import framework_of, from_column, shim, to_column
 from kprep.shims.numpy import known_values
+from kprep.shims.shaped import check_spec, meeting, shaped_tensor
 
 
-def to_tf(x: Any, dtype: Any = None) -> Any:
-    """Turns a tensor of any framework, an array, a list, or a nest of them into tf tensors.
+def to_tf(x: Any, dtype: Any = None, spec: Any = None, *, fill: Any = None) -> Any:
+    """Turns a tensor of any framework, an array, a list, a table or a nest into tf tensors.
 
     Memory is shared where that is safe, so do not change `x` in place afterwards. Sparse
-    tensors give a `tf.SparseTensor`, and lists of unequal length a `tf.RaggedTensor`.
+    tensors give a `tf.SparseTensor`, and Arrow lists or rows of unequal length a
+    `tf.RaggedTensor`. A DataFrame or an Arrow table gives a dict.
+
+    A missing number is NaN, a missing string "" and a missing list an empty row. Where there is
+    no NaN, a missing item of a ragged list is dropped. Any other missing integer or boolean
+    raises, unless there is a `fill`.
 
     Args:
         x: Dicts, tuples and lists that hold arrays are nests, and keep their structure. Lists
             of plain values are data: integers become int64 and floats float64.
-        dtype: The dtype to cast to. A float dtype may round; any other change raises.
+        dtype: The dtype to cast to, or a dict of them by column. It wins over a spec's. A float
+            dtype may round; any other change raises.
+        spec: The `tf.TypeSpec` to meet, or a dict of them by column, as `schema_specs` gives.
+        fill: The value to put where one is missing, or a dict of them by column.
 
     >>> kprep.to_tf({"ids": [[1, 2], [3]]})
     {'ids': <tf.RaggedTensor [[1, 2], [3]]>}
+    >>> kprep.to_tf({"id": [7, None]}, dtype={"id": "int32"}, fill=-1)["id"].numpy()
+    array([ 7, -1], dtype=int32)
     """
-    wanted = None if dtype is None else tf.as_dtype(dtype)
-    return _map_nest(lambda leaf: _leaf_to_tf(leaf, wanted), x)
+    return _nest_to_tf(x, {"dtype": dtype, "spec": spec, "fill": fill}, "to_tf")
 
 
 def from_tf(t: Any, backend: str | None = None) -> Any:
@@ -58,8 +71,11 @@ def _map_nest(function: Callable[[Any], Any], x: Any) -> Any:
         return {key: _map_nest(function, value) for key, value in x.items()}
     if not _is_nest(x):
         return function(x)
-    parts = [_map_nest(function, part) for part in x]
-    return type(x)(*parts) if hasattr(x, "_fields") else type(x)(parts)
+    return _like(x, [_map_nest(function, part) for part in x])
+
+
+def _like(nest: Any, parts: list[Any]) -> Any:
+    return type(nest)(*parts) if hasattr(nest, "_fields") else type(nest)(parts)
 
 
 def _is_nest(x: Any) -> bool:
@@ -77,14 +93,124 @@ def _is_nest(x: Any) -> bool:
     return False
 
 
-def _leaf_to_tf(x: Any, dtype: tf.DType | None) -> Any:
-    if framework_of(x) == "tensorflow" and dtype in (None, x.dtype):
+def _nest_to_tf(x: Any, options: dict[str, Any], owner: str) -> Any:
+    columns = None if framework_of(x) else named_columns(x, owner)
+    if columns is not None:
+        return columns_to_tf(columns, options, owner)
+    if x is None:
+        return None
+    if _is_nest(x):
+        return _like(x, [_nest_to_tf(part, options, owner) for part in x])
+    only = {name: _only(name, option, owner) for name, option in options.items()}
+    return _leaf_to_tf(x, **only, owner=owner)
+
+
+def columns_to_tf(columns: Mapping[Any, Any], options: dict[str, Any], owner: str) -> Any:
+    """Converts each column, with its share of `dtype`, `spec` and `fill`."""
+    check_options(options, list(columns), owner)
+    tensors = {}
+    for name, column in columns.items():
+        own = {key: option_for(name, option) for key, option in options.items()}
+        label = f"{owner} column {name!r}"
+        if isinstance(columns, Table):
+            # A table's column of structs is not a nest.
+            only = {key: _only(key, option, label) for key, option in own.items()}
+            tensors[name] = _leaf_to_tf(column, **only, owner=label)
+        else:
+            tensors[name] = _nest_to_tf(column, own, label)
+    return tensors
+
+
+def check_options(options: dict[str, Any], names: list[Any], owner: str) -> None:
+    for argument, option in options.items():
+        if isinstance(option, Mapping):
+            check_columns(option, names, f"{owner}, reading its {argument},")
+
+
+def option_for(name: Any, option: Any) -> Any:
+    return option.get(name) if isinstance(option, Mapping) else option
+
+
+def _only(argument: str, option: Any, owner: str) -> Any:
+    if not isinstance(option, Mapping):
+        return option
+    if len(option) > 1:
+        raise ValueError(
+            f"{owner} got one array, and a {argument} for each of {list(option)}. Pass one "
+            f"{argument}, or a dict of arrays."
+        )
+    return next(iter(option.values()), None)
+
+
+def as_dtype(dtype: Any, owner: str) -> tf.DType:
+    try:
+        return tf.as_dtype(dtype)
+    except TypeError as error:
+        raise TypeError(f'{owner} got dtype={dtype!r}. Pass a dtype such as "int64".') from error
+
+
+def _leaf_to_tf(
+    x: Any, dtype: Any = None, spec: Any = None, fill: Any = None, owner: str = "to_tf"
+) -> Any:
+    if spec is not None:
+        check_spec(spec, owner)
+        dtype = spec.dtype if dtype is None else dtype
+    dtype = None if dtype is None else as_dtype(dtype, owner)
+    framework = framework_of(x)
+    if framework == "tensorflow" and dtype in (None, x.dtype) and spec is None and fill is None:
         return x.read_value() if isinstance(x, tf.Variable) else x
     # NumPy's view of a jax array is read-only, and so could only be copied.
-    shared = shim("jax").shared_tensor(x) if framework_of(x) == "jax" else None
+    shared = shim("jax").shared_tensor(x) if framework == "jax" else None
     if shared is not None:
-        return _leaf_to_tf(shared, dtype)
-    return tf_shim.from_column(typed_column(to_column(x, "to_tf"), dtype))
+        return _leaf_to_tf(shared, dtype, spec, fill, owner)
+    column, shape = (to_column(x, owner), None) if framework else read_batch_column(x, owner)
+    if tf.is_symbolic_tensor(column.values):
+        if fill is not None:
+            raise TypeError(f"{owner} cannot fill a traced tensor. Use tf.where.")
+        return meeting(tf_shim.from_column(typed_column(column, dtype)), spec, owner)
+    if spec is not None and not column.is_sparse:
+        shape = None if spec.shape.rank is None else tuple(spec.shape)
+        if isinstance(column.values, tf.Tensor):
+            column = column.with_values(known_values(column.values))
+        column = laid_out(column, shape, getattr(spec, "ragged_rank", 0))
+    column = _without_missing(column, dtype, fill, shape)
+    return meeting(shaped_tensor(typed_column(column, dtype), shape), spec, owner)
+
+
+def _without_missing(
+    column: Column, dtype: tf.DType | None, fill: Any, shape: Shape | None
+) -> Column:
+    """Fills missing values, or drops them from lists. The rest are left to `typed_column`."""
+    if isinstance(column.values, tf.Tensor):
+        return column
+    stays_float = is_float(column.values.dtype) if dtype is None else dtype.is_floating
+    if dtype is not None and dtype != tf.string and column.is_strings and column.is_blank:
+        # What holds no value has whatever type its reader guessed.
+        column = column.with_values(np.full(column.values.shape, np.nan))
+    if stays_float and fill is None:
+        return column
+    missing = missing_of(column)
+    if missing is None:
+        return column
+    if fill is not None:
+        return _filled(column, missing, dtype, fill)
+    in_lists = column.splits and missing.ndim == 1 and (not shape or shape[-1] is None)
+    return dropped(column, missing) if in_lists else column.with_values(column.values, missing)
+
+
+def _filled(column: Column, missing: np.ndarray, dtype: tf.DType | None, fill: Any) -> Column:
+    filler = to_column(fill, f"{column.owner}, as its fill,")
+    if filler.shape:
+        raise ValueError(f"{column.owner} got fill={fill!r}. Pass one number or string.")
+    if dtype is None and filler.is_strings and column.is_blank:
+        dtype = tf.string
+    present = known_values(
+        typed_column(Column(column.values[~missing], column.owner), dtype).values
+    )
+    values = np.empty(missing.shape, present.dtype)
+    values[~missing] = present
+    values[missing] = cast_exact(filler.values, present.dtype, filler.owner)
+    return column.with_values(values)
 
 
 def typed_column(column: Column, dtype: tf.DType | None) -> Column:
@@ -103,8 +229,8 @@ def typed_column(column: Column, dtype: tf.DType | None) -> Column:
     if column.missing is not None and column.missing.any():
         if not is_float(target):
             raise ValueError(
-                f"{owner} got a missing value, which {target} cannot hold. Fill it, or pass a "
-                "float dtype to get NaN."
+                f"{owner} got a missing value, which {target} cannot hold. Pass a fill for "
+                "it, or a float dtype to get NaN."
             )
         values = np.where(column.missing, np.nan, exact_floats(values, owner))
     return column.with_values(cast_exact(values, target, owner))
@@ -125,7 +251,7 @@ def _cast_in_graph(values: tf.Tensor, dtype: tf.DType, owner: str) -> tf.Tensor:
 
 
 def _leaf_from_tf(t: Any, backend: str) -> Any:
-    t = _leaf_to_tf(t, None)
+    t = _leaf_to_tf(t, owner="from_tf")
     if backend == "tensorflow":
         return t
     column = to_column(t, "from_tf")

@@ -1,0 +1,74 @@
+"""Moves known columns between dense and ragged layouts, by their offsets alone."""
+
+import math
+
+import numpy as np
+
+from kprep.columns.column import Column, Shape
+from kprep.columns.numbers import is_float
+
+
+def ragged_rank(shape: Shape) -> int:
+    """The last axis past the batch whose size varies, or 0."""
+    return max((axis for axis, size in enumerate(shape) if size is None), default=0)
+
+
+def laid_out(column: Column, shape: Shape | None, ragged_axes: int) -> Column:
+    """The same rows with splits for the first `ragged_axes` axes past the batch, and no more."""
+    got = column.shape
+    if shape is not None and 0 < len(got) < len(shape) and column.is_blank:
+        # Rows that are all missing or empty show nothing of the axes within them.
+        sizes = (*column.values.shape, *(size or 0 for size in shape[len(got) :]))
+        column = column.with_values(np.full(sizes, np.nan), np.ones(sizes, bool))
+    rank = len(column.shape)
+    if 0 < ragged_axes >= rank or (shape is not None and len(shape) != rank):
+        raise _shape_error(column.owner, got, shape)
+    while len(column.splits) < ragged_axes:
+        rows, length, *inner = column.values.shape
+        splits = (*column.splits, np.arange(rows + 1, dtype=np.int64) * length)
+        column = column.reshape((rows * length, *inner))
+        column.splits = splits
+    for axis in range(len(column.splits), 0, -1):
+        wanted = None if shape is None else shape[axis]
+        if axis <= ragged_axes and wanted is None:
+            continue
+        lengths = np.diff(column.splits[axis - 1])
+        length = int(lengths[0]) if len(lengths) else wanted or 0
+        if (lengths != length).any():
+            raise ValueError(
+                f"{column.owner} got lists of {lengths.min()} to {lengths.max()} items on axis "
+                f"{axis}, where its spec takes one length. Pass a spec that is ragged there."
+            )
+        if wanted not in (None, length):
+            raise _shape_error(column.owner, (*got[:axis], length, *got[axis + 1 :]), shape)
+        if axis > ragged_axes:
+            column = column.reshape((len(lengths), length, *column.values.shape[1:]))
+            column.splits = column.splits[:-1]
+    return column
+
+
+def missing_of(column: Column) -> np.ndarray | None:
+    """Marks the missing values, NaN among them. None if there are none."""
+    missing = column.missing
+    if is_float(column.values.dtype):
+        missing = np.isnan(column.values) if missing is None else missing | np.isnan(column.values)
+    return np.asarray(missing) if missing is not None and missing.any() else None
+
+
+def dropped(column: Column, missing: np.ndarray) -> Column:
+    """A ragged column with its innermost lists shortened by the `missing` items."""
+    kept_before = np.concatenate([[0], np.cumsum(~missing)])
+    result = column.with_values(column.values[~missing])
+    result.splits = (*column.splits[:-1], kept_before[column.splits[-1]])
+    return result
+
+
+def cells_in_row(shape: Shape) -> int:
+    """The values in one row, with each ragged axis counted as one."""
+    return math.prod(size or 1 for size in shape[1:])
+
+
+def _shape_error(owner: str, got: Shape, wanted: Shape | None) -> ValueError:
+    return ValueError(
+        f"{owner} got shape {got}, but its spec has shape {wanted}. Pass a spec that fits it."
+    )
