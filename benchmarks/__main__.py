@@ -6,7 +6,7 @@ import warnings
 
 import keras
 
-SECTIONS = ("stateless",)
+SECTIONS = ("stateless", "learned")
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """`adapt` and saving, for the layers that learn from data."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -27,8 +27,8 @@ class Adaptable(PreprocessingLayer):
     def _new_state(self) -> State:
         raise NotImplementedError
 
-    def _learn(self, state: Any) -> None:
-        """Takes on what `state` shows, or raises and changes nothing."""
+    def _prepare(self, state: Any) -> Callable[[], None]:
+        """Checks what `state` shows, and gives a step that takes it on and cannot fail."""
         raise NotImplementedError
 
     def _why_fixed(self) -> str | None:
@@ -60,28 +60,36 @@ class Adaptable(PreprocessingLayer):
             verbose: 0 for no progress bar. Otherwise one appears after a second.
         """
         state = self._checked_new_state()
-        batches = batches_of(data, steps, self._label, self._lists_hold_batches)
+        batches = self._batches_of(data, steps)
         for batch in with_progress(batches, verbose):
-            state.update(self._as_rows(to_column(batch, self._label), batches.vector_of(batch)))
+            state.update(self._read_batch(batch, batches.vector_of(batch)))
         self._learn_from(state)
         self.reset_state()
 
+    def _batches_of(self, data: Any, steps: int | None) -> Batches:
+        return batches_of(data, steps, self._label, self._lists_hold_batches)
+
+    def _read_batch(self, batch: Any, vector: Vector) -> Any:
+        return self._as_rows(to_column(batch, self._label), vector)
+
     def _learn_from(self, state: State) -> None:
+        self._checked_step(state)()
+
+    def _checked_step(self, state: State) -> Callable[[], None]:
         if state.seen == state.missing:
             raise ValueError(
                 f"{self._label} got {'only missing values' if state.seen else 'no data'} to adapt "
                 "to. Pass data that holds values, and a generator that is not used up."
             )
-        self._learn(state)
+        return self._prepare(state)
 
     def update_state(self, data: Any) -> None:
         """Gathers one batch, to be learned from by `finalize_state`."""
-        (batch,) = batches_of(iter([data]), None, self._label, self._lists_hold_batches)
-        vector = Batches((), None, Vector.UNSIZED).vector_of(batch)
+        batches = self._batches_of(iter([data]), None)
+        batches.vector = Vector.UNSIZED
+        (batch,) = batches
         # Gathered apart first, so that a bad batch adds nothing.
-        state = self._checked_new_state().update(
-            self._as_rows(to_column(batch, self._label), vector)
-        )
+        state = self._checked_new_state().update(self._read_batch(batch, batches.vector_of(batch)))
         self._gathered = state if self._gathered is None else self._gathered.merge(state)
 
     def finalize_state(self) -> None:

@@ -8,8 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Column, Shape
+from kprep.columns.numbers import exact_floats
 from kprep.layers import stored
-from kprep.shims import framework_of, shim, to_column
+from kprep.shims import framework_of, from_column, shim, to_column
 from kprep.shims import tensorflow as tf_shim
 from kprep.shims.process import in_worker
 
@@ -94,6 +95,12 @@ class PreprocessingLayer(keras.layers.Layer):
         """The layer's result with no backend involved, for the layers that chain others."""
         raise NotImplementedError
 
+    def _on_host(self, inputs: Any) -> Any:
+        """As `call`, but giving columns, and taking them too."""
+        if runs_on_columns(self):
+            return self._on_columns([self._read(x) for x in self._features(inputs)])
+        return call_with_columns(self, inputs, self._label)
+
     def _on_default_device(self, output: Any) -> Any:
         if self._backend == framework_of(output) == "torch" and has_device(shim("torch")):
             return output.to(keras.ops.zeros(()).device)
@@ -139,6 +146,33 @@ def runs_on_columns(layer: Any) -> bool:
         return False
     inner = getattr(layer, "_pipeline_layers", ())
     return type(layer).call.__module__.startswith("kprep.") and all(map(runs_on_columns, inner))
+
+
+def call_with_columns(layer: Any, inputs: Any, owner: str) -> Column:
+    """Calls any layer on columns, by way of the tensors that it expects."""
+    backend = keras.backend.backend()
+
+    def as_tensor(x: Any) -> Any:
+        if not isinstance(x, Column):
+            return x
+        column = filled(x)
+        return from_column(column, "tensorflow" if column.is_strings else backend)
+
+    is_several = isinstance(inputs, list | tuple) and isinstance(inputs[0], Column)
+    output = layer([as_tensor(x) for x in inputs] if is_several else as_tensor(inputs))
+    return to_column(output, owner)
+
+
+def filled(column: Column) -> Column:
+    """The column for code that knows no missing values but NaN and the empty string."""
+    values = column.values
+    if not isinstance(values, np.ndarray):
+        return column
+    if column.missing is not None and values.dtype.kind in "biu":
+        values = np.where(column.missing, np.nan, exact_floats(values, column.owner))
+    if values.dtype == np.float64 and keras.config.floatx() != "float64":
+        values = values.astype(np.float32)
+    return column.with_values(values)
 
 
 def has_device(backend: Any) -> bool:

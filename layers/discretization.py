@@ -3,6 +3,7 @@
 import itertools
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -129,8 +130,9 @@ class Discretization(Adaptable, EncodingLayer):
         # However many bins there are, the error stays a small part of one.
         return Quantiles(min(self.epsilon, 1 / self._num_regular_bins), self._label)
 
-    def _learn(self, state: Quantiles) -> None:
-        self.bin_boundaries = state.boundaries(self._num_regular_bins)
+    def _prepare(self, state: Quantiles) -> Callable[[], None]:
+        boundaries = state.boundaries(self._num_regular_bins)
+        return lambda: setattr(self, "bin_boundaries", boundaries)
 
     def _state_arrays(self) -> dict[str, np.ndarray]:
         if not self._has_boundaries:

@@ -131,19 +131,17 @@ class EncodingLayer(PreprocessingLayer):
             if self._backend == "torch":
                 return backend.densify(cells, keras.ops.zeros(()).device)
             return backend.densify(cells)
-        if is_known and not is_vectors and not ids.splits and self._narrows_safely():
-            return from_column(ids.with_values(ids.values.astype(np.int32)), self._backend)
+        is_plain_ids = is_known and not is_vectors and not ids.splits and not ids.is_strings
+        if is_plain_ids and self._ids_dtype == "int32":
+            return from_column(ids.with_values(np.asarray(ids.values, np.int32)), self._backend)
         output = from_column(self._encode(ids, self.sparse, count_weights), self._backend)
         return self._on_default_device(output)
 
-    def _narrows_safely(self) -> bool:
-        """Whether ids go to jax as int32, and are sure to fit with no check."""
-        return (
-            self._backend == "jax"
-            and self._held_dtype(self._output_dtype) == "int32"
-            and self._largest_output() < 2**31
-            and not in_worker()
-        )
+    @property
+    def _ids_dtype(self) -> str:
+        """int32 where ids go to jax so and are sure to fit, else int64."""
+        is_narrow = self._backend == "jax" and not shim("jax").holds_64_bits() and not in_worker()
+        return "int32" if is_narrow and self._largest_output() < 2**31 else "int64"
 
     def _on_columns(self, columns: list[Column]) -> Column:
         ids = self._ids(*(column.owned_by(self._label) for column in columns))

@@ -72,7 +72,7 @@ class HashedCrossing(EncodingLayer):
         return crossed_shape(shapes, self.output_mode, self._label)
 
     def _ids(self, *columns: Column) -> Column:
-        return cross_columns(columns, self.num_bins, self.output_mode)
+        return cross_columns(columns, self.num_bins, self.output_mode, self._ids_dtype)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "num_bins": self.num_bins}

@@ -3,6 +3,7 @@
 import codecs
 import numbers
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -196,7 +197,7 @@ class LookupLayer(Adaptable, EncodingLayer):
         column.splits = (np.array([0, column.values.shape[0]]),)
         return column
 
-    def _learn(self, state: TokenCounts) -> None:
+    def _prepare(self, state: TokenCounts) -> Callable[[], None]:
         most = None if self.max_tokens is None else self.max_tokens - self._specials.first_token
         reserved = [token for token in (self.mask_token, self.oov_token) if token is not None]
         ranked = state.ranked(most, self.min_frequency, reserved)
@@ -204,7 +205,8 @@ class LookupLayer(Adaptable, EncodingLayer):
         if self.output_mode == "tf_idf":
             idf_weights = np.log(1 + state.documents / (1 + ranked.counts[:, 1]))
             idf_weights = self._with_oov_weights(idf_weights)
-        self._assign(ranked.tokens, idf_weights)
+        self._check_size(self._specials.first_token + len(ranked.tokens))
+        return lambda: self._assign(ranked.tokens, idf_weights)
 
     def finalize_state(self) -> None:
         super().finalize_state()
@@ -227,7 +229,11 @@ class LookupLayer(Adaptable, EncodingLayer):
             )
 
     def _note_width_in_use(self) -> None:
-        if self.output_mode != "int" and not self._width_is_in_use:
+        if self.output_mode != "int":
+            self._hold_width()
+
+    def _hold_width(self) -> None:
+        if not self._width_is_in_use:
             self._width_is_in_use = True
 
     def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -192,7 +193,7 @@ class Normalization(Adaptable, ScalingLayer):
         if ops is NumpyOps or not has_weights:
             mean, variance = self._statistics()
             rounded = mean.astype(dtype)
-            return [constant(ops, v, dtype) for v in (rounded, mean - rounded, variance)]
+            return [constant(ops, v, dtype, x) for v in (rounded, mean - rounded, variance)]
         if ops is TensorFlowOps and self._backend != "tensorflow":
             mean, variance = tf.split(
                 self._live.beside(x, "flat", lambda: self._statistics().ravel()), 2
@@ -223,7 +224,7 @@ class Normalization(Adaptable, ScalingLayer):
         else:
             if self._backend == "jax" and is_jax_tracer(x):
                 self._live.note_jax_trace()
-            both = keras.ops.convert_to_tensor(parts(), dtype)
+            both = constant(KerasOps, parts(), dtype, x)
         size = math.prod(self._exact.shape[1:])
         return [both[:size], both[size:]]
 
@@ -263,12 +264,15 @@ class Normalization(Adaptable, ScalingLayer):
         )
         return column.reshape((1, -1)) if is_row and self.axis in ((-1,), (1,)) else column
 
-    def _learn(self, state: Moments) -> None:
+    def _prepare(self, state: Moments) -> Callable[[], None]:
         # A feature that had no value passes through unchanged.
         variance = np.where(state.count > 0, state.variance, 1)
-        self._assign(state.input_shape, state.mean, variance, int(np.max(state.count)))
+        self._check_fit(state.input_shape, state.mean, variance)
+        return lambda: self._assign(
+            state.input_shape, state.mean, variance, int(np.max(state.count))
+        )
 
-    def _assign(self, shape: Any, mean: np.ndarray, variance: np.ndarray, count: int) -> None:
+    def _check_fit(self, shape: Any, mean: np.ndarray, variance: np.ndarray) -> None:
         if self._shape is not None and np.shape(mean) != self._exact.shape[1:]:
             raise self._shape_error(shape, self._exact.shape[1:])
         dtype = self._held_dtype(self._reads)
@@ -277,6 +281,10 @@ class Normalization(Adaptable, ScalingLayer):
                 f"{self._label} learned a mean or variance that {dtype} cannot hold. Rescale the "
                 'data first, or pass dtype="float64".'
             )
+
+    def _assign(self, shape: Any, mean: np.ndarray, variance: np.ndarray, count: int) -> None:
+        self._check_fit(shape, mean, variance)
+        dtype = self._held_dtype(self._reads)
         if self._shape is None:
             self.build(shape)
         self._exact = np.stack([mean, variance])

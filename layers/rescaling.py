@@ -37,11 +37,11 @@ class Rescaling(ScalingLayer):
     def _scaled(
         self, ops: Any, x: Array, dtype: str, shape: Shape, low_bits: Array = None
     ) -> Array:
-        scale, offset = (self._lined_up(ops, v, dtype, shape) for v in (self.scale, self.offset))
+        scale, offset = (self._lined_up(ops, v, x, dtype, shape) for v in (self.scale, self.offset))
         scaled = x * scale + offset
         return scaled if low_bits is None else scaled + low_bits * scale
 
-    def _lined_up(self, ops: Any, values: Any, dtype: str, shape: Shape) -> Array:
+    def _lined_up(self, ops: Any, values: Any, x: Array, dtype: str, shape: Shape) -> Array:
         if isinstance(values, int | float):
             return float(values)
         values = np.asarray(values)
@@ -53,7 +53,7 @@ class Rescaling(ScalingLayer):
                     f"{self._label} has factors of shape {values.shape}, but got shape {shape}. "
                     "Give one for each channel or feature."
                 )
-        return constant(ops, values, dtype)
+        return constant(ops, values, dtype, x)
 
     def get_config(self) -> dict[str, Any]:
         factors = {name: np.asarray(getattr(self, name)).tolist() for name in ("scale", "offset")}

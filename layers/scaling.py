@@ -9,7 +9,7 @@ import tensorflow as tf
 from kprep.columns import Array, Column, Shape
 from kprep.kernel.ops import NumpyOps, numpy_dtype, ops_for
 from kprep.kernel.scale import as_numbers, working_dtype
-from kprep.layers.base import ExactTensor, PreprocessingLayer
+from kprep.layers.base import ExactTensor, PreprocessingLayer, torch_compile
 from kprep.shims import framework_of, from_column, shim
 from kprep.shims.process import in_worker
 
@@ -107,8 +107,10 @@ class ScalingLayer(PreprocessingLayer):
             return column.with_values(np.asarray(scaled, numpy_dtype(self._output_dtype)))
 
 
-def constant(ops: Any, values: Any, dtype: str) -> Array:
+def constant(ops: Any, values: np.ndarray, dtype: str, beside: Array) -> Array:
     """Known `values` in `dtype`, in the form that `ops` computes with."""
-    if ops is KerasOps:
-        return keras.ops.convert_to_tensor(values, dtype)
-    return np.asarray(values, dtype)
+    if ops is not KerasOps:
+        return np.asarray(values, dtype)
+    if torch_compile is not None:
+        return torch_compile.constant(values, dtype, beside)
+    return keras.ops.convert_to_tensor(values, dtype)

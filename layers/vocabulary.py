@@ -65,8 +65,10 @@ class Vocabulary:
                 f"{self.owner} got the repeated token {token!r}, {self.place(first)} and "
                 f"{self.place(again)}. Keep one of them."
             )
+        # Half of the special tokens at the top of a file would shift every id by one.
+        is_half = self.source is not None and not start and tokens[:1] == [specials.oov_token]
         for role, token in (("mask", specials.mask_token), ("OOV", specials.oov_token)):
-            if token in distinct and (role == "mask" or invert):
+            if token in distinct and (role == "mask" or invert or (is_half and specials.tokens)):
                 raise ValueError(
                     f"{self.owner} got its reserved {role} token {token!r} "
                     f"{self.place(self.tokens.index(token, start))}. Leave the special tokens out, "

@@ -61,6 +61,11 @@ def assert_same(got, want):
     np.testing.assert_array_equal(got, want)
 
 
+def adapted(layer, data):
+    layer.adapt(data)
+    return layer
+
+
 def native(x):
     """`x` as the backend's own tensor."""
     return kprep.from_tf(kprep.to_tf(x))

@@ -5,7 +5,7 @@ import math
 import numbers
 import sys
 from collections.abc import Sequence
-from datetime import date, timedelta
+from datetime import date, time, timedelta
 from decimal import Decimal
 from typing import Any
 
@@ -15,7 +15,7 @@ from kprep.columns.column import Column, splits_of
 from kprep.columns.numbers import exact_floats
 
 _TEXT = frozenset({str, bytes})
-_SCALARS = (str, bytes, numbers.Number, np.generic, date, timedelta, type(None))
+_SCALARS = (str, bytes, numbers.Number, np.generic, date, time, timedelta, type(None))
 _MAX_RANK = 32
 
 
@@ -163,6 +163,10 @@ def _typed_array(items: Sequence[Any], types: set[type], owner: str) -> np.ndarr
         return np.array(naive, "datetime64[us]")
     if all_are(timedelta, np.timedelta64):
         return np.array(items, "timedelta64[us]")
+    if all_are(time):
+        seconds = [(x.hour * 60 + x.minute) * 60 + x.second for x in items]
+        ticks = [whole * 10**6 + x.microsecond for whole, x in zip(seconds, items, strict=True)]
+        return np.array(ticks, "timedelta64[us]")
     names = ", ".join(sorted(kind.__name__ for kind in types))
     raise TypeError(f"{owner} got values of type {names}. Pass only strings or only numbers.")
 

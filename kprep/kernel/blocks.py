@@ -21,10 +21,10 @@ def is_worth_compiling(values: np.ndarray, least: int) -> bool:
 
 
 class Blockwise:
-    """An elementwise function of integer vectors to int64, compiled on first use."""
+    """An elementwise function of integer vectors to ids, compiled on first use."""
 
-    def __init__(self, function: Callable[..., tf.Tensor]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., tf.Tensor], dtype: str) -> None:
+        self._function = lambda *tensors: tf.cast(function(*tensors), dtype)
         self._compiled: dict[Any, Any] = {}
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> np.ndarray:

@@ -46,7 +46,10 @@ def crossed_shape(shapes: Sequence[Shape], output_mode: str, owner: str) -> Shap
     return (*rows, None if any(n is None for n in lengths) else product(lengths))
 
 
-def cross_columns(columns: Sequence[Column], num_bins: int, output_mode: str) -> Column:
+def cross_columns(
+    columns: Sequence[Column], num_bins: int, output_mode: str, dtype: str = "int64"
+) -> Column:
+    """The crossed ids. `dtype` holds any bin, and is a hint that spares large batches a cast."""
     owner = columns[0].owner
     shape = crossed_shape([column.shape for column in columns], output_mode, owner)
     keyed, broken = zip(*map(_keys, columns), strict=True)
@@ -63,7 +66,7 @@ def cross_columns(columns: Sequence[Column], num_bins: int, output_mode: str) ->
 
     ops = ops_for(keyed[0].values)
     keys = _combinations([column.values for column in keyed], owner)
-    ids = _bins(keys, num_bins)
+    ids = _bins(keys, num_bins, dtype)
     if any(marks is not None for marks in broken):
         marks = [
             ops.zeros_like(column.values, bool) if marks is None else marks
@@ -176,11 +179,11 @@ def _within_limit(size: Any, then: Array, owner: str) -> Array:
     return ops_for(then).refuse(size > limits.crossed_ids, shown, message, then=then)
 
 
-def _bins(keys: list[Array], num_bins: int) -> Array:
+def _bins(keys: list[Array], num_bins: int, dtype: str = "int64") -> Array:
     if isinstance(keys[0], tf.Tensor):
         return _fold(keys, num_bins)
     if is_worth_compiling(keys[0], _WORTH_COMPILING):
-        return _compiled(num_bins)(keys)
+        return _compiled(num_bins, dtype)(keys)
     # Flat, as NumPy warns of the intended overflow in scalars.
     return _fold([key.reshape(-1) for key in keys], num_bins).reshape(keys[0].shape)
 
@@ -196,5 +199,5 @@ def _fold(keys: Sequence[Array], num_bins: int) -> Array:
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(num_bins: int) -> Blockwise:
-    return Blockwise(lambda *keys: _fold(keys, num_bins))
+def _compiled(num_bins: int, dtype: str) -> Blockwise:
+    return Blockwise(lambda *keys: _fold(keys, num_bins), dtype)

@@ -19,8 +19,13 @@ Salt = tuple[int, int] | None
 _WORTH_COMPILING = 8192
 
 
-def hash_column(column: Column, num_bins: int, salt: Salt, mask_value: Any) -> Column:
-    """The bin of each value. With a `mask_value`, it and missing values own bin 0."""
+def hash_column(
+    column: Column, num_bins: int, salt: Salt, mask_value: Any, dtype: str = "int64"
+) -> Column:
+    """The bin of each value. With a `mask_value`, it and missing values own bin 0.
+
+    `dtype` holds any bin, and is a hint that spares large batches a cast.
+    """
     has_mask = mask_value is not None and num_bins > 1
     bins = num_bins - has_mask
     if column.is_strings:
@@ -41,7 +46,7 @@ def hash_column(column: Column, num_bins: int, salt: Salt, mask_value: Any) -> C
         if is_bool:
             ids = ops.gather(_known_bins(("false", "true"), bins, salt), column.values)
         else:
-            ids = hash_integers(column.values, bins, salt)
+            ids = hash_integers(column.values, bins, salt, dtype)
         if has_mask:
             ids = ops.where(_is_mask(column, mask_value), np.int64(0), ids + 1)
     if column.missing is not None:
@@ -58,14 +63,14 @@ def hash_strings(strings: Any, bins: int, salt: Salt) -> tf.Tensor:
     return tf.raw_ops.StringToHashBucketStrong(input=strings, num_buckets=bins, key=key)
 
 
-def hash_integers(ids: Array, bins: int, salt: Salt) -> Array:
+def hash_integers(ids: Array, bins: int, salt: Salt, dtype: str = "int64") -> Array:
     """The bin of each id's decimal text."""
     if isinstance(ids, tf.Tensor):
         if in_xla():
             return _hash_by_arithmetic(ids, bins, salt, is_short=False)
         return hash_strings(tf.strings.as_string(ids), bins, salt)
     if is_worth_compiling(ids, _WORTH_COMPILING):
-        return _compiled(bins, salt, all_below(ids, fingerprint.SHORT_IDS))([ids])
+        return _compiled(bins, salt, all_below(ids, fingerprint.SHORT_IDS), dtype)([ids])
     return np.asarray(hash_strings(tf.raw_ops.AsString(input=from_array(ids)), bins, salt))
 
 
@@ -79,8 +84,8 @@ def _hash_by_arithmetic(ids: tf.Tensor, bins: int, salt: Salt, is_short: bool) -
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(bins: int, salt: Salt, is_short: bool) -> Blockwise:
-    return Blockwise(lambda ids: _hash_by_arithmetic(ids, bins, salt, is_short))
+def _compiled(bins: int, salt: Salt, is_short: bool, dtype: str) -> Blockwise:
+    return Blockwise(lambda ids: _hash_by_arithmetic(ids, bins, salt, is_short), dtype)
 
 
 @functools.lru_cache(maxsize=256)

@@ -132,7 +132,7 @@ class StringTable(TokenTable):
             return self._find_objects(values.ravel()).reshape(values.shape)
         if tf.is_symbolic_tensor(values):
             refuse_in_xla(owner)
-            return self._tf_table().lookup(values)
+            return tf.ensure_shape(self._tf_table().lookup(values), values.shape)
         if values.shape.num_elements() >= _WORTH_A_TF_TABLE and not in_worker():
             return np.asarray(self._tf_table().lookup(values))
         return self.find(np.asarray(values, object), owner)

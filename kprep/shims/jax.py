@@ -12,6 +12,7 @@ from jax.experimental import sparse as jax_sparse
 from kprep.columns import Column
 from kprep.columns.numbers import ALIGNMENT
 from kprep.shims.numpy import summed
+from kprep.shims.tensorflow import from_array
 
 # Under this size a copy through jit's fast dispatch beats sharing the buffer.
 _WORTH_SHARING = 256 * 1024
@@ -30,7 +31,9 @@ def to_column(x: Any, owner: str) -> Column:
     if is_traced(x):
         raise TypeError(f"{owner} got a jax tracer, which has no values. Call it outside jax.jit.")
     if not isinstance(x, jax_sparse.JAXSparse):
-        return Column(np.asarray(x), owner)
+        # By way of a tf tensor where it pays, as the kernel can then take that with no copy.
+        shared = shared_tensor(x) if x.size >= _WORTH_SHARING // 2 else None
+        return Column(np.asarray(x if shared is None else shared), owner)
     x = flat_bcoo(x)
     indices = np.asarray(x.indices).astype(np.int64)
     # BCOO pads with indices past its shape.
@@ -65,7 +68,11 @@ def from_numpy(array: np.ndarray, owner: str) -> jax.Array:
         if holds_64_bits():
             return jnp.asarray(array, dtype=array.dtype)
         array = _narrowed(array, owner)
-    return _copy_to_device(array) if array.nbytes < _WORTH_SHARING else jax.device_put(array)
+    if array.nbytes < _WORTH_SHARING:
+        return _copy_to_device(array)
+    if has_accelerator() or array.dtype.kind not in "biuf":
+        return jax.device_put(array)
+    return jax.dlpack.from_dlpack(array if array.flags.carray else from_array(array))
 
 
 def _narrowed(array: np.ndarray, owner: str) -> np.ndarray:

@@ -53,6 +53,11 @@ def is_traced(x: Any) -> bool:
     )
 
 
+def constant(array: Any, dtype: str, beside: torch.Tensor) -> torch.Tensor:
+    """A NumPy array as a tensor, in a way that torch.compile can follow."""
+    return torch.as_tensor(array).to(beside.device, getattr(torch, dtype))
+
+
 def call(key: str, inputs: Sequence[torch.Tensor], shape: Sequence[Any], dtype: str) -> Any:
     return _run(key, [x.detach() for x in inputs], list(shape), getattr(torch, dtype))
 
