@@ -7,7 +7,9 @@ from kprep import layers
 from kprep.kernel.api import encode
 from kprep.layers import (
     CategoryEncoding,
+    DateEncoding,
     Discretization,
+    FeatureSpace,
     HashedCrossing,
     Hashing,
     IntegerLookup,
@@ -17,7 +19,7 @@ from kprep.layers import (
     StringLookup,
     TextVectorization,
 )
-from kprep.model import load_model
+from kprep.model import Model, Sequential, load_model, split
 from kprep.shims import from_tf, tensor_spec, to_tf
 from kprep.size_limits import limits
 
@@ -25,13 +27,17 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CategoryEncoding",
+    "DateEncoding",
     "Discretization",
+    "FeatureSpace",
     "HashedCrossing",
     "Hashing",
     "IntegerLookup",
+    "Model",
     "Normalization",
     "Pipeline",
     "Rescaling",
+    "Sequential",
     "StringLookup",
     "TextVectorization",
     "encode",
@@ -39,6 +45,7 @@ __all__ = [
     "layers",
     "limits",
     "load_model",
+    "split",
     "tensor_spec",
     "to_tf",
 ]

@@ -1,7 +1,9 @@
 """Keras 3 preprocessing layers, under the names that they have in `keras.layers`."""
 
 from kprep.layers.category_encoding import CategoryEncoding
+from kprep.layers.date_encoding import DateEncoding
 from kprep.layers.discretization import Discretization
+from kprep.layers.feature_space import FeatureSpace
 from kprep.layers.hashed_crossing import HashedCrossing
 from kprep.layers.hashing import Hashing
 from kprep.layers.integer_lookup import IntegerLookup
@@ -13,7 +15,9 @@ from kprep.layers.text_vectorization import TextVectorization
 
 __all__ = [
     "CategoryEncoding",
+    "DateEncoding",
     "Discretization",
+    "FeatureSpace",
     "HashedCrossing",
     "Hashing",
     "IntegerLookup",

@@ -78,7 +78,7 @@ class Adaptable(PreprocessingLayer):
     def _checked_step(self, state: State) -> Callable[[], None]:
         if state.seen == state.missing:
             raise ValueError(
-                f"{self._label} got {'only missing values' if state.seen else 'no data'} to adapt "
+                f"{state.owner} got {'only missing values' if state.seen else 'no data'} to adapt "
                 "to. Pass data that holds values, and a generator that is not used up."
             )
         return self._prepare(state)

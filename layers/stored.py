@@ -1,5 +1,6 @@
 """The versioned format of what layers store, in their config and in a weights file."""
 
+import json
 import zlib
 from typing import Any
 
@@ -50,3 +51,15 @@ def _checksum(arrays: dict[str, np.ndarray]) -> int:
         checksum = zlib.crc32(f"{name} {array.dtype.str} {array.shape}".encode(), checksum)
         checksum = zlib.crc32(array.tobytes(), checksum)
     return checksum
+
+
+def json_text(value: Any) -> str:
+    """Plain data as one string, which Keras neither walks nor reads meaning into."""
+    return json.dumps(value)
+
+
+def from_json_text(text: str, owner: str) -> Any:
+    try:
+        return json.loads(text)
+    except (TypeError, ValueError):
+        raise damaged(owner, "its summary cannot be read") from None

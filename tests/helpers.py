@@ -61,6 +61,18 @@ def assert_same(got, want):
     np.testing.assert_array_equal(got, want)
 
 
+class Batches(keras.utils.PyDataset):
+    def __init__(self, batches):
+        super().__init__()
+        self.batches = batches
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __getitem__(self, index):
+        return self.batches[index]
+
+
 def adapted(layer, data):
     layer.adapt(data)
     return layer

@@ -2,7 +2,6 @@
 
 import grain
 import jax.numpy as jnp
-import keras
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -14,7 +13,7 @@ import torch
 import kprep
 from kprep.layers import adaptable
 
-from helpers import adapted, arr, assert_same, lists
+from helpers import Batches, adapted, arr, assert_same, lists
 
 WORDS = ["b", None, "a", "b"]
 NUMBERS = [2**53 + 1, None, 7, 2**53 + 1]
@@ -106,18 +105,6 @@ def test_tables_are_matrices_of_their_values():
     assert lists(adapted(kprep.StringLookup(), frame)(frame)) == [[2], [1], [1]]
     with pytest.raises(TypeError, match="not all numbers or all strings"):
         kprep.Hashing(3)(pd.DataFrame({"a": [1], "b": ["x"]}))
-
-
-class Batches(keras.utils.PyDataset):
-    def __init__(self, batches):
-        super().__init__()
-        self.batches = batches
-
-    def __len__(self):
-        return len(self.batches)
-
-    def __getitem__(self, index):
-        return self.batches[index]
 
 
 def sources(x, labelled):

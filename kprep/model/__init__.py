@@ -1,5 +1,7 @@
-"""Whole models: loading Keras's files onto kprep's layers."""
+"""Whole models: a host part for raw data, a compiled part for the rest, and loading."""
 
+from kprep.model.cut import split
 from kprep.model.loading import load_model
+from kprep.model.models import Model, Sequential
 
-__all__ = ["load_model"]
+__all__ = ["Model", "Sequential", "load_model", "split"]

@@ -1,6 +1,7 @@
 """Columns to torch tensors and back."""
 
 import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -88,3 +89,19 @@ def count(ids: torch.Tensor, weights: torch.Tensor, depth: int, dtype: str, spar
     return torch.sparse_coo_tensor(
         indices, weights.flatten(), shape, check_invariants=False
     ).coalesce()
+
+
+def loader(start: Callable[[], Iterator[Any]], count: int | None) -> Any:
+    """A `DataLoader` of ready batches, which calls `start` for each pass."""
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self) -> Iterator[Any]:
+            return start()
+
+    class SizedStream(Stream):
+        def __len__(self) -> int:
+            return count or 0
+
+    return torch.utils.data.DataLoader(
+        Stream() if count is None else SizedStream(), batch_size=None
+    )

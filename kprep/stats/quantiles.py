@@ -36,6 +36,7 @@ class Quantiles(State):
         super().__init__(owner)
         self.epsilon = epsilon
         self._size = max(EXACT_VALUES // 8, math.ceil(_MAX_LEVELS / epsilon))
+        self.most_exact_values = max(EXACT_VALUES, 2 * self._size)
         self._exact: list[Weighted] = [(np.zeros(0), np.zeros(0, np.int64))]
         self._levels: dict[int, Weighted] = {}
 
@@ -83,7 +84,7 @@ class Quantiles(State):
 
     def _settle(self) -> None:
         values, weights = _joined(self._exact)
-        if len(values) > max(EXACT_VALUES, 2 * self._size):
+        if len(values) > self.most_exact_values:
             self._carry(_thinned((values, weights), self._size), 0)
             values, weights = values[:0].copy(), weights[:0].copy()
         self._exact = [(values, weights)]

@@ -1,0 +1,185 @@
+"""Named features, read from a table, a dict of columns, a list of records or one record."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kprep.columns.column import Column, Shape
+from kprep.columns.python import is_missing
+from kprep.columns.read import read_column
+from kprep.columns.tables import Table, as_table
+
+Reader = Callable[[Any, str], Column]
+
+
+@dataclass(frozen=True)
+class FeatureSpec:
+    """What one input holds.
+
+    Attributes:
+        shape: That of one row: `(1,)` for a single value, `(None,)` for a list.
+    """
+
+    name: str
+    dtype: str
+    shape: Shape
+
+    @property
+    def is_single(self) -> bool:
+        return self.shape in ((), (1,))
+
+    def conform(self, column: Column) -> Column:
+        """The column with this spec's rank, its floats rounded to a narrower float dtype."""
+        values = column.values
+        if (
+            self.dtype == "float32"
+            and isinstance(values, np.ndarray)
+            and values.dtype == np.float64
+        ):
+            with np.errstate(over="ignore"):
+                column = column.with_values(values.astype(np.float32), column.missing)
+        if column.splits and None not in self.shape:
+            column = evened(column)
+        shape = column.shape
+        if column.is_dense and len(shape) == len(self.shape) and self.shape[-1] in (1, None):
+            column = _indexed(column, (..., None))
+            column.from_lists = False
+        elif column.is_dense and len(shape) == len(self.shape) + 2 and shape[-1] == 1:
+            column = _indexed(column, (..., 0))
+        if self.is_single and column.from_lists and column.is_dense:
+            column = column.with_values(column.values, column.missing)
+            column.from_lists = False
+        return column
+
+    def check(self, column: Column) -> Column:
+        shape = column.shape
+        if len(shape) != len(self.shape) + 1 or any(
+            None not in (wanted, got) and wanted != got
+            for wanted, got in zip(self.shape, shape[1:], strict=True)
+        ):
+            raise ValueError(
+                f"{column.owner} got shape {shape}, but takes {(None, *self.shape)}, rows first."
+            )
+        return column
+
+
+def _indexed(column: Column, index: Any) -> Column:
+    missing = None if column.missing is None else column.missing[index]
+    return column.with_values(column.values[index], missing)
+
+
+def evened(column: Column) -> Column:
+    """Known lists of one length as a dense column. Any other column is given back."""
+    if len(column.splits) != 1 or not isinstance(column.splits[0], np.ndarray):
+        return column
+    lengths = np.diff(column.splits[0])
+    if not len(lengths) or np.ptp(lengths) or not hasattr(column.values, "reshape"):
+        return column
+    dense = column.reshape((len(lengths), int(lengths[0]), *column.values.shape[1:]))
+    dense.splits = ()
+    return dense
+
+
+def named_columns(data: Any, owner: str) -> Mapping[Any, Any] | None:
+    """`data` as columns by name, or None if it has no names."""
+    if isinstance(data, Mapping):
+        return data
+    if isinstance(data, list | tuple):
+        return _from_records(data, owner) if data and isinstance(data[0], Mapping) else None
+    if hasattr(data, "_asdict"):
+        return dict(data._asdict())
+    if isinstance(data, np.ndarray):
+        return {name: data[name] for name in data.dtype.names} if data.dtype.names else None
+    return as_table(data)
+
+
+def _from_records(records: Sequence[Any], owner: str) -> Table:
+    if not all(isinstance(record, Mapping) for record in records):
+        raise TypeError(f"{owner} got records beside other things. Make every row a dict.")
+    names = list(dict.fromkeys(itertools.chain.from_iterable(records)))
+    # A key that only some records lack is a missing value, as in JSON.
+    return Table(names, lambda position: [record.get(names[position]) for record in records])
+
+
+def read_features(
+    data: Any, specs: Sequence[FeatureSpec], owner: str, read: Reader = read_column
+) -> tuple[dict[str, Column], bool]:
+    """A column for each spec, and whether `data` was one record. Other columns are ignored."""
+    # A row of a DataFrame is a Series.
+    is_row = hasattr(data, "to_dict") and getattr(data, "ndim", None) == 1
+    table = data.to_dict() if is_row else named_columns(data, owner)
+    if table is None:
+        raise TypeError(
+            f"{owner} got a {type(data).__name__}. Pass a DataFrame, an Arrow table, a dict of "
+            "columns, a list of records or one record."
+        )
+    absent = [spec.name for spec in specs if spec.name not in table]
+    if absent:
+        raise ValueError(
+            f"{owner} found no column {', '.join(map(repr, absent))}. "
+            f"The columns are {list(table)}."
+        )
+    columns = [read(table[spec.name], f"{owner}, column {spec.name!r},") for spec in specs]
+    is_record = not isinstance(table, Table) and _is_record(columns, specs)
+    if is_record:
+        columns = [
+            _as_only_row(column, spec, table[spec.name])
+            for column, spec in zip(columns, specs, strict=True)
+        ]
+    named = {spec.name: spec.conform(column) for column, spec in zip(columns, specs, strict=True)}
+    check_same_rows(named, owner)
+    return named, is_record
+
+
+def _is_record(columns: list[Column], specs: Sequence[FeatureSpec]) -> bool:
+    ranks = [len(column.shape) for column in columns]
+    if 0 in ranks:
+        return True
+    return all(
+        not spec.is_single and rank == len(spec.shape)
+        for rank, spec in zip(ranks, specs, strict=True)
+    )
+
+
+def _as_only_row(column: Column, spec: FeatureSpec, given: Any) -> Column:
+    if not column.is_dense:
+        raise ValueError(f"{column.owner} got many rows beside the single values of one record.")
+    if spec.shape == (None,) and is_missing(given):
+        return column.with_values(column.values.reshape(1, 1)[:, :0])
+    return _indexed(column, (None,))
+
+
+def check_same_rows(columns: Mapping[str, Column], owner: str) -> None:
+    rows = {name: column.shape[0] for name, column in columns.items() if column.shape}
+    if len(set(rows.values()) - {None}) > 1:
+        raise ValueError(f"{owner} got columns of unequal length: {rows}. Give each the same rows.")
+
+
+def take_rows(column: Column, rows: np.ndarray) -> Column:
+    """The given rows of a column whose values are NumPy's or coded strings."""
+    if column.indices is not None:
+        order = np.argsort(column.indices[:, 0], kind="stable")
+        starts = np.searchsorted(column.indices[order, 0], np.arange(column.dense_shape[0] + 1))
+        items, splits = _items_of(starts, rows)
+        taken = _indexed(column, order[items])
+        taken.indices = column.indices[order[items]]
+        taken.indices[:, 0] = np.repeat(np.arange(len(rows)), np.diff(splits))
+        taken.dense_shape = (len(rows), *column.dense_shape[1:])
+        return taken
+    levels = []
+    for edges in column.splits:
+        rows, splits = _items_of(edges, rows)
+        levels.append(splits)
+    taken = _indexed(column, rows)
+    taken.splits = tuple(levels)
+    return taken
+
+
+def _items_of(edges: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The positions of the items in `rows`, and their new row splits."""
+    lengths = edges[rows + 1] - edges[rows]
+    splits = np.concatenate([[0], np.cumsum(lengths)])
+    return np.arange(splits[-1]) + np.repeat(edges[rows] - splits[:-1], lengths), splits

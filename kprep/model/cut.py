@@ -1,0 +1,161 @@
+"""`split`: finds where a model's preprocessing ends and its compiled part begins."""
+
+from typing import Any
+
+import keras
+
+from kprep.layers.base import PreprocessingLayer
+from kprep.layers.encoding import EncodingLayer
+from kprep.model.graph import Graph, Step, Value, filled_in, record, symbolic_ends, values_in
+from kprep.model.host_layers import only_moves_values
+from kprep.model.preprocess import Preprocess, core_dtype
+
+
+def split(model: Any) -> tuple[Preprocess, Any]:
+    """Cuts a model in two, so that `core(preprocess(raw))` is `model(raw)`.
+
+    Every kprep layer that is fed only by the inputs, or by other such layers, goes to
+    `preprocess`. So do the `Reshape`, `Flatten`, `Identity` and `Concatenate` layers ahead of
+    them. `core` is a plain Keras model of the rest, on the same weights.
+
+    Args:
+        model: A functional model, or a Sequential one that knows its input.
+
+    Raises:
+        ValueError: If strings or wide ids would have to pass through the core.
+
+    >>> city = keras.Input((1,), dtype="string")
+    >>> hot = kprep.StringLookup(vocabulary=["Oslo"], output_mode="one_hot")(city)
+    >>> preprocess, core = kprep.split(keras.Model(city, keras.layers.Dense(3)(hot)))
+    >>> tuple(core(preprocess(["Oslo", "Rome"])).shape)
+    (2, 3)
+    """
+    if hasattr(model, "_parts"):
+        return model._parts()
+    ends = symbolic_ends(model)
+    if ends is None:
+        raise ValueError(
+            f"split got {model!r}, whose layers it cannot see. Pass a functional model, or a "
+            "Sequential one that starts with an Input."
+        )
+    return split_graph(*ends, model.name)
+
+
+def split_graph(inputs: Any, outputs: Any, name: str) -> tuple[Preprocess, Any]:
+    graph = record(inputs, outputs)
+    host, rest = _partition(graph)
+    _refuse_uncuttable(graph, rest)
+    made_later = {value for step in rest for value in step.writes}
+    wanted = [value for step in rest for value in step.reads] + values_in(graph.outputs)
+    crossing = list(dict.fromkeys(value for value in wanted if value not in made_later))
+    taken = {step.operation.name for step in rest}
+    origins = dict(zip(values_in(graph.inputs), graph.input_names, strict=True))
+    origins |= {value: step.operation.name for step in host for value in step.writes}
+    named = {_unused(origins[value].replace("/", "_"), taken): value for value in crossing}
+    preprocess = Preprocess(graph, host, named, f"Model {name!r}")
+    return preprocess, _core(graph, rest, preprocess, taken, name)
+
+
+def _partition(graph: Graph) -> tuple[list[Step], list[Step]]:
+    # Backwards first: a layer that only moves values belongs on the host if ours follow it.
+    leads_to_ours: set[Value] = set()
+    suited = []
+    for step in reversed(graph.steps):
+        operation = step.operation
+        if isinstance(operation, PreprocessingLayer):
+            is_suited = (
+                not operation.trainable_weights
+                and len(step.args) == 1
+                and not values_in(step.kwargs)
+            )
+        else:
+            is_needed = bool(leads_to_ours.intersection(step.writes))
+            is_suited = is_needed and only_moves_values(operation, step.writes[0].shape)
+        if is_suited:
+            leads_to_ours.update(step.reads)
+        suited.append(is_suited)
+    on_host = set(values_in(graph.inputs))
+    host: list[Step] = []
+    rest: list[Step] = []
+    for step, is_suited in zip(graph.steps, reversed(suited), strict=True):
+        if is_suited and on_host.issuperset(step.reads):
+            on_host.update(step.writes)
+            host.append(step)
+        else:
+            rest.append(step)
+    return host, rest
+
+
+def _refuse_uncuttable(graph: Graph, rest: list[Step]) -> None:
+    makers = {value: step for step in rest for value in step.writes}
+    for step in rest:
+        layer = step.operation
+        if any(value.dtype == "string" for value in step.reads):
+            raise ValueError(
+                f"The model cannot be split at {step.label}, which takes strings but cannot run on "
+                "the host. Give strings to kprep's layers first: StringLookup, Hashing, "
+                "TextVectorization or FeatureSpace."
+            )
+        if not isinstance(layer, PreprocessingLayer):
+            continue
+        is_wide = isinstance(layer, EncodingLayer) and layer._needs_64_bits()
+        before = next((makers[value] for value in step.reads if value in makers), None)
+        needs_host = not layer.supports_jit and not getattr(layer, "sparse", False)
+        if needs_host or is_wide:
+            raise ValueError(
+                f"The model cannot be split at {step.label}, which must run on the host but comes "
+                f"after {before.label if before else 'an input that cannot'}. Put it ahead of "
+                "Keras's layers, or call it outside the model."
+            )
+    if any(value.dtype == "string" for value in values_in(graph.outputs)):
+        last = [step.label for step in graph.steps if any(v.dtype == "string" for v in step.writes)]
+        raise ValueError(
+            f"The model cannot be split, as {last[-1] if last else 'an input'} gives it strings as "
+            "an output. Call that layer on the model's predictions instead."
+        )
+
+
+def _core(
+    graph: Graph, steps: list[Step], preprocess: Preprocess, taken: set[str], name: str
+) -> Any:
+    known: dict[Value, Any] = {
+        value: keras.Input(
+            batch_shape=value.shape,
+            dtype=core_dtype(value.dtype),
+            # torch has no sparse Input, but passes a sparse tensor through a dense one.
+            sparse=value.sparse and keras.backend.backend() != "torch",
+            name=key,
+        )
+        for key, value in preprocess.outputs.items()
+    }
+    inputs = preprocess.pack(list(known.values()))
+    owners: dict[str, Any] = {}
+    for step in steps:
+        operation = step.operation
+        if isinstance(operation, EncodingLayer):
+            # Its input is checked on the way into the core.
+            operation._wide_input = None
+        if owners.setdefault(operation.name, operation) is operation:
+            step.run(known, operation)
+        else:
+            _run_nested(step, known, _unused(operation.name, taken))
+    return keras.Model(inputs, filled_in(graph.outputs, known), name=f"{name}_core")
+
+
+def _run_nested(step: Step, known: dict[Value, Any], name: str) -> None:
+    """Layers of two nested models may share a name, which those of one model may not."""
+    reads = list(dict.fromkeys(step.reads))
+    inner = {
+        value: keras.Input(batch_shape=value.shape, dtype=known[value].dtype) for value in reads
+    }
+    step.run(inner, step.operation)
+    nested = keras.Model([inner[v] for v in reads], [inner[v] for v in step.writes], name=name)
+    results = keras.tree.flatten(nested([known[value] for value in reads]))
+    known.update(zip(step.writes, results, strict=True))
+
+
+def _unused(name: str, taken: set[str]) -> str:
+    while name in taken:
+        name += "_"
+    taken.add(name)
+    return name

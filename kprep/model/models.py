@@ -1,0 +1,168 @@
+"""`kprep.Model` and `kprep.Sequential`."""
+
+from typing import Any
+
+import keras
+
+from kprep.columns import Column, as_table
+from kprep.layers import FeatureSpace, HashedCrossing
+from kprep.layers.base import PreprocessingLayer, register
+from kprep.model.cut import split_graph
+from kprep.model.feeds import first_batch
+from kprep.model.graph import layers_within, symbolic_ends
+from kprep.model.preprocess import Preprocess
+from kprep.model.raw_input import Parts, RawInput
+from kprep.shims import to_column
+
+
+@register
+class Model(RawInput, keras.Model):
+    """A functional Keras model that takes raw data on every backend.
+
+    Its preprocessing layers run on the host, where strings, missing values, lists and 64-bit ids
+    stay whole, and the rest runs as Keras's compiled step. `kprep.split` gives the two halves.
+
+    >>> space = kprep.FeatureSpace.from_data({"city": ["Oslo", "Rome"], "age": [30, None]})
+    >>> output = keras.layers.Dense(1)(space.get_encoded_features())
+    >>> model = kprep.Model(space.get_inputs(), output)
+    >>> model.predict([{"city": "Bern", "age": 41}], verbose=0).shape
+    (1, 1)
+    """
+
+    def __init__(self, inputs: Any, outputs: Any, name: str | None = None, **kwargs: Any) -> None:
+        super().__init__(inputs=inputs, outputs=outputs, name=name, **kwargs)
+        self._halves = Parts()
+        self._halves.preprocess, self._halves.core = split_graph(self.input, self.output, self.name)
+
+    def _parts(self, x: Any = None) -> tuple[Preprocess, Any]:
+        return self._halves.preprocess, self._halves.core
+
+
+@register
+class Sequential(RawInput, keras.Sequential):
+    """A `keras.Sequential` that takes raw data on every backend, as `kprep.Model` does.
+
+    It needs no `Input`: the first data that it sees settles that. It may start with a
+    `FeatureSpace`, and then takes a table.
+
+    >>> model = kprep.Sequential([kprep.Hashing(8, output_mode="count"), keras.layers.Dense(1)])
+    >>> model.predict([["a", "b"], ["c"]], verbose=0).shape
+    (2, 1)
+    """
+
+    def __init__(self, layers: Any = None, trainable: bool = True, name: str | None = None) -> None:
+        super().__init__(trainable=trainable, name=name)
+        self._halves = Parts()
+        for layer in layers or ():
+            self.add(layer)
+
+    def add(self, layer: Any, rebuild: bool = True) -> None:
+        super().add(layer, rebuild)
+        self._forget_parts()
+
+    def pop(self, rebuild: bool = True) -> Any:
+        layer = super().pop(rebuild)
+        self._forget_parts()
+        return layer
+
+    def _forget_parts(self) -> None:
+        self._halves.preprocess = self._halves.core = None
+        if not self.layers:
+            self._halves.inputs = None
+
+    def _known_inputs(self) -> Any:
+        ends = symbolic_ends(self)
+        if ends is not None:
+            return ends[0]
+        if self._halves.inputs is None and self.layers and isinstance(self.layers[0], FeatureSpace):
+            return self.layers[0].get_inputs()
+        return self._halves.inputs
+
+    def _parts(self, x: Any = None) -> tuple[Preprocess, Any]:
+        halves = self._halves
+        if halves.core is None:
+            inputs = self._known_inputs()
+            if not self.layers or (inputs is None and x is None):
+                raise ValueError(
+                    f"Sequential {self.name!r} has no layers, or does not know its input yet. "
+                    "Start it with an Input, or call it on some data first."
+                )
+            if inputs is None:
+                inputs = halves.inputs = self._inputs_for(x)
+            outputs = inputs
+            for layer in self.layers:
+                outputs = layer(outputs)
+            halves.preprocess, halves.core = split_graph(inputs, outputs, self.name)
+            self.built = True
+        return halves.preprocess, halves.core
+
+    def _with_known_input(self, x: Any) -> Any:
+        if self._known_inputs() is None:
+            sample, x = first_batch(x)
+            self._parts(sample)
+        return x
+
+    def _inputs_for(self, x: Any) -> Any:
+        first, owner = self.layers[0], f"Sequential {self.name!r}"
+        if not isinstance(first, HashedCrossing):
+            return _input_for(to_column(x, owner), first, None)
+        table = x if isinstance(x, dict) else as_table(x)
+        if table is None:
+            return [_input_for(to_column(part, owner), first, None) for part in first._features(x)]
+        return [_input_for(to_column(table[name], owner), first, name) for name in table]
+
+    def _host_layers(self) -> list[Any]:
+        if self._known_inputs() is not None and self.layers:
+            return super()._host_layers()
+        leading = []
+        for layer in self.layers:
+            if not isinstance(layer, PreprocessingLayer):
+                break
+            leading += layers_within(layer)
+        return leading
+
+    def _build_if_known(self) -> None:
+        if self.layers and self._known_inputs() is not None:
+            self._parts()
+
+    def summary(self, *args: Any, **kwargs: Any) -> None:
+        self._build_if_known()
+        super().summary(*args, **kwargs)
+
+    def load_weights(self, *args: Any, **kwargs: Any) -> None:
+        self._build_if_known()
+        super().load_weights(*args, **kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        self._build_if_known()
+        inputs = self._halves.inputs
+        described = [
+            [x.name, list(x.shape), x.dtype] for x in keras.tree.flatten(inputs) if x is not None
+        ]
+        return {**super().get_config(), "learned_inputs": described}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        model = super().from_config(config, custom_objects)
+        inputs = [
+            keras.Input(batch_shape=shape, dtype=dtype, name=name)
+            for name, shape, dtype in config.get("learned_inputs", ())
+        ]
+        model._halves.inputs = inputs[0] if len(inputs) == 1 else inputs or None
+        model._build_if_known()
+        return model
+
+
+def _input_for(column: Column, layer: Any, name: str | None) -> Any:
+    """An Input as wide as any of the column's kind, with the length of its lists left open."""
+    shape = column.shape[1:] or (1,)
+    is_ours = isinstance(layer, PreprocessingLayer)
+    if getattr(layer, "output_mode", None) in ("multi_hot", "count", "tf_idf") and shape[-1] != 1:
+        shape = (*shape[:-1], None)
+    if column.is_strings:
+        dtype = "string"
+    elif column.values.dtype.kind in "biu":
+        dtype = "int64"
+    else:
+        dtype = "float64" if is_ours and column.values.dtype.itemsize == 8 else "float32"
+    return keras.Input(shape, dtype=dtype, name=name)

@@ -1,0 +1,215 @@
+"""The part of a model that runs on the host, ahead of the compiled step."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kprep.columns import Column, cast_exact
+from kprep.columns.features import (
+    FeatureSpec,
+    check_same_rows,
+    evened,
+    named_columns,
+    read_features,
+)
+from kprep.columns.numbers import exact_floats, is_float
+from kprep.kernel.ops import numpy_dtype, ops_for
+from kprep.kernel.text import fit_to_length
+from kprep.layers.base import PreprocessingLayer
+from kprep.model import host_layers
+from kprep.model.graph import Graph, Step, Value, layers_within, values_in
+from kprep.shims import from_column, shim, to_column
+from kprep.shims import tensorflow as tf_shim
+
+
+class Preprocess:
+    """Turns a model's raw input into that of its core.
+
+    It pickles, and runs eagerly, in tf.data and in a loader's workers. It takes what the model
+    does: a table, a dict, records, or an array for each input. It gives one tensor, or a dict of
+    them by the names of the core's inputs.
+
+    Attributes:
+        specs: The raw inputs, in the order in which Keras flattens them.
+        steps: The layers that it runs.
+        outputs: What it gives, by name.
+    """
+
+    def __init__(
+        self, graph: Graph, steps: list[Step], outputs: dict[str, Value], owner: str
+    ) -> None:
+        self._structure = graph.inputs
+        self._inputs = values_in(graph.inputs)
+        self.specs = [
+            FeatureSpec(name, value.dtype, value.shape[1:])
+            for name, value in zip(graph.input_names, self._inputs, strict=True)
+        ]
+        self.steps = steps
+        self.outputs = outputs
+        self.owner = owner
+        self._writes = [step.writes for step in steps]
+        self._masked = {
+            value for step in steps if _has_mask(step.operation) for value in step.writes
+        }
+
+    @property
+    def layers(self) -> list[Any]:
+        """The layers that it runs, and those inside them."""
+        inner = (layer for step in self.steps for layer in layers_within(step.operation))
+        return [layer for layer in inner if isinstance(layer, keras.layers.Layer)]
+
+    @property
+    def is_named(self) -> bool:
+        """Whether a table's columns go to its inputs by name, not all to one as a matrix."""
+        return isinstance(self._structure, dict) or len(self.specs) > 1
+
+    @tf.autograph.experimental.do_not_convert
+    def __call__(self, inputs: Any) -> Any:
+        backend = keras.backend.backend()
+        tensors = [from_column(column, backend) for column in self.encode(self.read(inputs))]
+        return self.pack(tensors)
+
+    def pack(self, tensors: list[Any]) -> Any:
+        """The core's input, from a tensor for each output."""
+        return tensors[0] if len(tensors) == 1 else dict(zip(self.outputs, tensors, strict=True))
+
+    def pack_inputs(self, parts: list[Any]) -> Any:
+        """The model's input, from a part for each spec."""
+        return keras.tree.pack_sequence_as(self._structure, parts)
+
+    def read(self, data: Any) -> list[Column]:
+        """A column for each raw input."""
+        specs = self.specs
+        table = data if isinstance(data, Mapping) else named_columns(data, self.owner)
+        if (
+            self._is_flat_dict(table)
+            if self.is_named
+            else table is not None and specs[0].name in table
+        ):
+            columns = list(read_features(data, specs, self.owner, _read)[0].values())
+        else:
+            columns = [
+                spec.conform(_read(part, f"{self.owner}, input {spec.name!r},"))
+                for spec, part in zip(specs, self._parts(data), strict=True)
+            ]
+            check_same_rows({s.name: c for s, c in zip(specs, columns, strict=True)}, self.owner)
+        return [_checked(spec, column) for spec, column in zip(specs, columns, strict=True)]
+
+    def _is_flat_dict(self, table: Any) -> bool:
+        is_nested = isinstance(self._structure, dict) and len(self._structure) < len(self.specs)
+        return not is_nested and (table is not None or isinstance(self._structure, dict))
+
+    def _parts(self, data: Any) -> list[Any]:
+        if isinstance(self._structure, Value):
+            return [data]
+        if len(self.specs) == 1 and not (isinstance(data, list | tuple) and len(data) == 1):
+            return [data]
+        try:
+            return _parts_like(self._structure, data)
+        except (KeyError, TypeError, ValueError):
+            names = [spec.name for spec in self.specs]
+            raise ValueError(
+                f"{self.owner} got a {type(data).__name__} that does not match its inputs {names}. "
+                "Pass a table with those columns, or one array for each."
+            ) from None
+
+    def encode(self, columns: list[Column]) -> list[Column]:
+        """A column for each input of the core, in its dtype."""
+        known = dict(zip(self._inputs, columns, strict=True))
+        for step, writes in zip(self.steps, self._writes, strict=True):
+            inputs = step.input_from(known)
+            if isinstance(step.operation, PreprocessingLayer):
+                result = step.operation._on_host(inputs)
+            else:
+                result = host_layers.move(step.operation, inputs, writes[0].shape)
+            results = [result] if isinstance(result, Column) else keras.tree.flatten(result)
+            known.update(zip(writes, results, strict=True))
+        return [self._for_core(value, known[value]) for value in self.outputs.values()]
+
+    def _for_core(self, value: Value, column: Column) -> Column:
+        if column.splits:
+            column = fit_to_length(column, None, False) if value in self._masked else evened(column)
+        if column.splits:
+            raise ValueError(
+                f"{column.owner} gives lists of unequal length, which Keras's layers cannot take. "
+                'Encode them with output_mode="multi_hot" or "count", or give the layer a mask, '
+                "to have them padded with id 0."
+            )
+        if column.is_strings:
+            raise TypeError(f"{column.owner} got strings, but the model takes {value.dtype} there.")
+        dtype = numpy_dtype(core_dtype(value.dtype))
+        values = column.values
+        if isinstance(values, tf.Tensor):
+            return column.with_values(_cast_in_graph(values, dtype, column.owner))
+        if column.missing is not None and not is_float(values.dtype) and is_float(dtype):
+            values = np.where(column.missing, np.nan, exact_floats(values, column.owner))
+        elif column.missing is not None and value in self._inputs and not is_float(dtype):
+            raise ValueError(
+                f"{column.owner} got a missing value, which {dtype} cannot hold. Fill it."
+            )
+        try:
+            return column.with_values(cast_exact(values, dtype, column.owner))
+        except ValueError as error:
+            if dtype != np.int32 or core_dtype("int64") == "int64":
+                raise
+            raise ValueError(f"{error} {_WIDTH_HINT}") from None
+
+
+_WIDTH_HINT = (
+    "Keras's own layers get 32 bits on this backend: map wide ids with IntegerLookup or Hashing, "
+    'or keep 64 with keras.config.set_x64_mode("explicit_x64") or, on jax, JAX_ENABLE_X64=1.'
+)
+
+
+def core_dtype(dtype: str) -> str:
+    """The dtype in which Keras's data adapters hand `dtype` to a model."""
+    backend = keras.backend.backend()
+    if backend == "jax":
+        keeps_width = shim("jax").holds_64_bits()
+    else:
+        keeps_width = (
+            backend == "tensorflow" or getattr(keras.config, "x64_mode", lambda: "off")() != "off"
+        )
+    return dtype if keeps_width else dtype.replace("64", "32")
+
+
+def _has_mask(layer: Any) -> bool:
+    mask = getattr(layer, "mask_token", getattr(layer, "mask_value", None))
+    return mask is not None and getattr(layer, "output_mode", None) == "int"
+
+
+def _read(x: Any, owner: str) -> Column:
+    column = to_column(x, owner)
+    return column if tf.executing_eagerly() else tf_shim.as_tensors(column)
+
+
+def _checked(spec: FeatureSpec, column: Column) -> Column:
+    values = column.values
+    if spec.dtype == "float32" and isinstance(values, tf.Tensor) and values.dtype == tf.float64:
+        column = column.with_values(tf.cast(values, tf.float32))
+    return spec.check(column)
+
+
+def _parts_like(structure: Any, data: Any) -> list[Any]:
+    """The parts of `data` at the leaves of `structure`, in the order in which Keras flattens."""
+    if isinstance(structure, Value):
+        return [data]
+    if isinstance(structure, dict):
+        pairs = [(structure[key], data[key]) for key in sorted(structure)]
+    elif isinstance(data, list | tuple):
+        pairs = list(zip(structure, data, strict=True))
+    else:
+        raise TypeError
+    return [part for pair in pairs for part in _parts_like(*pair)]
+
+
+def _cast_in_graph(values: tf.Tensor, dtype: np.dtype, owner: str) -> tf.Tensor:
+    cast = tf.cast(values, dtype)
+    if is_float(dtype) or cast.dtype == values.dtype:
+        return cast
+    changed = tf.cast(cast, values.dtype) != values
+    message = f"{owner} got {{}}, which {dtype} cannot hold. {_WIDTH_HINT}"
+    return ops_for(values).refuse(changed, values, message, then=cast)

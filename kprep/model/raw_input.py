@@ -1,0 +1,264 @@
+"""What `kprep.Model` and `kprep.Sequential` share: Keras's training loop, on raw data.
+
+The model is itself the one that Keras trains, so callbacks, checkpoints and a custom
+`train_step` work as ever. Only its data is encoded first, and marked so, and a call on marked
+data runs the core.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import keras
+import numpy as np
+
+from kprep.layers.base import is_symbolic, torch_compile
+from kprep.layers.encoding import is_jax_tracer
+from kprep.model import export
+from kprep.model.feeds import ENCODED, Feed, is_streamed
+from kprep.model.graph import layers_within
+from kprep.model.preprocess import Preprocess
+
+_KERAS_JIT = keras.Model.jit_compile
+
+
+class Parts:
+    """Holds the two halves where Keras does not look for layers to track and save."""
+
+    def __init__(self) -> None:
+        self.preprocess: Any = None
+        self.core: Any = None
+        self.inputs: Any = None
+
+
+if TYPE_CHECKING:
+    _Base = keras.Model
+else:
+    _Base = object
+
+
+class RawInput(_Base):
+    """Comes ahead of a Keras model class among the bases."""
+
+    _halves: Any
+
+    def _parts(self, x: Any = None) -> tuple[Preprocess, Any]:
+        """The two halves. `x` is raw input, for a model that does not know its own yet."""
+        raise NotImplementedError
+
+    def _with_known_input(self, x: Any) -> Any:
+        """Lets a model that does not know its input learn it from `x`, and gives `x` back."""
+        return x
+
+    def _host_layers(self) -> list[Any]:
+        """The layers that only the host runs."""
+        preprocess, core = self._parts()
+        in_core = {id(layer) for layer in layers_within(core)}
+        return [layer for layer in preprocess.layers if id(layer) not in in_core]
+
+    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_symbolic(inputs) or _needs_one_step(inputs):
+            return super().__call__(inputs, *args, **kwargs)
+        return self.call(inputs, *args, **kwargs)
+
+    def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
+        if isinstance(inputs, dict) and ENCODED in inputs:
+            halves = self._halves
+            return halves.core(halves.preprocess.pack(list(inputs[ENCODED])), training=training)
+        if is_symbolic(inputs) or _needs_one_step(inputs):
+            return super().call(inputs, training=training, mask=mask)
+        preprocess, core = self._parts(inputs)
+        return core(preprocess(inputs), training=training)
+
+    @contextlib.contextmanager
+    def _judging_the_core(self) -> Iterator[None]:
+        """Keras turns jit off if any layer lacks it, even one that the compiled step never runs."""
+        is_tensorflow = keras.backend.backend() == "tensorflow"
+        hidden = [
+            layer
+            for layer in self._host_layers()
+            # XLA has no sparse product, so that layer's word stands.
+            if not layer.supports_jit and not (is_tensorflow and getattr(layer, "sparse", False))
+        ]
+        for layer in hidden:
+            layer.supports_jit = True
+        try:
+            yield
+        finally:
+            for layer in hidden:
+                layer.supports_jit = False
+
+    @property
+    def jit_compile(self) -> Any:
+        with self._judging_the_core():
+            return _KERAS_JIT.fget(self)
+
+    @jit_compile.setter
+    def jit_compile(self, value: Any) -> None:
+        with self._judging_the_core():
+            _KERAS_JIT.fset(self, value)
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """As in Keras. `jit_compile` applies to the core."""
+        with self._judging_the_core():
+            super().compile(*args, **kwargs)
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        if self.optimizer is not None and self.built:
+            self.optimizer.build(self.trainable_variables)
+
+    @property
+    def non_trainable_variables(self) -> list[Any]:
+        variables = super().non_trainable_variables
+        if keras.backend.backend() != "jax" or getattr(self, "_halves", Parts()).core is None:
+            return list(variables)
+        # On jax Keras empties these during a step, while the host goes on reading its own.
+        on_host = {id(variable) for layer in self._host_layers() for variable in layer.variables}
+        return [variable for variable in variables if id(variable) not in on_host]
+
+    def fit(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        epochs: int = 1,
+        verbose: Any = "auto",
+        callbacks: Any = None,
+        validation_split: float = 0.0,
+        validation_data: Any = None,
+        shuffle: Any = True,
+        class_weight: Any = None,
+        sample_weight: Any = None,
+        initial_epoch: int = 0,
+        steps_per_epoch: int | None = None,
+        validation_steps: int | None = None,
+        validation_batch_size: int | None = None,
+        validation_freq: Any = 1,
+    ) -> Any:
+        """As in Keras, on raw data. `y` and `sample_weight` may also name a column of `x`."""
+        x = self._with_known_input(x)
+        preprocess, _ = self._parts()
+        train = Feed(preprocess, batch_size, bool(shuffle), class_weight)
+        held_out = Feed(preprocess, validation_batch_size or batch_size)
+        validation = None
+        if validation_data is not None:
+            parts = (
+                validation_data if isinstance(validation_data, tuple | list) else (validation_data,)
+            )
+            if len(parts) == 1 and isinstance(y, str):
+                parts = (*parts, y)
+            validation = held_out.arguments(*parts)
+        elif validation_split:
+            if is_streamed(x) or not 0 < validation_split < 1:
+                raise ValueError(
+                    f"{preprocess.owner} got validation_split={validation_split}, which must be "
+                    "between 0 and 1, and needs data in memory. For a stream, pass validation_data."
+                )
+            rows = held_out.rows(x, y, sample_weight)
+            cut = int(len(rows) * (1 - validation_split))
+            validation = held_out.arguments(rows.take(np.arange(cut, len(rows))))
+            x = train.weighted(rows.take(np.arange(cut)))
+        data = train.arguments(x, y, sample_weight)
+        return super().fit(
+            **data,
+            epochs=epochs,
+            verbose=verbose,
+            callbacks=callbacks,
+            validation_data=None if validation is None else _as_validation_data(validation),
+            # A stream has been shuffled on the way, if it can be.
+            shuffle=shuffle if "batch_size" in data else False,
+            initial_epoch=initial_epoch,
+            steps_per_epoch=steps_per_epoch,
+            validation_steps=validation_steps,
+            validation_batch_size=None if validation is None else validation.get("batch_size"),
+            validation_freq=validation_freq,
+        )
+
+    def evaluate(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        verbose: Any = "auto",
+        sample_weight: Any = None,
+        steps: int | None = None,
+        callbacks: Any = None,
+        return_dict: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        """As in Keras, on raw data."""
+        data = {"x": x, "y": y, "sample_weight": sample_weight, "batch_size": batch_size}
+        # Only Keras's own `fit` passes more, along with data that is encoded already.
+        if not kwargs:
+            x = self._with_known_input(x)
+            data = Feed(self._parts()[0], batch_size).arguments(x, y, sample_weight)
+        options = {"verbose": verbose, "steps": steps, "callbacks": callbacks}
+        return super().evaluate(**data, **options, return_dict=return_dict, **kwargs)
+
+    def predict(
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: Any = "auto",
+        steps: int | None = None,
+        callbacks: Any = None,
+    ) -> Any:
+        """As in Keras, on raw data. One record gives a batch of one."""
+        x = self._with_known_input(x)
+        data = Feed(self._parts()[0], batch_size).arguments(x)
+        return super().predict(**data, verbose=verbose, steps=steps, callbacks=callbacks)
+
+    def train_on_batch(
+        self,
+        x: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        class_weight: Any = None,
+        return_dict: bool = False,
+    ) -> Any:
+        batch = Feed(self._parts(x)[0], class_weight=class_weight).one_batch(x, y, sample_weight)
+        return super().train_on_batch(*batch, return_dict=return_dict)
+
+    def test_on_batch(
+        self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
+    ) -> Any:
+        batch = Feed(self._parts(x)[0]).one_batch(x, y, sample_weight)
+        return super().test_on_batch(*batch, return_dict=return_dict)
+
+    def predict_on_batch(self, x: Any) -> Any:
+        return super().predict_on_batch(*Feed(self._parts(x)[0]).one_batch(x))
+
+    def export(
+        self,
+        filepath: Any,
+        format: str = "tf_saved_model",
+        verbose: Any = None,
+        input_signature: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        """Writes a SavedModel whose `serve` takes raw input. For ONNX, see `kprep.onnx.export`."""
+        if format != "tf_saved_model":
+            raise ValueError(
+                f'Model {self.name!r} exports format="tf_saved_model", not {format!r}. Use '
+                "kprep.onnx.export for ONNX, or export the core that kprep.split gives."
+            )
+        export.write_saved_model(*self._parts(), filepath, input_signature, verbose, **kwargs)
+
+
+def _needs_one_step(inputs: Any) -> bool:
+    """Whether the caller is compiling, or may want the gradient of its input."""
+    if isinstance(inputs, dict):
+        parts = [] if ENCODED in inputs else list(inputs.values())
+    else:
+        parts = list(inputs[:64]) if isinstance(inputs, list | tuple) else [inputs]
+    if not parts or not all(keras.ops.is_tensor(part) for part in parts):
+        return False
+    is_traced = is_jax_tracer if torch_compile is None else torch_compile.is_traced
+    return any(map(is_traced, parts)) or all("float" in str(part.dtype) for part in parts)
+
+
+def _as_validation_data(arguments: dict[str, Any]) -> Any:
+    if "batch_size" not in arguments:
+        return arguments["x"]
+    return tuple(arguments[name] for name in ("x", "y", "sample_weight") if name in arguments)

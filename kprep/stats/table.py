@@ -1,0 +1,86 @@
+"""The states of many features, gathered in one pass over a table."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from kprep.columns import Column
+from kprep.columns.features import FeatureSpec, read_features
+from kprep.columns.times import as_seconds
+from kprep.stats.counts import TokenCounts
+from kprep.stats.quantiles import Quantiles
+from kprep.stats.state import State
+
+# A hashed feature needs no vocabulary, so its report must not cost the memory of one.
+MOST_REPORTED_TOKENS = 2**20
+
+
+class CappedCounts(TokenCounts):
+    """Stops taking in tokens once there are `MOST_REPORTED_TOKENS` of them."""
+
+    is_capped = False
+
+    def _add(self, parts: Any) -> None:
+        if not self.is_capped:
+            super()._add(parts)
+            self.is_capped = len(self._parts[0].tokens) > MOST_REPORTED_TOKENS
+
+    def _merge(self, other: Self) -> None:
+        super()._merge(other)
+        self.is_capped |= other.is_capped
+
+
+class TimeQuantiles(Quantiles):
+    """Quantiles of times, in seconds."""
+
+    def _update(self, column: Column) -> None:
+        super()._update(as_seconds(column))
+
+
+class Collected(State):
+    """Keeps every batch, for a layer that can only adapt to all of its data at once."""
+
+    def __init__(self, owner: str) -> None:
+        super().__init__(owner)
+        self.columns: list[Column] = []
+
+    def _settings(self) -> Any:
+        return None
+
+    def _update(self, column: Column) -> None:
+        self.columns.append(column)
+        self.seen += column.shape[0] or 0
+
+    def _merge(self, other: Self) -> None:
+        self.columns += other.columns
+
+
+class TableState(State):
+    """States by role, for each feature. `seen` counts rows.
+
+    A feature's "learn" state is its layer's, and its "report" state is the summary's, where that
+    needs another.
+    """
+
+    def __init__(
+        self, specs: Sequence[FeatureSpec], states: dict[str, dict[str, State]], owner: str
+    ) -> None:
+        super().__init__(owner)
+        self.specs = tuple(specs)
+        self.states = states
+
+    def update(self, data: Any) -> Self:
+        """Takes in a DataFrame, an Arrow table, a dict of columns or a list of records."""
+        columns, _ = read_features(data, self.specs, self.owner)
+        for name, column in columns.items():
+            for state in self.states[name].values():
+                state.update(column)
+        self.seen += next(iter(columns.values())).shape[0] or 0
+        return self
+
+    def _settings(self) -> Any:
+        return self.specs
+
+    def _merge(self, other: Self) -> None:
+        for name, states in self.states.items():
+            for role, state in states.items():
+                state.merge(other.states[name][role])

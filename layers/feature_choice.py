@@ -1,0 +1,202 @@
+"""How `FeatureSpace.from_data` picks a feature for each column. docs/tables.md has the rules."""
+
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from kprep.columns import Column
+from kprep.columns.features import FeatureSpec, evened, named_columns, read_features, take_rows
+from kprep.columns.numbers import is_float
+from kprep.columns.strings import as_bytes
+from kprep.layers.features import Feature
+from kprep.layers.features import FeatureFactories as make
+from kprep.shims import to_column
+from kprep.shims.numpy import known_values
+from kprep.stats import Moments, Quantiles, State
+from kprep.stats.table import CappedCounts, TimeQuantiles
+
+MOST_CATEGORIES = 1000
+MOST_HASH_BINS = 4096
+MOST_NUMBER_BINS = 64
+# Above any count or price, and above the milliseconds since 1970.
+ID_MAGNITUDE = 2**42
+TEXT_WORDS = 4
+_TEXT_SAMPLE = 1000
+_ID_NAME = re.compile(
+    r"(?i:(^|[\W_])(id|code|key|zip|zipcode|postcode|isbn|sku)s?\d*)$|[a-z](Id|ID)s?$"
+)
+
+
+class Survey:
+    """Gathers for each column what every encoding that suits its type would need."""
+
+    owner = "FeatureSpace.from_data"
+
+    def __init__(self, overrides: Mapping[str, Any]) -> None:
+        self.overrides = overrides
+        self.names: list[str] = []
+        self.rows = 0
+        self._columns: dict[str, _ColumnSurvey] = {}
+
+    def update(self, batch: Any) -> None:
+        table = named_columns(batch, self.owner)
+        if not self.names and table is not None:
+            self._start(list(table))
+        specs = [FeatureSpec(name, "", (1,)) for name in self._columns or self.names[:1]]
+        columns, _ = read_features(batch, specs, self.owner, self._read)
+        for name, survey in self._columns.items():
+            survey.update(columns[name])
+        self.rows += next(iter(columns.values())).shape[0] or 0
+
+    @staticmethod
+    def _read(x: Any, owner: str) -> Column:
+        try:
+            return to_column(x, owner)
+        except TypeError as error:
+            raise TypeError(f"{error} Or drop the column, with None for it in overrides.") from None
+
+    def _start(self, names: list[Any]) -> None:
+        strays = [name for name in self.overrides if name not in names]
+        if strays:
+            raise ValueError(f"{self.owner} got overrides for {strays}. The columns are {names}.")
+        if not names or not all(isinstance(name, str) for name in names):
+            raise ValueError(
+                f"{self.owner} got the columns {names}. Give each a string as its name."
+            )
+        self.names = names
+        self._columns = {name: _ColumnSurvey(name) for name in names if name not in self.overrides}
+
+    def choices(self) -> tuple[dict[str, Feature], dict[str, dict[str, State]]]:
+        """A feature for each column that has values, and its states by role."""
+        if not self.rows:
+            raise ValueError(f"{self.owner} got no rows. Pass a table that has some.")
+        empty = [name for name, survey in self._columns.items() if survey.kind is None]
+        if empty:
+            warnings.warn(f"{self.owner} leaves out {empty}, which hold no values.", stacklevel=3)
+        chosen = {name: one.choice() for name, one in self._columns.items() if name not in empty}
+        return {name: one[0] for name, one in chosen.items()}, {
+            n: one[1] for n, one in chosen.items()
+        }
+
+
+class _ColumnSurvey:
+    """The first batch that has a value settles a column's kind; all batches settle the rest."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.kind: str | None = None
+        self.is_list = False
+        self.feature: Feature | None = None
+        self.states: dict[str, Any] = {}
+        self._blanks = 0
+
+    def update(self, column: Column) -> None:
+        if self.kind is None:
+            if column.is_blank:
+                self._blanks += column.values.size
+                return
+            self._start(column)
+        if "tokens" in self.states and self.kind == "number" and not _is_whole(column):
+            del self.states["tokens"]
+        if self.kind == "vector":
+            column = evened(column)
+        for state in self.states.values():
+            state.update(column)
+
+    def _start(self, column: Column) -> None:
+        owner, name = column.owner, self.name
+        if len(column.shape) != 2 or column.is_sparse:
+            raise ValueError(
+                f"{owner} has shape {column.shape}. Give it a feature in overrides, or None."
+            )
+        self.is_list = column.shape[1] != 1
+        kind = "O" if column.is_strings else column.values.dtype.kind
+        if kind in "Mm":
+            self.kind = "date" if kind == "M" else "duration"
+            self.states = {"numbers": TimeQuantiles(owner=owner)}
+        elif kind == "O" and not self.is_list and _is_text(column):
+            self.kind, self.feature = "text", make.text(name=name)
+            self.states = {"learn": self.feature.preprocessor._new_state()}
+        elif kind in "Ob":
+            self.kind = "string" if kind == "O" else "boolean"
+            self.states = {
+                "tokens": CappedCounts("string" if kind == "O" else "integer", owner=owner)
+            }
+        elif self.is_list and not _is_whole(column) and evened(column).is_dense:
+            self.kind = "vector"
+            self.feature = make.float_normalized(name, size=evened(column).shape[1] or 1)
+            self.states = {"learn": Moments((-1,), owner), "report": Quantiles(owner=owner)}
+        else:
+            self.kind = "number"
+            self.states = {"numbers": Quantiles(owner=owner)}
+            # Counted too, where they may turn out to be ids.
+            if self.is_list or _ID_NAME.search(name) or _is_large(column):
+                self.states["tokens"] = CappedCounts("integer", owner=owner)
+        for state in self.states.values():
+            state.seen += self._blanks
+            state.missing += self._blanks
+
+    def choice(self) -> tuple[Feature, dict[str, State]]:
+        name, states = self.name, self.states
+        if self.feature is not None:
+            return self.feature, states
+        if "tokens" in states:
+            return self._categories(states["tokens"])
+        numbers = states["numbers"]
+        values, _ = numbers.weighted()
+        if self.kind == "date":
+            parts = (
+                ("month", "weekday", "hour") if (values % 86_400).any() else ("month", "weekday")
+            )
+            return make.datetime(min(8, len(values)), parts, name), {"learn": numbers}
+        bins = min(MOST_NUMBER_BINS, len(values))
+        if self.kind == "duration":
+            return make.datetime(bins, (), name), {"learn": numbers}
+        mode = "count" if self.is_list else "one_hot"
+        return make.float_discretized(bins, None, mode, name, missing="bin"), {"learn": numbers}
+
+    def _categories(self, tokens: CappedCounts) -> tuple[Feature, dict[str, State]]:
+        distinct, mode = len(tokens.tally().tokens), "multi_hot" if self.is_list else "one_hot"
+        is_text = self.kind == "string"
+        if distinct <= MOST_CATEGORIES:
+            category = make.string_categorical if is_text else make.integer_categorical
+            return category(output_mode=mode, name=self.name), {"learn": tokens}
+        hashed = make.string_hashed if is_text else make.integer_hashed
+        return hashed(MOST_HASH_BINS, mode, self.name), {"report": tokens}
+
+
+def _present(column: Column) -> np.ndarray:
+    values = known_values(column.values)
+    values = values.ravel() if column.missing is None else values[~column.missing]
+    return values[~np.isnan(values)] if is_float(values.dtype) else values
+
+
+def _is_whole(column: Column) -> bool:
+    if column.is_strings:
+        return column.is_blank
+    values = _present(column)
+    if values.dtype.kind in "biu":
+        return True
+    return bool(((np.floor(values) == values) & (np.abs(values) < 2.0**63)).all())
+
+
+def _is_large(column: Column) -> bool:
+    values = _present(column)
+    return bool((np.abs(values.astype(np.float64)) >= ID_MAGNITUDE).mean() > 0.5)
+
+
+def _is_text(column: Column) -> bool:
+    """Whether strings are sentences: of several words, and mostly unlike each other."""
+    if not hasattr(column.values, "reshape"):
+        column = column.with_values(known_values(column.values))
+    rows = (
+        np.arange(column.shape[0] or 0)
+        if column.missing is None
+        else np.flatnonzero(~column.missing)
+    )
+    sample = _present(take_rows(column, rows[:: max(1, len(rows) // _TEXT_SAMPLE)])).tolist()
+    words = sum(len(as_bytes(text).split()) for text in sample)
+    return words >= TEXT_WORDS * len(sample) and 2 * len(set(sample)) > len(sample)
