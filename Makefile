@@ -10,7 +10,7 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 .PHONY: demo test lint bench $(addprefix test-,$(BACKENDS))
 
 demo: .venv/installed
-	$(BIN)/python examples/flights_tf_data.py
+	$(BIN)/python examples/flights.py
 
 test: .venv/installed
 	$(MAKE) --no-print-directory -k -j$(JOBS) $(addprefix test-,$(BACKENDS))

@@ -6,7 +6,7 @@ import warnings
 
 import keras
 
-SECTIONS = ("stateless", "learned")
+SECTIONS = ("stateless", "learned", "tables", "scale", "serving")
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from kprep.columns import Column, Shape
 from kprep.columns.numbers import exact_floats
 from kprep.layers import stored
-from kprep.shims import framework_of, from_column, shim, to_column
+from kprep.shims import framework_of, from_column, shim, to_column, to_kernel_column
 from kprep.shims import tensorflow as tf_shim
 from kprep.shims.process import in_worker
 
@@ -117,8 +117,7 @@ class PreprocessingLayer(keras.layers.Layer):
         return to_column(x, self._label).shape
 
     def _read(self, x: Any) -> Column:
-        column = to_column(x, self._label)
-        return column if tf.executing_eagerly() else tf_shim.as_tensors(column)
+        return to_kernel_column(x, self._label)
 
     def _held_dtype(self, dtype: str) -> str:
         """The dtype in which the backend holds values of `dtype`."""

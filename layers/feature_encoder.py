@@ -19,8 +19,7 @@ from kprep.layers.category_encoding import CategoryEncoding
 from kprep.layers.column_labels import column_labels
 from kprep.layers.encoding import EncodingLayer, is_jax_tracer
 from kprep.layers.lookup import LookupLayer
-from kprep.shims import tensorflow as tf_shim
-from kprep.shims import to_column
+from kprep.shims import to_kernel_column
 
 
 @dataclass(frozen=True)
@@ -138,14 +137,16 @@ class FeatureEncoder:
                 output.layer._hold_width()
 
     def read(self, inputs: Any) -> tuple[dict[str, Column], bool]:
-        if tf.executing_eagerly():
-            return read_features(inputs, self.specs, self.space._label, to_column)
+        if not tf.executing_eagerly():
+            self._hold_widths()
+        return read_features(inputs, self.specs, self.space._label, to_kernel_column)
 
-        def read_traced(x: Any, owner: str) -> Column:
-            return tf_shim.as_tensors(to_column(x, owner))
-
-        self._hold_widths()
-        return read_features(inputs, self.specs, self.space._label, read_traced)
+    def report_narrowing(self, inputs: Any) -> None:
+        """A plain Keras model may have cut 64-bit input, which the layers would have told."""
+        if isinstance(inputs, dict) and self.space._backend != "tensorflow":
+            for output in self.outputs:
+                if getattr(output.layer, "_wide_input", None) and output.name in inputs:
+                    output.layer._report_narrowing([inputs[output.name]])
 
     def encode(self, columns: dict[str, Column]) -> Any:
         """One column, or one for each output."""

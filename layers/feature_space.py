@@ -263,6 +263,10 @@ class FeatureSpace(FeatureFactories, Adaptable):
                 f"{self._label} has features to learn: {self._learners()}. Call adapt first."
             )
 
+    @property
+    def inputs(self) -> dict[str, Any]:
+        return self._encoder.inputs()
+
     def get_inputs(self) -> dict[str, Any]:
         """A `keras.Input` for each feature, the same ones at every call."""
         self._require_adapted()
@@ -274,9 +278,9 @@ class FeatureSpace(FeatureFactories, Adaptable):
         if encoder.encoded is None:
             inputs = self.get_inputs()
             # A layer that trains must be a node of the model, to get its gradient.
-            encoder.encoded = (
-                encoder.layer_by_layer(inputs) if self.trainable_weights else self(inputs)
-            )
+            self.compute_output_spec(inputs)
+            trains = bool(self.trainable_weights)
+            encoder.encoded = encoder.layer_by_layer(inputs) if trains else self(inputs)
         return encoder.encoded
 
     def build(self, input_shape: Any = None) -> None:
@@ -294,6 +298,7 @@ class FeatureSpace(FeatureFactories, Adaptable):
         encoder = self._encoder
         if encoder.needs_layer_calls(inputs):
             return encoder.layer_by_layer(inputs)
+        encoder.report_narrowing(inputs)
         columns, is_record = encoder.read(inputs)
         result = encoder.encode(columns)
 

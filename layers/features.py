@@ -19,9 +19,8 @@ from kprep.layers.text_vectorization import TextVectorization
 LIST_MODES = ("multi_hot", "count")
 
 
-# An Operation, so that Keras saves the preprocessor under the path that its own features have.
 @register
-class Feature(keras.Operation):
+class Feature:
     """One input column: its dtype, the layer that reads it, and what becomes of the result.
 
     Args:
@@ -33,7 +32,6 @@ class Feature(keras.Operation):
     def __init__(
         self, dtype: str, preprocessor: Any, output_mode: str, shape: Sequence[Any] | None = None
     ) -> None:
-        super().__init__()
         check_choice(
             "A feature", "output_mode", output_mode, ("int", "float", "one_hot", *LIST_MODES)
         )

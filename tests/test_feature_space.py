@@ -151,18 +151,26 @@ def test_adapt_reads_a_stream_once():
 def test_a_failed_adapt_changes_no_feature():
     space = adapted(raw_space(), ROWS)
     space.get_encoded_features()
-    for rows, message in (([{**ROWS[0], "age": None}], "'age'.*only missing"), (ROWS[:1], "width")):
+    no_ages = [{**row, "age": None, "city": "y"} for row in ROWS]
+    for rows, message in ((no_ages, "'age'.*only missing"), (ROWS[:1], "width")):
         with pytest.raises(ValueError, match=message):
             space.adapt(rows)
         assert lists(space(ROWS)) == WANT
 
 
+@pytest.mark.only("jax", "torch")
+def test_a_plain_model_that_would_cut_a_features_ids_raises():
+    space = adapted(FeatureSpace({"id": "integer_categorical"}), ROWS)
+    model = keras.Model(space.get_inputs(), space.get_encoded_features())
+    with pytest.raises(ValueError, match="do not fit 32 bits"):
+        model.predict({"id": np.int64([[2**53]])}, verbose=0)
+
+
+@pytest.mark.filterwarnings("ignore:.* was built on .*64 input")
 def test_numeric_features_run_in_a_compiled_step():
     features = {"x": "float_normalized", "n": "integer_categorical", "r": "float_discretized"}
     space = adapted(FeatureSpace(features, crosses=[("n", "r")]), DATA)
     space.get_encoded_features()
-    for layer in space.preprocessors.values():
-        layer._wide_input = None
     close(
         compiled(lambda x: space(x))({name: native(DATA[name]) for name in features}), space(DATA)
     )
@@ -332,3 +340,14 @@ def test_summary_and_check(capsys):
     figure = check.plot()
     figure.canvas.draw()
     assert figure.axes[0].get_title() == "x, drift 60.0%"
+
+
+def test_a_preprocessor_with_weights_trains():
+    dense = keras.layers.Dense(1, kernel_initializer="zeros")
+    space = FeatureSpace(
+        {"x": FeatureSpace.feature("float32", dense, "float"), "city": "string_hashed"}
+    )
+    model = kprep.Model(space.get_inputs(), keras.ops.sum(space.get_encoded_features(), 1, True))
+    model.compile("sgd", "mse")
+    model.fit(DATA, DATA["x"] * 5, verbose=0)
+    assert dense.get_weights()[0] > 0

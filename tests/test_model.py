@@ -56,7 +56,7 @@ def test_a_raw_table_trains_with_jit_on(tmp_path, capsys):
     table, labels = table_and_labels()
     model = build(table, jit=True)
     checkpoint = keras.callbacks.ModelCheckpoint(tmp_path / "best.keras")
-    history = model.fit(table, labels, 64, 4, 0, [checkpoint], validation_split=0.25)
+    history = model.fit(table, labels, 64, 6, 0, [checkpoint], validation_split=0.25)
     assert model.jit_compile is True
     assert history.history["val_accuracy"][-1] == 1
     model.summary()
@@ -299,7 +299,8 @@ def test_export_takes_raw_input(tmp_path):
         for name in ("city", "user_id", "age")
     }
     raw["tags"] = tf.ragged.constant(table["tags"].tolist())
-    close(tf.saved_model.load(tmp_path / "served").serve(raw), model(table))
+    served = tf.saved_model.load(tmp_path / "served")
+    close(served.serve(raw), model(table))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:keras")

@@ -15,6 +15,8 @@ from kprep.columns.read import read_column
 from kprep.columns.sources import is_table_source
 from kprep.columns.tables import Table, as_arrow, as_table
 
+_TIME_UNITS = ("s", "ms", "us", "ns")
+
 
 def named_columns(batch: Any, owner: str) -> Mapping[Any, Any] | None:
     """The columns of a dict, a DataFrame or an Arrow table. None for anything else."""
@@ -58,6 +60,30 @@ def typed_array(data: Any, owner: str) -> pa.Array | pa.ChunkedArray | None:
     except pa.ArrowException as error:
         raise no_tensor_form(data.dtype, owner) from error
     raise no_tensor_form(data.dtype, owner)
+
+
+def in_time_unit(column: Column, unit: str | None) -> Column:
+    """Times in `unit`, rounded down. By default, those coarser than seconds become seconds."""
+    if unit not in (None, *_TIME_UNITS):
+        raise ValueError(f"{column.owner} got time_unit={unit!r}. Use one of {_TIME_UNITS}.")
+    values = column.values
+    if not isinstance(values, np.ndarray) or values.dtype.kind not in "Mm":
+        return column
+    wanted = np.dtype(f"{values.dtype.kind}8[{unit or 's'}]")
+    is_finer = np.can_cast(values.dtype, wanted)
+    if values.dtype == wanted or (unit is None and not is_finer):
+        return column
+    try:
+        times = values.astype(wanted)
+        fits = not is_finer or np.array_equal(times.astype(values.dtype), values, equal_nan=True)
+    except OverflowError:
+        fits = False
+    if not fits:
+        raise ValueError(
+            f"{column.owner} got a time that int64 cannot hold in {unit or 's'}. Pass a coarser "
+            "time_unit."
+        )
+    return column.with_values(times, column.missing)
 
 
 def no_tensor_form(kind: Any, owner: str) -> TypeError:

@@ -11,7 +11,7 @@ from kprep.columns.numbers import is_float
 from kprep.kernel.encode import OUTPUT_MODES, encode_ids
 from kprep.kernel.ids import checked_ids
 from kprep.kernel.ops import numpy_dtype, ops_for
-from kprep.shims import framework_of, to_column
+from kprep.shims import framework_of, to_column, to_kernel_column
 from kprep.shims import tensorflow as tf_shim
 
 
@@ -61,11 +61,9 @@ def encode(
         wanted = np.dtype(np.int64)
 
     # Weights that are tf tensors stay so, as they may be under a gradient tape.
-    in_graph = not tf.executing_eagerly()
-    in_tf = in_graph or "tensorflow" in map(framework_of, (count_weights, idf_weights))
-    column = to_column(inputs, owner)
-    if in_graph:
-        column = tf_shim.as_tensors(column)
+    is_tf_weights = "tensorflow" in map(framework_of, (count_weights, idf_weights))
+    in_tf = is_tf_weights or not tf.executing_eagerly()
+    column = to_kernel_column(inputs, owner)
     column = checked_ids(column, output_mode, depth, out_of_range == "ignore", "depth")
     if in_tf:
         column = tf_shim.as_tensors(column)

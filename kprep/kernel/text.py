@@ -16,7 +16,7 @@ from kprep.kernel.layout import is_single_column, product, splits_from, without_
 from kprep.kernel.ops import NumpyOps, ops_for
 from kprep.kernel.strings import refuse_in_xla
 from kprep.shims import tensorflow as tf_shim
-from kprep.shims import to_column
+from kprep.shims import to_kernel_column
 from kprep.shims.numpy import known_values
 from kprep.stats.text import PlainTokenizer, as_texts
 
@@ -68,7 +68,7 @@ class Tokenizer:
         if len(outer) < len(texts.shape):
             texts = tf.squeeze(texts, -1)
         if callable(self.split):
-            return self._joined(as_texts(_read(self.split(texts), column.owner)))
+            return self._joined(as_texts(to_kernel_column(self.split(texts), column.owner)))
         split = _split_words if self.split == "whitespace" else _split_characters
         tokens, splits = split(tf.reshape(texts, [-1]))
         ragged = Column(tokens, column.owner, splits=(_known_or_traced(splits),))
@@ -101,7 +101,7 @@ class Tokenizer:
             texts = object_array(list(map(as_text, values.flat))).astype(str).reshape(values.shape)
         else:
             texts = tf_shim.from_array(column.values)
-        result = as_texts(_read(function(texts), column.owner))
+        result = as_texts(to_kernel_column(function(texts), column.owner))
         if not tf.TensorShape(result.shape).is_compatible_with(texts.shape):
             raise ValueError(
                 f"{column.owner} gave its standardize function shape {texts.shape} and got back "
@@ -191,11 +191,6 @@ def _regrouped(tokens: Column, outer: Any) -> Column:
     levels = [ops.range(product(outer[:axis]) + 1) * outer[axis] for axis in range(1, len(outer))]
     tokens.splits = (*levels, *tokens.splits)
     return tokens
-
-
-def _read(x: Any, owner: str) -> Column:
-    column = to_column(x, owner)
-    return column if tf.executing_eagerly() else tf_shim.as_tensors(column)
 
 
 def _known_or_traced(tensor: tf.Tensor) -> Array:

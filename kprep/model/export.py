@@ -41,7 +41,10 @@ def write_saved_model(
         # Tracing has made the layers' tables and variables, which the file must hold too.
         module.used_variables = list(traced.variables)
         module.tables = [layer._live for layer in preprocess.layers if hasattr(layer, "_live")]
-        tf.saved_model.save(module, os.fspath(path), {"serve": traced, "serving_default": traced})
+        # jax's half has gradients that cannot be saved twice, and serving needs none.
+        no_gradients = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+        signatures = {"serve": traced, "serving_default": traced}
+        tf.saved_model.save(module, os.fspath(path), signatures, no_gradients)
     if verbose or verbose is None:
         print(f"Saved to {path}. Its `serve` takes {signature[0]}.")
 

@@ -21,8 +21,7 @@ from kprep.kernel.text import fit_to_length
 from kprep.layers.base import PreprocessingLayer
 from kprep.model import host_layers
 from kprep.model.graph import Graph, Step, Value, layers_within, values_in
-from kprep.shims import from_column, shim, to_column
-from kprep.shims import tensorflow as tf_shim
+from kprep.shims import from_column, shim, to_kernel_column
 
 
 class Preprocess:
@@ -89,10 +88,10 @@ class Preprocess:
             if self.is_named
             else table is not None and specs[0].name in table
         ):
-            columns = list(read_features(data, specs, self.owner, _read)[0].values())
+            columns = list(read_features(data, specs, self.owner, to_kernel_column)[0].values())
         else:
             columns = [
-                spec.conform(_read(part, f"{self.owner}, input {spec.name!r},"))
+                spec.conform(to_kernel_column(part, f"{self.owner}, input {spec.name!r},"))
                 for spec, part in zip(specs, self._parts(data), strict=True)
             ]
             check_same_rows({s.name: c for s, c in zip(specs, columns, strict=True)}, self.owner)
@@ -179,11 +178,6 @@ def core_dtype(dtype: str) -> str:
 def _has_mask(layer: Any) -> bool:
     mask = getattr(layer, "mask_token", getattr(layer, "mask_value", None))
     return mask is not None and getattr(layer, "output_mode", None) == "int"
-
-
-def _read(x: Any, owner: str) -> Column:
-    column = to_column(x, owner)
-    return column if tf.executing_eagerly() else tf_shim.as_tensors(column)
 
 
 def _checked(spec: FeatureSpec, column: Column) -> Column:

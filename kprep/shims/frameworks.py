@@ -57,6 +57,12 @@ def to_column(x: Any, owner: str) -> Column:
     return column
 
 
+def to_kernel_column(x: Any, owner: str) -> Column:
+    """As `to_column`, but inside a graph even constants become its tensors."""
+    column = to_column(x, owner)
+    return column if tf.executing_eagerly() else tf_shim.as_tensors(column)
+
+
 def from_column(column: Column, backend: str) -> Any:
     """A column as `backend`'s tensor, or as the nearest thing where it has none."""
     if isinstance(column.values, tf.Tensor) and tf.is_symbolic_tensor(column.values):

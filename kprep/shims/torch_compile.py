@@ -9,6 +9,7 @@ import torch
 
 from kprep.shims.torch import count, is_dense
 
+# A compiled call reaches these through this module, as it cannot trace a search for its shim.
 __all__ = ["count", "is_dense"]
 
 # An operator's arguments are tensors and plain values, so it finds its layer by a key.

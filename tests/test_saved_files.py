@@ -1,0 +1,38 @@
+"""Files pass between backends, processes and releases."""
+
+import keras
+import numpy as np
+import pytest
+
+import kprep
+from kprep.layers import stored
+
+import saved_models
+from helpers import BACKEND, BACKENDS, ROOT, run_python
+
+KEPT = sorted(ROOT.glob("tests/saved/format_*/model.keras"))
+
+
+def test_each_format_has_a_kept_file():
+    versions = range(1, stored.FORMAT_VERSION + 1)
+    assert [path.parent.name for path in KEPT] == [f"format_{version}" for version in versions]
+
+
+@pytest.mark.parametrize("path", KEPT, ids=lambda path: path.parent.name)
+def test_kept_files_open_whole(path):
+    for load in (keras.saving.load_model, kprep.load_model):
+        model = load(path)
+        saved_models.check(model, path)
+    space = next(layer for layer in model.layers if isinstance(layer, kprep.FeatureSpace))
+    assert space.summary()["city"]["missing"] == 0.2
+    space.preprocessors["city"].set_vocabulary(["1", "2", "3"])
+    model.set_weights([np.zeros_like(weight) for weight in model.get_weights()])
+    model.load_weights(path.with_suffix(".weights.h5"))
+    saved_models.check(model, path)
+
+
+@pytest.mark.parametrize("other", [name for name in BACKENDS if name != BACKEND])
+def test_a_model_saved_here_predicts_raw_rows_on_another_backend(other, tmp_path):
+    saved_models.save(tmp_path / "model.keras")
+    printed = run_python(saved_models.__file__, "check", tmp_path / "model.keras", backend=other)
+    assert printed.split() == ["agrees"]
