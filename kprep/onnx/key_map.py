@@ -1,0 +1,54 @@
+"""A fixed map from strings, integers or floats to values, on the kernel's tables."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from kprep.columns import Array
+from kprep.columns.numbers import is_float
+from kprep.columns.strings import binary_array
+from kprep.kernel.ops import ops_for
+from kprep.kernel.tables import NOT_FOUND, IntegerTable, StringTable
+from kprep.onnx.arrays import beside, dtype_of
+from kprep.onnx.nodes import Node
+from kprep.onnx.tensors import dtype_name
+
+_ANY_NAN = np.float64("nan").view(np.int64)
+
+
+class KeyMap:
+    """Gives each element's value, or `default`. Of equal keys, the last counts."""
+
+    def __init__(self, node: Node, keys: np.ndarray, values: np.ndarray, default: Any) -> None:
+        self._dtype = keys.dtype
+        positions = {key: position for position, key in enumerate(_comparable(keys).tolist())}
+        distinct = list(positions)
+        is_strings = keys.dtype.kind == "O"
+        self._table = StringTable("utf-8") if is_strings else IntegerTable()
+        self._table.assign(binary_array(distinct) if is_strings else pa.array(distinct, pa.int64()))
+        kept = values[np.array(list(positions.values()), np.int64)]
+        self._values = np.concatenate([np.array([default], values.dtype), kept])
+        node.state.append(self._table.live)
+
+    @classmethod
+    def of_positions(cls, node: Node, keys: np.ndarray, default: int = NOT_FOUND) -> "KeyMap":
+        return cls(node, keys, np.arange(len(keys), dtype=np.int64), default)
+
+    def __call__(self, x: Array) -> Array:
+        dtype, ops = dtype_of(x), ops_for(x)
+        if dtype != self._dtype and not dtype.kind == self._dtype.kind == "i":
+            raise TypeError(f"Its keys are {dtype_name(self._dtype)}. Cast the input to that.")
+        found = self._table.find(_comparable(ops.reshape(x, [-1])), "It")
+        values = ops.gather(beside(x, self._values), found - NOT_FOUND)
+        return ops.reshape(values, ops.shape(x))
+
+
+def _comparable(x: Array) -> Array:
+    """Floats as their bits, with one pattern for every NaN and one for both zeros."""
+    if not is_float(dtype_of(x)):
+        return x
+    ops = ops_for(x)
+    x = ops.cast(x, np.float64)
+    bits = ops.where(x == 0, np.int64(0), ops.bitcast(x, np.int64))
+    return ops.where(ops.isnan(x), _ANY_NAN, bits)

@@ -1,0 +1,147 @@
+"""Operators that move and select values without changing them."""
+
+import math
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kprep.columns import Array
+from kprep.kernel.layout import product
+from kprep.kernel.ops import ops_for
+from kprep.onnx.arrays import (
+    beside,
+    check_broadcast,
+    checked_axis,
+    dtype_of,
+    is_traced,
+    known,
+    length_of,
+    within_limit,
+)
+from kprep.onnx.nodes import Node, Operator, Run
+
+
+def take(x: Array, indices: Array, axis: int, from_end: bool) -> Array:
+    """Selects along `axis`. With `from_end`, negative indices count back."""
+    sizes = ops_for(x).shape(x)
+    size, listed = sizes[axis], known(indices)
+    if listed is not None and isinstance(size, int):
+        indices = listed
+    ops = ops_for(indices)
+    indices = ops.cast(indices, np.int64)
+    outside = (indices >= size) | (indices < (-size if from_end else 0))
+    message = f"Index {{}} is outside axis {axis}. Check that the input has all of its columns."
+    indices = ops.refuse(outside, indices, message, then=indices)
+    indices = ops.where(indices < 0, indices + size, indices)
+    if is_traced(indices) or indices.size > size:
+        x = within_limit([*sizes[:axis], *ops.shape(indices), *sizes[axis + 1 :]], dtype_of(x), x)
+    return tf.gather(x, indices, axis=axis) if is_traced(x) else x.take(indices, axis)
+
+
+def _gather(node: Node) -> Run:
+    return lambda x, indices: take(x, indices, checked_axis(node.get("axis", 0), x), True)
+
+
+def _concat(node: Node) -> Run:
+    def run(*parts: Array) -> Array:
+        axis = checked_axis(node.get("axis", 1), parts[0])
+        if len({len(part.shape) for part in parts}) > 1 or any(
+            len({part.shape[other] for part in parts} - {None}) > 1
+            for other in range(len(parts[0].shape))
+            if other != axis
+        ):
+            raise ValueError(f"The shapes may differ only on axis {axis}. Check the row counts.")
+        count = sum(math.prod(size or 0 for size in part.shape) for part in parts)
+        within_limit([count], dtype_of(parts[0]), parts[0])
+        return ops_for(parts[0]).concat(parts, axis)
+
+    return run
+
+
+def _flatten(node: Node) -> Run:
+    axis = node.get("axis", 1)
+
+    def run(x: Array) -> Array:
+        ops = ops_for(x)
+        sizes = ops.shape(x)
+        cut = axis if axis == len(sizes) else checked_axis(axis, x)
+        return ops.reshape(x, [product(sizes[:cut]), product(sizes[cut:])])
+
+    return run
+
+
+def _reshape(node: Node) -> Run:
+    zero_copies = not node.get("allowzero")
+
+    def run(x: Array, shape: Array | None = None) -> Array:
+        shape = node.one_of("shape") if shape is None else shape
+        rank, listed = length_of(shape, "shape"), known(shape)
+        if listed is not None:
+            ops = ops_for(x)
+            return ops.reshape(x, _resolved(listed.tolist(), ops.shape(x), zero_copies))
+        if zero_copies:
+            own = tf.pad(tf.shape(x, tf.int64), [[0, rank]])[:rank]
+            shape = tf.where(shape == 0, own, shape)
+        return tf.ensure_shape(tf.reshape(x, shape), [None] * rank)
+
+    return run
+
+
+def _resolved(wanted: list[int], sizes: list[Any], zero_copies: bool) -> list[Any]:
+    copied = {axis for axis, size in enumerate(wanted) if size == 0 and zero_copies}
+    misfit = ValueError(f"The input does not fit shape {wanted}. Check its number of columns.")
+    if wanted.count(-1) > 1 or min(wanted, default=0) < -1 or max(copied, default=-1) >= len(sizes):
+        raise misfit
+    result = [sizes[axis] if axis in copied else size for axis, size in enumerate(wanted)]
+    # Leaving copied axes out, -1 is known for a batch that is empty or of unknown size.
+    rest = [size for axis, size in enumerate(sizes) if axis not in copied]
+    if all(isinstance(size, int) for size in rest):
+        have = math.prod(rest)
+        stated = math.prod(n for axis, n in enumerate(wanted) if n != -1 and axis not in copied)
+        if -1 in wanted and stated and have % stated == 0:
+            result[wanted.index(-1)] = have // stated
+        elif -1 in wanted or (have != stated and not copied):
+            raise misfit
+    return result
+
+
+def _where(condition: Array, a: Array, b: Array) -> Array:
+    check_broadcast([condition, a, b], dtype_of(a))
+    return ops_for(a).where(condition, a, b)
+
+
+def _shape(node: Node) -> Run:
+    axes = slice(node.get("start"), node.get("end"))
+
+    def run(x: Array) -> Array:
+        sizes = ops_for(x).shape(x)[axes]
+        return tf.convert_to_tensor(sizes, tf.int64) if is_traced(x) else np.array(sizes, np.int64)
+
+    return run
+
+
+def _constant_of_shape(node: Node) -> Run:
+    value = node.get("value", np.zeros(1, np.float32))
+    if value.size != 1:
+        raise ValueError(f"Its value has shape {value.shape}. Give it one element.")
+
+    def run(shape: Array) -> Array:
+        rank, listed = length_of(shape, "shape"), known(shape)
+        sizes = tf.unstack(shape, rank) if listed is None else listed.tolist()
+        fill = within_limit(sizes, value.dtype, beside(shape, value.reshape(())))
+        return tf.fill(shape, fill) if is_traced(shape) else np.full(sizes, fill)
+
+    return run
+
+
+OPERATORS: dict[str, Operator] = {
+    "Concat": _concat,
+    "ConstantOfShape": _constant_of_shape,
+    "Flatten": _flatten,
+    "Gather": _gather,
+    "Identity": lambda node: lambda x: x,
+    "Reshape": _reshape,
+    "Shape": _shape,
+    "Where": lambda node: _where,
+}
