@@ -7,12 +7,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from kprep.columns import read_column, sources
-from kprep.ray_encode import Encoder, reads_by_name, recipe_of
+from kprep.columns import sources
+from kprep.layers.adaptable import Adaptable
+from kprep.ray_encode import Encoder, input_names, recipe_of
 from kprep.ray_gather import gatherer
 from kprep.shims.batches import Vector
 
 Names = str | Sequence[str]
+_ROWS_A_TASK = 2**18
 
 
 def adapt(layer: Any, dataset: Any, column: Names | None = None) -> None:
@@ -29,7 +31,7 @@ def adapt(layer: Any, dataset: Any, column: Names | None = None) -> None:
     """
     owner = "kprep.ray.adapt"
     ray = _ray_for(dataset, owner)
-    if not hasattr(layer, "_checked_new_state"):
+    if not isinstance(layer, Adaptable):
         raise TypeError(
             f"{owner} got a {type(layer).__name__}, which it cannot adapt. Pass one of kprep's "
             "lookups, TextVectorization, Normalization, Discretization or FeatureSpace."
@@ -38,7 +40,7 @@ def adapt(layer: Any, dataset: Any, column: Names | None = None) -> None:
     column = _input_columns(layer, column, owner)
     gather = gatherer(state, column, owner, ray.cloudpickle)
     results = _selected(dataset, _listed(column), owner).map_batches(
-        gather, batch_size=None, batch_format="pyarrow"
+        gather, batch_size=_rows_a_task(dataset, ray), batch_format="pyarrow"
     )
     # Ray delivers each task's output once, however often it had to run the task.
     for table in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
@@ -50,8 +52,7 @@ def adapt(layer: Any, dataset: Any, column: Names | None = None) -> None:
                 _check_shape(layer, schema, column)
             state.merge(gathered)
     layer._learn_from(state)
-    if hasattr(layer, "reset_state"):
-        layer.reset_state()
+    layer.reset_state()
 
 
 def transform(
@@ -114,13 +115,14 @@ def _listed(names: Names | None) -> list[str] | None:
 
 
 def _input_columns(layer: Any, column: Names | None, owner: str) -> str | list[str] | None:
-    if reads_by_name(layer):
+    names = input_names(layer)
+    if names is not None:
         if column is not None:
             raise ValueError(
                 f"{owner} got column={column!r}, but {layer.name!r} names its own columns. Leave "
                 "it out."
             )
-        return list(layer.input_names)
+        return names
     if _listed(column) == []:
         raise ValueError(f"{owner} got an empty list of columns. Name one, or pass None for all.")
     return column if isinstance(column, str) else _listed(column)
@@ -135,9 +137,19 @@ def _selected(dataset: Any, names: list[str] | None, owner: str) -> Any:
     return dataset.select_columns(list(dict.fromkeys(names)))
 
 
+def _rows_a_task(dataset: Any, ray: Any) -> int | None:
+    """Bundles small blocks in memory, whose tasks would cost more than their statistics do."""
+    rows = sources.row_count(dataset)
+    if not rows:
+        return None
+    cpus = max(1, int(ray.cluster_resources().get("CPU", 1)))
+    share = min(_ROWS_A_TASK, -(-rows // cpus))
+    return share if 2 * rows <= share * dataset.num_blocks() else None
+
+
 def _check_shape(layer: Any, schema: pa.Schema, column: str | list[str] | None) -> None:
     """Refuses the shapes that the layer's own `adapt` does, which its state cannot know."""
-    if not reads_by_name(layer):
+    if input_names(layer) is None:
         empty = schema.empty_table()
         data = empty[column] if isinstance(column, str) else empty
-        layer._as_rows(read_column(data, layer._label), Vector.COLUMN)
+        layer._read_batch(data, Vector.COLUMN)

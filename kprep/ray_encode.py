@@ -3,7 +3,11 @@
 import functools
 import importlib
 import json
+import pathlib
 import pickle
+import tempfile
+import warnings
+import zipfile
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,32 +16,46 @@ import pyarrow as pa
 
 from kprep.columns import Column, read_column, sources
 from kprep.columns.write import arrow_columns
-from kprep.layers import Pipeline, TextVectorization
-from kprep.layers.base import runs_on_columns
-from kprep.shims import from_column, to_column
+from kprep.layers import FeatureSpace, Pipeline, TextVectorization
+from kprep.layers.base import call_with_columns, runs_on_columns
+
+_FILE = "layer.keras"
 
 
-def reads_by_name(layer: Any) -> bool:
-    return hasattr(layer, "input_names") and hasattr(layer, "_on_host")
+def input_names(layer: Any) -> list[str] | None:
+    """The columns that the layer reads, if it names them itself."""
+    first = _steps(layer)[0]
+    return first.input_names if isinstance(first, FeatureSpace) else None
 
 
 def recipe_of(layer: Any, owner: str, cloudpickle: Any) -> bytes:
     """What a worker needs to build the layer as it is now."""
     if not isinstance(layer, keras.layers.Layer):
         raise TypeError(f"{owner} got a {type(layer).__name__}. Pass a layer or a FeatureSpace.")
-    # As JSON, because a config holds Keras's tracked containers, which do not unpickle.
-    config = json.dumps(keras.saving.serialize_keras_object(layer))
-    known = {type(step).__name__: type(step) for step in _steps(layer)}
-    known |= keras.saving.get_custom_objects()
+    parts = _parts(layer)
+    for part in parts:
+        if not (part.built or runs_on_columns(part)):
+            raise ValueError(
+                f"{owner} got {part.name!r} unbuilt, so each worker would make its own weights. "
+                "Call the layer once first."
+            )
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        # kprep's layers hold what they learned whether built or not.
+        warnings.filterwarnings("ignore", "You are saving a model that has not yet been built")
+        # A config alone lacks the weights and vocabularies of Keras's own layers.
+        path = pathlib.Path(folder, _FILE)
+        keras.saving.save_model(layer, path)
+        saved = path.read_bytes()
+        with zipfile.ZipFile(path) as archive:
+            config = archive.read("config.json").decode()
+    known = {type(part).__name__: type(part) for part in parts} | keras.saving.get_custom_objects()
     custom = {
         name: value
         for name, value in known.items()
         if json.dumps(name) in config
         and getattr(value, "__module__", "").split(".")[0] not in ("keras", "kprep")
     }
-    # The configs of kprep's layers hold what they learned, in more bits than their weights do.
-    weights = [None if runs_on_columns(step) else step.get_weights() for step in _steps(layer)]
-    recipe = bytes(cloudpickle.dumps((config, custom, weights)))
+    recipe = bytes(cloudpickle.dumps((saved, custom)))
     try:
         _built(recipe)
     except (TypeError, ValueError) as error:
@@ -50,13 +68,12 @@ def recipe_of(layer: Any, owner: str, cloudpickle: Any) -> bytes:
 
 @functools.lru_cache(maxsize=4)
 def _built(recipe: bytes) -> Any:
-    config, custom, weights = pickle.loads(recipe)
-    layer = keras.saving.deserialize_keras_object(json.loads(config), custom_objects=custom)
-    steps = _steps(layer)
-    for step, arrays in zip(steps, weights, strict=True):
-        if arrays:
-            step.set_weights(arrays)
-    last = steps[-1]
+    saved, custom = pickle.loads(recipe)
+    with tempfile.TemporaryDirectory() as folder:
+        path = pathlib.Path(folder, _FILE)
+        path.write_bytes(saved)
+        layer = keras.saving.load_model(path, custom, compile=False)
+    last = _steps(layer)[-1]
     is_text = isinstance(last, TextVectorization)
     if is_text and last.output_mode == "int" and last.output_sequence_length is None:
         # Padding to the longest text would make a row depend on the batch that it fell in.
@@ -68,6 +85,15 @@ def _steps(layer: Any) -> list[Any]:
     if not isinstance(layer, Pipeline):
         return [layer]
     return [step for inner in layer.layers for step in _steps(inner)]
+
+
+def _parts(layer: Any) -> list[Any]:
+    """The layers that do the work, from within pipelines and feature spaces."""
+    if isinstance(layer, FeatureSpace):
+        return [layer, *(part for one in layer.preprocessors.values() for part in _parts(one))]
+    if isinstance(layer, Pipeline):
+        return [part for inner in layer.layers for part in _parts(inner)]
+    return [layer]
 
 
 @dataclass(frozen=True)
@@ -90,8 +116,8 @@ class Encoder:
 
     def check(self, empty: pa.Table) -> None:
         """Raises the errors that a table of this schema is sure to."""
-        layer = _built(self.recipe)
-        if reads_by_name(layer) or runs_on_columns(layer):
+        # Other layers need not take an empty batch.
+        if all(map(runs_on_columns, _parts(_built(self.recipe)))):
             self._check_names(self._outputs(empty))
 
     def _check_names(self, outputs: dict[str, Any]) -> None:
@@ -124,17 +150,17 @@ class Encoder:
 
 def _called(layer: Any, inputs: pa.Table | pa.ChunkedArray, owner: str) -> Any:
     """The layer's output as a column, or a dict of them."""
-    if reads_by_name(layer):
-        return layer._on_host(inputs)
     steps = _steps(layer)
-    is_ours = runs_on_columns(steps[0])
-    label = steps[0]._label if is_ours else owner
-    columns = [read_column(x, label) for x in (steps[0]._features(inputs) if is_ours else [inputs])]
+    first = steps[0]
+    if isinstance(first, FeatureSpace):
+        columns, steps = [first._on_host(inputs)], steps[1:]
+    elif runs_on_columns(first):
+        columns = [read_column(x, first._label) for x in first._features(inputs)]
+    else:
+        columns = [read_column(inputs, owner)]
     for step in steps:
         if not runs_on_columns(step):
-            (column,) = columns
-            output = step(from_column(column, keras.backend.backend()), training=False)
-            columns = [to_column(output, owner)]
+            columns = [call_with_columns(step, columns[0], owner)]
             continue
         if getattr(step, "_vector_is_row", False):
             # To such a layer a vector is one row's values, and here it is one value a row.

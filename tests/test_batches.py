@@ -174,7 +174,18 @@ def test_times_are_ticks_and_decimals_the_nearest_number():
         }
     )
     got = [lists(x)[0] for x in kprep.to_tf(table).values()]
-    assert got == [2**60 + 1, 7200, 2, 19.99, 2**53 + 1]
+    assert got == [2**60 + 1, 7200, 2 * 86400, 19.99, 2**53 + 1]
+
+
+def test_time_unit_rounds_down_and_never_wraps():
+    table = pa.table({"at": pa.array([1999, -1, None], pa.timestamp("ms")), "n": [1, 2, 3]})
+    got = kprep.to_tf(table, fill=0, time_unit="s")
+    assert (lists(got["at"]), lists(got["n"])) == ([1, -1, 0], [1, 2, 3])
+    assert lists(kprep.to_tf(table, fill=0, time_unit={"at": "us"})["at"]) == [1999000, -1000, 0]
+    with pytest.raises(ValueError, match="column 'day' got a time that int64 cannot hold in ns"):
+        kprep.to_tf({"day": pa.array([datetime.date(9999, 1, 1)])}, time_unit="ns")
+    with pytest.raises(ValueError, match="time_unit='h'"):
+        kprep.to_tf(table, time_unit="h")
 
 
 def test_a_dataset_is_not_a_batch():

@@ -1,3 +1,4 @@
+import sys
 import time
 
 import keras
@@ -12,11 +13,12 @@ import pytest
 import tensorflow as tf
 
 import kprep
+import kprep.ray
 from kprep.columns import blocks, sources
 from kprep.shims.datasets import to_dataset
 from kprep.shims.schemas import schema_specs
 
-from helpers import assert_same, lists
+from helpers import arr, assert_same, lists
 
 once = pytest.mark.once
 COUNT = 1000
@@ -154,6 +156,20 @@ def test_adapt_streams_a_dataset(tmp_path):
 
 
 @once
+def test_a_feature_space_streams_and_encodes_tensors_as_it_does_the_table(tmp_path):
+    hours = np.arange(COUNT) * np.timedelta64(7, "h") + np.datetime64("2024-01-01", "us")
+    table = TABLE.append_column("at", pa.array(hours))
+    table = table.append_column("day", table["at"].cast(pa.date32()))
+    pq.write_table(table, tmp_path / "x.parquet", row_group_size=300)
+    files = ds.dataset(tmp_path)
+    streamed, whole = (kprep.FeatureSpace.from_data(x, verbose=0) for x in (files, table))
+    assert streamed.get_feature_names_out().tolist() == whole.get_feature_names_out().tolist()
+    streamed.adapt(files, verbose=0)
+    encoded = to_dataset(files, COUNT, time_unit="s").map(streamed)
+    np.testing.assert_allclose(arr(next(iter(encoded))), arr(whole(table)), atol=1e-6)
+
+
+@once
 def test_a_filtered_dataset_keeps_its_filter(parquet):
     filtered = parquet.filter(ds.field("late") == 1)
     assert (sources.row_count(parquet), sources.row_count(filtered)) == (COUNT, None)
@@ -231,3 +247,10 @@ def test_blocks_of_unlike_types_widen_or_raise():
     for columns in (([2**53 + 1], [0.5]), ([1], ["a"])):
         with pytest.raises(ValueError, match="differ in type"):
             joined(*columns)
+
+
+# Here, as it needs a run in which no test has started Ray.
+@once
+def test_importing_kprep_ray_does_not_import_ray():
+    assert callable(kprep.ray.adapt)
+    assert "ray" not in sys.modules

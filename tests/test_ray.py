@@ -9,7 +9,6 @@ import keras
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
 
@@ -57,6 +56,17 @@ def adapted(layer, data):
     return layer
 
 
+def feature_space(**options):
+    features = {
+        "city": "string_categorical",
+        "id": "integer_hashed",
+        "km": "float_discretized",
+        "row": "float_normalized",
+        "text": "text",
+    }
+    return kprep.FeatureSpace(features, crosses=[("city", "km")], **options)
+
+
 def collected(dataset):
     blocks = dataset.iter_batches(batch_size=None, batch_format="pyarrow")
     table = pa.concat_tables(block for block in blocks if block.num_rows)
@@ -75,7 +85,7 @@ def test_statistics_workers_load_no_tensorflow(ray, dataset, tmp_path):
     for layer, column in (
         (kprep.TextVectorization(), "text"),
         (kprep.Normalization(), "km"),
-        (kprep.StringLookup(), "city"),
+        (feature_space(), None),
     ):
         kprep.ray.adapt(layer, watched, column)
     loaded = {name for path in tmp_path.iterdir() for name in path.read_text().split()}
@@ -98,10 +108,25 @@ def test_adapt_equals_adapt_in_one_process(dataset, make, column):
     assert learned(layer) == learned(adapted(make(), TABLE[column]))
 
 
-def test_adapt_reads_several_columns_from_files(ray, tmp_path):
-    pq.write_table(TABLE, tmp_path / "x.parquet", row_group_size=100)
+def test_a_feature_space_adapts_in_one_pass(dataset, tmp_path):
+    def note_rows(block):
+        with (tmp_path / "rows").open("a") as file:
+            file.write("." * block.num_rows)
+        return block
+
+    space, whole = feature_space(), adapted(feature_space(), TABLE)
+    kprep.ray.adapt(space, dataset.map_batches(note_rows, batch_size=None, batch_format="pyarrow"))
+    assert len((tmp_path / "rows").read_text()) == COUNT
+    assert space.get_feature_names_out().tolist() == whole.get_feature_names_out().tolist()
+    assert_same(space(TABLE), whole(TABLE))
+    assert str(space.summary()) == str(whole.summary())
+    with pytest.raises(ValueError, match="names its own columns"):
+        kprep.ray.adapt(space, dataset, "city")
+
+
+def test_adapt_reads_several_columns_as_one_table(dataset):
     layer = kprep.Normalization()
-    kprep.ray.adapt(layer, ray.data.read_parquet(str(tmp_path)), ["km", "row"])
+    kprep.ray.adapt(layer, dataset, ["km", "row"])
     values = TABLE.select(["km", "row"]).to_pandas()
     want = [values.mean(), values.var(ddof=0)]
     np.testing.assert_allclose(learned(layer)["statistics"], want, rtol=1e-9)
@@ -109,7 +134,7 @@ def test_adapt_reads_several_columns_from_files(ray, tmp_path):
 
 def test_a_lost_workers_block_counts_once(dataset, tmp_path):
     def die_once(rows):
-        # Fused with the gathering, which by now has taken in this task's first rows.
+        # Ray fuses this with the gathering, so that task dies half way through its block.
         if rows["row"][0].as_py() == 375 and not (tmp_path / "died").exists():
             (tmp_path / "died").touch()
             os._exit(1)
@@ -221,6 +246,16 @@ def test_a_ray_dataset_streams_in_order_or_shuffled(dataset):
     assert learned(streamed) == learned(adapted(kprep.StringLookup(), TABLE["city"]))
 
 
+def test_from_data_and_a_model_stream_a_ray_dataset(dataset):
+    names = ["city", "km", "tags"]
+    source = dataset.select_columns(names)
+    space = kprep.FeatureSpace.from_data(source, verbose=0)
+    assert_same(space(TABLE), kprep.FeatureSpace.from_data(TABLE.select(names))(TABLE))
+    model = kprep.Model(space.get_inputs(), keras.layers.Dense(1)(space.get_encoded_features()))
+    got, want = (model.predict(x, batch_size=200, verbose=0) for x in (source, TABLE))
+    np.testing.assert_allclose(got, want, atol=1e-6)
+
+
 def test_transform_gives_what_a_call_does(dataset):
     def encoded(layer, column):
         got = collected(kprep.ray.transform(layer, dataset, "row", column=column, batch_size=200))
@@ -242,8 +277,36 @@ def test_transform_gives_what_a_call_does(dataset):
     assert lists(got["features_indices"]) == [row.nonzero()[0].tolist() for row in want]
     assert lists(got["features_values"]) == [row[row > 0].tolist() for row in want]
     embed = kprep.Pipeline([kprep.Hashing(5), keras.layers.Embedding(5, 2)])
+    with pytest.raises(ValueError, match="unbuilt, so each worker would make its own weights"):
+        encoded(embed, "city")
     want = embed(TABLE["city"])
     assert_same(encoded(embed, "city")["features"], want)
+
+
+def test_transform_of_a_feature_space(dataset):
+    space = adapted(feature_space(), TABLE)
+    got = collected(kprep.ray.transform(space, dataset, keep=["row", "tags"]))
+    assert list(got) == ["features", "row", "tags"]
+    assert_same(got["features"], space(TABLE))
+    assert lists(got["tags"]) == lists(kprep.to_tf(TABLE["tags"]))
+    with pytest.raises(ValueError, match="Call adapt first"):
+        kprep.ray.transform(feature_space(), dataset)
+
+
+def test_keras_layers_in_a_feature_space_keep_what_they_learned(dataset):
+    scale = kprep.FeatureSpace.feature("float32", keras.layers.Normalization(), "float")
+    features = {"id": kprep.FeatureSpace.integer_categorical(output_mode="int"), "n": scale}
+    space = kprep.FeatureSpace(features, output_mode="dict")
+    table = TABLE.append_column("n", TABLE["row"].cast(pa.float32()))
+    numbered = dataset.map_batches(
+        lambda block: block.append_column("n", block["row"].cast(pa.float32())),
+        batch_format="pyarrow",
+    )
+    kprep.ray.adapt(space, numbered)
+    got, want = collected(kprep.ray.transform(space, numbered, "row")), space(table)
+    assert arr(want["n"]).std() == pytest.approx(1, rel=1e-4)
+    assert_same(got["id"], want["id"])
+    np.testing.assert_allclose(arr(got["n"]), arr(want["n"]), atol=1e-6)
 
 
 def test_a_worker_builds_the_layer_once(dataset, tmp_path):

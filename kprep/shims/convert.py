@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Column, Shape, Table, cast_exact
-from kprep.columns.batch import named_columns, read_batch_column
+from kprep.columns.batch import in_time_unit, named_columns, read_batch_column
 from kprep.columns.layout import dropped, laid_out, missing_of
 from kprep.columns.numbers import exact_floats, is_float
 from kprep.columns.sources import check_columns
@@ -18,7 +18,9 @@ from kprep.shims.numpy import known_values
 from kprep.shims.shaped import check_spec, meeting, shaped_tensor
 
 
-def to_tf(x: Any, dtype: Any = None, spec: Any = None, *, fill: Any = None) -> Any:
+def to_tf(
+    x: Any, dtype: Any = None, spec: Any = None, *, fill: Any = None, time_unit: Any = None
+) -> Any:
     """Turns a tensor of any framework, an array, a list, a table or a nest into tf tensors.
 
     Memory is shared where that is safe, so do not change `x` in place afterwards. Sparse
@@ -36,13 +38,16 @@ def to_tf(x: Any, dtype: Any = None, spec: Any = None, *, fill: Any = None) -> A
             dtype may round; any other change raises.
         spec: The `tf.TypeSpec` to meet, or a dict of them by column, as `schema_specs` gives.
         fill: The value to put where one is missing, or a dict of them by column.
+        time_unit: "s", "ms", "us" or "ns", or a dict of them by column: what the int64 of a time
+            counts, rounded down. By default the column's own unit, and seconds for dates.
 
     >>> kprep.to_tf({"ids": [[1, 2], [3]]})
     {'ids': <tf.RaggedTensor [[1, 2], [3]]>}
     >>> kprep.to_tf({"id": [7, None]}, dtype={"id": "int32"}, fill=-1)["id"].numpy()
     array([ 7, -1], dtype=int32)
     """
-    return _nest_to_tf(x, {"dtype": dtype, "spec": spec, "fill": fill}, "to_tf")
+    options = {"dtype": dtype, "spec": spec, "fill": fill, "time_unit": time_unit}
+    return _nest_to_tf(x, options, "to_tf")
 
 
 def from_tf(t: Any, backend: str | None = None) -> Any:
@@ -106,7 +111,7 @@ def _nest_to_tf(x: Any, options: dict[str, Any], owner: str) -> Any:
 
 
 def columns_to_tf(columns: Mapping[Any, Any], options: dict[str, Any], owner: str) -> Any:
-    """Converts each column, with its share of `dtype`, `spec` and `fill`."""
+    """Converts each column, with its share of each of `to_tf`'s options."""
     check_options(options, list(columns), owner)
     tensors = {}
     for name, column in columns.items():
@@ -150,7 +155,12 @@ def as_dtype(dtype: Any, owner: str) -> tf.DType:
 
 
 def _leaf_to_tf(
-    x: Any, dtype: Any = None, spec: Any = None, fill: Any = None, owner: str = "to_tf"
+    x: Any,
+    dtype: Any = None,
+    spec: Any = None,
+    fill: Any = None,
+    time_unit: Any = None,
+    owner: str = "to_tf",
 ) -> Any:
     if spec is not None:
         check_spec(spec, owner)
@@ -162,7 +172,7 @@ def _leaf_to_tf(
     # NumPy's view of a jax array is read-only, and so could only be copied.
     shared = shim("jax").shared_tensor(x) if framework == "jax" else None
     if shared is not None:
-        return _leaf_to_tf(shared, dtype, spec, fill, owner)
+        return _leaf_to_tf(shared, dtype, spec, fill, time_unit, owner)
     column, shape = (to_column(x, owner), None) if framework else read_batch_column(x, owner)
     if tf.is_symbolic_tensor(column.values):
         if fill is not None:
@@ -173,7 +183,7 @@ def _leaf_to_tf(
         if isinstance(column.values, tf.Tensor):
             column = column.with_values(known_values(column.values))
         column = laid_out(column, shape, getattr(spec, "ragged_rank", 0))
-    column = _without_missing(column, dtype, fill, shape)
+    column = _without_missing(in_time_unit(column, time_unit), dtype, fill, shape)
     return meeting(shaped_tensor(typed_column(column, dtype), shape), spec, owner)
 
 

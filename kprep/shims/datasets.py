@@ -34,6 +34,7 @@ def to_dataset(
     columns: Sequence[str] | None = None,
     dtype: Any = None,
     fill: Any = None,
+    time_unit: Any = None,
 ) -> tf.data.Dataset:
     """Batches of a table as dicts of tensors, or as `(features, label)`.
 
@@ -46,7 +47,7 @@ def to_dataset(
             and a dataset by pieces and in a buffer.
         seed: Fixes the order of every epoch.
         columns: The features to read. By default, every column but the label.
-        dtype: As for `to_tf`, like `fill`.
+        dtype: As for `to_tf`, like `fill` and `time_unit`.
 
     >>> table = {"city": ["Oslo", "Lima", "Pune"], "late": [0, 1, 0]}
     >>> features, late = next(iter(kprep.shims.datasets.to_dataset(table, 2, label="late")))
@@ -68,7 +69,7 @@ def to_dataset(
     sources.check_columns(names, present, _OWNER)
     if not features:
         raise ValueError(f"{_OWNER} got no column to use as a feature, of {present}.")
-    options = {"dtype": dtype, "fill": fill}
+    options = {"dtype": dtype, "fill": fill, "time_unit": time_unit}
     check_options(options, names, _OWNER)
     seeds = np.random.SeedSequence(seed) if shuffle else None
 
@@ -143,7 +144,7 @@ def _streamed(
         seed = None if seeds is None else int(seeds.spawn(1)[0].generate_state(1)[0])
         for table in sources.table_batches(source, step, names, seeds is not None, seed):
             block = Table(table.column_names, table.column)
-            yield columns_to_tf(block, {"spec": specs, "fill": options["fill"]}, _OWNER), len(table)
+            yield columns_to_tf(block, {**options, "spec": specs}, _OWNER), len(table)
 
     signature = (specs, tf.TensorSpec((), tf.int64))
     dataset = tf.data.Dataset.from_generator(blocks, output_signature=signature).prefetch(1)
