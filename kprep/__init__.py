@@ -3,7 +3,7 @@
 # First, so that on the torch backend torch loads before TensorFlow; the other order can crash.
 import keras as _keras  # noqa: F401
 
-from kprep import layers
+from kprep import layers, ray
 from kprep.kernel.api import encode
 from kprep.layers import (
     CategoryEncoding,
@@ -21,6 +21,8 @@ from kprep.layers import (
 )
 from kprep.model import Model, Sequential, load_model, split
 from kprep.shims import from_tf, tensor_spec, to_tf
+from kprep.shims.datasets import to_dataset
+from kprep.shims.schemas import schema_specs
 from kprep.size_limits import limits
 
 __version__ = "0.1.0"
@@ -45,7 +47,10 @@ __all__ = [
     "layers",
     "limits",
     "load_model",
+    "ray",
+    "schema_specs",
     "split",
     "tensor_spec",
+    "to_dataset",
     "to_tf",
 ]

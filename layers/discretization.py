@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -67,7 +66,7 @@ class Discretization(Adaptable, EncodingLayer):
                 f"{owner} got {'neither' if num_bins is None else 'both'} of bin_boundaries and "
                 "num_bins. Pass the boundaries, or the number of bins for adapt to learn."
             )
-        if not isinstance(epsilon, numbers.Real) or not 0 < epsilon <= 1:
+        if not isinstance(epsilon, int | float | np.floating) or not 0 < epsilon <= 1:
             raise ValueError(f"{owner} got epsilon={epsilon!r}. Pass a share above 0, up to 1.")
         check_choice(owner, "missing", missing, ("last", "bin", "error"))
         self.num_bins = None if num_bins is None else checked_size(owner, "num_bins", num_bins)

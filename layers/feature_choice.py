@@ -46,8 +46,17 @@ class Survey:
         if not self.names and table is not None:
             self._start(list(table))
         specs = [FeatureSpec(name, "", (1,)) for name in self._columns or self.names[:1]]
-        columns, _ = read_features(batch, specs, self.owner, self._read)
-        for name, survey in self._columns.items():
+        were_lists: list[bool] = []
+
+        def read(x: Any, owner: str) -> Column:
+            column = self._read(x, owner)
+            # Noted here, as lists of one item each are about to look like single values.
+            were_lists.append(column.from_lists and len(column.shape) == 2)
+            return column
+
+        columns, _ = read_features(batch, specs, self.owner, read)
+        for (name, survey), is_list in zip(self._columns.items(), were_lists, strict=False):
+            survey.is_list |= is_list or columns[name].shape[1:] != (1,)
             survey.update(columns[name])
         self.rows += next(iter(columns.values())).shape[0] or 0
 
@@ -92,6 +101,7 @@ class _ColumnSurvey:
         self.feature: Feature | None = None
         self.states: dict[str, Any] = {}
         self._blanks = 0
+        self._is_unsigned = False
 
     def update(self, column: Column) -> None:
         if self.kind is None:
@@ -101,6 +111,9 @@ class _ColumnSurvey:
             self._start(column)
         if "tokens" in self.states and self.kind == "number" and not _is_whole(column):
             del self.states["tokens"]
+        if not column.is_strings and column.values.dtype == np.uint64:
+            # IntegerLookup holds no such id.
+            self._is_unsigned |= bool((column.values >= 2**63).any())
         if self.kind == "vector":
             column = evened(column)
         for state in self.states.values():
@@ -112,7 +125,6 @@ class _ColumnSurvey:
             raise ValueError(
                 f"{owner} has shape {column.shape}. Give it a feature in overrides, or None."
             )
-        self.is_list = column.shape[1] != 1
         kind = "O" if column.is_strings else column.values.dtype.kind
         if kind in "Mm":
             self.kind = "date" if kind == "M" else "duration"
@@ -122,9 +134,7 @@ class _ColumnSurvey:
             self.states = {"learn": self.feature.preprocessor._new_state()}
         elif kind in "Ob":
             self.kind = "string" if kind == "O" else "boolean"
-            self.states = {
-                "tokens": CappedCounts("string" if kind == "O" else "integer", owner=owner)
-            }
+            self.states = {"tokens": CappedCounts(owner)}
         elif self.is_list and not _is_whole(column) and evened(column).is_dense:
             self.kind = "vector"
             self.feature = make.float_normalized(name, size=evened(column).shape[1] or 1)
@@ -134,7 +144,7 @@ class _ColumnSurvey:
             self.states = {"numbers": Quantiles(owner=owner)}
             # Counted too, where they may turn out to be ids.
             if self.is_list or _ID_NAME.search(name) or _is_large(column):
-                self.states["tokens"] = CappedCounts("integer", owner=owner)
+                self.states["tokens"] = CappedCounts(owner)
         for state in self.states.values():
             state.seen += self._blanks
             state.missing += self._blanks
@@ -161,7 +171,7 @@ class _ColumnSurvey:
     def _categories(self, tokens: CappedCounts) -> tuple[Feature, dict[str, State]]:
         distinct, mode = len(tokens.tally().tokens), "multi_hot" if self.is_list else "one_hot"
         is_text = self.kind == "string"
-        if distinct <= MOST_CATEGORIES:
+        if distinct <= MOST_CATEGORIES and not self._is_unsigned:
             category = make.string_categorical if is_text else make.integer_categorical
             return category(output_mode=mode, name=self.name), {"learn": tokens}
         hashed = make.string_hashed if is_text else make.integer_hashed

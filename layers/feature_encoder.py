@@ -19,6 +19,7 @@ from kprep.layers.category_encoding import CategoryEncoding
 from kprep.layers.column_labels import column_labels
 from kprep.layers.encoding import EncodingLayer, is_jax_tracer
 from kprep.layers.lookup import LookupLayer
+from kprep.layers.scaling import ScalingLayer
 from kprep.shims import to_kernel_column
 
 
@@ -46,6 +47,7 @@ class FeatureEncoder:
         self.specs = [
             FeatureSpec(name, features[name].dtype, features[name].shape) for name in names
         ]
+        self._spec_of = {spec.name: spec for spec in self.specs}
         described = [
             (name, features[name], space.preprocessors[name], ()) for name in sorted(names)
         ]
@@ -116,7 +118,7 @@ class FeatureEncoder:
             return self.depth(output)
         if output.sources:
             return 1
-        spec = next(spec for spec in self.specs if spec.name == output.name)
+        spec = self._spec_of[output.name]
         if runs_on_columns(output.layer):
             return output.layer.compute_output_shape((None, *spec.shape))[-1]
         return output.layer(keras.KerasTensor((None, *spec.shape), spec.dtype)).shape[-1]
@@ -150,7 +152,8 @@ class FeatureEncoder:
 
     def encode(self, columns: dict[str, Column]) -> Any:
         """One column, or one for each output."""
-        space, results, blocks = self.space, {}, {}
+        space, blocks = self.space, {}
+        results: dict[str, Column] = {}
         is_joined = space.output_mode == "concat"
         dtype = numpy_dtype(space._held_dtype(space.dtype))
         for output in self.outputs:
@@ -177,6 +180,9 @@ class FeatureEncoder:
             raise ValueError(
                 f"{column.owner} got shape {column.shape}. Give a value or a list a row."
             )
+        if isinstance(layer, ScalingLayer):
+            # Or it would broadcast, and shift the columns after it.
+            self._spec_of[output.name].check(column)
         if not runs_on_columns(layer):
             result = call_with_columns(layer, column, column.owner)
         elif not isinstance(layer, EncodingLayer):
@@ -232,7 +238,8 @@ class FeatureEncoder:
 
     def layer_by_layer(self, inputs: Mapping[str, Any]) -> Any:
         """The same result from a call of each layer, which any tracer can follow."""
-        space, results, encoded = self.space, {}, {}
+        space, encoded = self.space, {}
+        results: dict[str, Any] = {}
         self._hold_widths()
         for output in self.outputs:
             if output.sources:
@@ -266,7 +273,8 @@ class FeatureEncoder:
                 f"{space._label} needs an input for each of {space.input_names}, as a dict."
             )
         self._hold_widths()
-        results, specs = {}, {}
+        results: dict[str, Any] = {}
+        specs = {}
         dtype = space._held_dtype(space.dtype)
         for output in self.outputs:
             if output.sources:

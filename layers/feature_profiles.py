@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from kprep.columns import CodedStrings, Column
-from kprep.columns.features import FeatureSpec
 from kprep.columns.strings import as_text
 from kprep.kernel.tables import NOT_FOUND
 from kprep.layers.date_encoding import DateEncoding
@@ -25,12 +24,12 @@ def can_report(state: State | None) -> bool:
     return isinstance(state, TokenCounts | Quantiles)
 
 
-def report_state(layer: Any, spec: FeatureSpec) -> dict[str, State]:
+def report_state(layer: Any) -> dict[str, State]:
     """An empty state to report on `layer`'s input from, if kprep knows the layer."""
     if isinstance(layer, LookupLayer) and not layer.invert:
         return {"report": layer._new_state()}
     if isinstance(layer, Hashing):
-        return {"report": CappedCounts("string" if spec.dtype == "string" else "integer")}
+        return {"report": CappedCounts()}
     if isinstance(layer, Discretization | ScalingLayer):
         return {"report": TimeQuantiles() if isinstance(layer, DateEncoding) else Quantiles()}
     return {}

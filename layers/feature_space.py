@@ -205,7 +205,7 @@ class FeatureSpace(FeatureFactories, Adaptable):
                     layer._new_state() if isinstance(layer, Adaptable) else Collected(owner)
                 )
             if not feature_profiles.can_report(own.get("learn")):
-                own |= feature_profiles.report_state(layer, spec)
+                own |= feature_profiles.report_state(layer)
             for state in own.values():
                 state.owner = owner
         return TableState(self._encoder.specs, states, self._label)

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Array, Column, Shape
+from kprep.columns.features import evened
 from kprep.kernel.api import check_choice
 from kprep.kernel.live import Live
 from kprep.kernel.ops import NumpyOps, TensorFlowOps, ops_for
@@ -237,6 +238,11 @@ class Normalization(Adaptable, ScalingLayer):
                 checked = self._checked(as_numbers(self._read(x))).values
                 x = checked if isinstance(checked, tf.Tensor) else x
         return super()._on_tensor(x)
+
+    def _on_columns(self, columns: list[Column]) -> Column:
+        # Arrow holds vectors as lists, though they are all of one length.
+        has_vectors = bool(self.axis) and (self._shape is None or self._exact[0].size > 1)
+        return super()._on_columns([evened(columns[0])] if has_vectors else columns)
 
     def _checked(self, column: Column) -> Column:
         if self.missing != "error" or column.missing is None:

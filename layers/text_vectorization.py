@@ -133,7 +133,7 @@ class TextVectorization(LookupLayer):
         if self._tokenizer.split is not None:
             shape = (*text_shape(shape, self._label), None)
         elif widths is not None and (not shape or shape[-1] is not None):
-            length = shape[-1] if shape else 1
+            length = (shape[-1] or 0) if shape else 1
             shape = (*shape[:-1], sum(max(length - width + 1, 0) for width in widths))
         if self.output_sequence_length is None or not shape:
             return shape

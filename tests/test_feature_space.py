@@ -351,3 +351,20 @@ def test_a_preprocessor_with_weights_trains():
     model.compile("sgd", "mse")
     model.fit(DATA, DATA["x"] * 5, verbose=0)
     assert dense.get_weights()[0] > 0
+
+
+def test_a_number_feature_refuses_several_numbers_a_row():
+    space = adapted(FeatureSpace({"x": "float_normalized"}), {"x": [1, 2]})
+    with pytest.raises(ValueError, match=r"column 'x', got shape \(1, 2\)"):
+        space({"x": [[1, 2]]})
+
+
+def test_a_hashed_feature_takes_either_kind():
+    for values in (["1", "2"], [1, 2]):
+        space = adapted(FeatureSpace({"a": "string_hashed"}), {"a": values})
+        assert space.summary()["a"]["distinct"] == 2
+
+
+def test_from_data_sees_lists_of_one_item_and_unsigned_ids():
+    space = FeatureSpace.from_data({"tags": [["a"], ["b"]], "key": np.uint64([2**63 + 1, 1])})
+    assert [row["encoding"] for row in space.summary().values()] == ["category list", "hashed"]

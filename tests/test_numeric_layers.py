@@ -6,6 +6,7 @@ import jax
 import keras
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import tensorflow as tf
 import torch
@@ -231,3 +232,8 @@ def test_a_pipeline_keeps_wide_ids_and_takes_kerass_layers():
 def test_mistakes_are_refused(act, message):
     with pytest.raises((ValueError, TypeError), match=message):
         act()
+
+
+def test_an_arrow_column_of_vectors_is_a_matrix():
+    vectors = pa.array([[1.0, 2], [3, 6]])
+    close(adapted(Normalization(), vectors)(vectors), [[-1, -1], [1, 1]])

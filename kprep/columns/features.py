@@ -43,6 +43,8 @@ class FeatureSpec:
                 column = column.with_values(values.astype(np.float32), column.missing)
         if column.splits and None not in self.shape:
             column = evened(column)
+        if column.is_dense and not column.shape:
+            column = _indexed(column, (None,))
         shape = column.shape
         if column.is_dense and len(shape) == len(self.shape) and self.shape[-1] in (1, None):
             column = _indexed(column, (..., None))

@@ -124,7 +124,7 @@ def _read_scalars(items: Sequence[Any], types: set[type], owner: str) -> Column:
         return Column(np.fromiter(items, object, len(items)), owner)
     if types <= {float}:
         return Column(np.array(items, np.float64), owner)
-    missing = None
+    missing, has_floats = None, float in types
     if not types <= {int, bool}:
         marks = np.fromiter(map(is_missing, items), bool, len(items))
         if marks.any():
@@ -134,6 +134,9 @@ def _read_scalars(items: Sequence[Any], types: set[type], owner: str) -> Column:
     present = _typed_array(items, types, owner)
     if missing is None:
         return Column(present, owner)
+    if has_floats and present.dtype == np.int64 and np.abs(present / 2**53).max() < 1:
+        # Small integers beside a NaN are floats, as they are to NumPy.
+        present = present.astype(np.float64)
     values = np.full(len(missing), placeholder(present.dtype), present.dtype)
     values[~missing] = present
     return Column(values, owner, missing)

@@ -185,7 +185,7 @@ class StringTable(TokenTable):
                 keys, positions = self.tokens.to_numpy(False), np.arange(len(self.tokens))
             else:
                 by_bytes = self._by_bytes()
-                keys, positions = object_array(list(by_bytes)), np.int64(list(by_bytes.values()))
+                keys, positions = object_array(list(by_bytes)), np.array([*by_bytes.values()])
             # One op replaces all the entries, so a running pipeline never sees half of them.
             tf.raw_ops.LookupTableImportV2(
                 table_handle=table.resource_handle, keys=string_tensor(keys), values=positions

@@ -75,10 +75,10 @@ def _copy_with_our_layers(source: pathlib.Path, copy: pathlib.Path, takes_raw_in
                 for member in archive.infolist():
                     if member.filename != _CONFIG:
                         _copy_member(archive, member, target)
-        config = json.loads(config, object_hook=_renamed)
+        model = json.loads(config, object_hook=_renamed)
         if takes_raw_input:
-            config = _as_ours(config, _MODEL_CLASSES[config["class_name"]])
-        target.writestr(_CONFIG, json.dumps(config))
+            model = _as_ours(model, _MODEL_CLASSES[model["class_name"]])
+        target.writestr(_CONFIG, json.dumps(model))
 
 
 def _copy_member(

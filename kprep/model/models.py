@@ -114,7 +114,7 @@ class Sequential(RawInput, keras.Sequential):
     def _host_layers(self) -> list[Any]:
         if self._known_inputs() is not None and self.layers:
             return super()._host_layers()
-        leading = []
+        leading: list[Any] = []
         for layer in self.layers:
             if not isinstance(layer, PreprocessingLayer):
                 break

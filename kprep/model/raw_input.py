@@ -7,7 +7,7 @@ data runs the core.
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import numpy as np
@@ -31,10 +31,8 @@ class Parts:
         self.inputs: Any = None
 
 
-if TYPE_CHECKING:
-    _Base = keras.Model
-else:
-    _Base = object
+# A plain mixin at run time, as Keras swaps the bases of a functional model's class.
+_Base: Any = object
 
 
 class RawInput(_Base):

@@ -132,7 +132,7 @@ def densify(column: Column) -> jax.Array:
     # jax compiles for each number of values, so that is padded to a power of two.
     padding = (1 << len(column.values).bit_length()) - len(column.values)
     padded = column.with_values(np.pad(column.values, (0, padding)))
-    padded.indices = np.pad(column.indices, ((0, padding), (0, 0)))
+    padded.indices = np.pad(np.asarray(column.indices), ((0, padding), (0, 0)))
     return from_column(padded).todense()
 
 

@@ -27,7 +27,7 @@ def from_column(column: Column) -> Any:
 
 def summed(column: Column) -> Column:
     """A sparse column in row-major order, with the values at one place added up."""
-    indices, places = np.unique(column.indices, axis=0, return_inverse=True)
+    indices, places = np.unique(np.asarray(column.indices), axis=0, return_inverse=True)
     values = np.zeros(len(indices), column.values.dtype)
     np.add.at(values, places.ravel(), column.values)
     return Column(values, column.owner, indices=indices, dense_shape=column.dense_shape)

@@ -37,11 +37,14 @@ class TokenCounts(State):
 
     def __init__(self, kind: str, by_document: bool = False, owner: str = "TokenCounts") -> None:
         super().__init__(owner)
-        self.kind = kind
         self.by_document = by_document
         self.documents = 0
+        self._start(kind)
+
+    def _start(self, kind: str) -> None:
+        self.kind = kind
         empty = pa.array([], pa.large_binary() if kind == "string" else pa.int64())
-        self._parts = [Tally(empty, np.zeros((0, 1 + by_document), np.int64))]
+        self._parts = [Tally(empty, np.zeros((0, 1 + self.by_document), np.int64))]
 
     def _settings(self) -> Any:
         return self.kind, self.by_document

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from kprep.columns import Column
 from kprep.columns.features import FeatureSpec, read_features
 from kprep.columns.times import as_seconds
@@ -15,9 +17,22 @@ MOST_REPORTED_TOKENS = 2**20
 
 
 class CappedCounts(TokenCounts):
-    """Stops taking in tokens once there are `MOST_REPORTED_TOKENS` of them."""
+    """Counts strings or integers, whichever come first, up to `MOST_REPORTED_TOKENS` of them."""
 
-    is_capped = False
+    def __init__(self, owner: str = "CappedCounts") -> None:
+        super().__init__("string", owner=owner)
+        self.is_capped = False
+
+    def _settings(self) -> Any:
+        return None
+
+    def _update(self, column: Column) -> None:
+        if self.seen == self.missing:
+            self._start("string" if column.is_strings else "integer")
+        if not column.is_strings and column.values.dtype == np.uint64:
+            # The same bits, which tell the values apart as well.
+            column = column.with_values(column.values.view(np.int64), column.missing)
+        super()._update(column)
 
     def _add(self, parts: Any) -> None:
         if not self.is_capped:
@@ -25,6 +40,12 @@ class CappedCounts(TokenCounts):
             self.is_capped = len(self._parts[0].tokens) > MOST_REPORTED_TOKENS
 
     def _merge(self, other: Self) -> None:
+        if other.seen == other.missing:
+            return
+        if self.seen == self.missing:
+            self._start(other.kind)
+        if self.kind != other.kind:
+            raise TypeError(f"{self.owner} got both strings and integers. Pass only one kind.")
         super()._merge(other)
         self.is_capped |= other.is_capped
 
