@@ -128,20 +128,26 @@ def _read_file(path: str, kind: str, specials: Specials, encoding: str, owner: s
             "text file, or a list of tokens."
         ) from None
     lines = _LINE_END.split(_decode(data, encoding, path, owner))
-    while lines and not lines[-1].strip(" \t"):
-        # A space is a token of a character vocabulary, but not after a blank line.
-        if lines[-1] and kind == "string" and lines[-2:-1] != [""]:
-            break
+    # Only in a vocabulary of characters is a last line with one space a token.
+    has_space = kind == "string" and sum(len(line) > 1 for line in lines) <= 1
+    while lines and not lines[-1].strip(" \t") and not (has_space and lines[-1] == " "):
         lines.pop()
     vocabulary = Vocabulary(lines, owner, path)
     if kind == "integer":
         vocabulary.tokens = [_integer(vocabulary, index) for index in range(len(lines))]
-    elif "" in lines[vocabulary.specials_in_front(specials) :]:
-        index = lines.index("", vocabulary.specials_in_front(specials))
-        raise ValueError(
-            f"{owner} got a blank token {vocabulary.place(index)}, which would shift every later "
-            f"id. Remove that line, or start the file with exactly {specials.tokens}."
-        )
+        return vocabulary
+    for index in range(vocabulary.specials_in_front(specials), len(lines)):
+        line = lines[index]
+        if not line:
+            raise ValueError(
+                f"{owner} got a blank token {vocabulary.place(index)}, which would shift every "
+                f"later id. Remove that line, or start the file with exactly {specials.tokens}."
+            )
+        if len(line) > 1 and line[-1] in " \t":
+            raise ValueError(
+                f"{owner} got {line[:40]!r} {vocabulary.place(index)}, which ends in a space or a "
+                "tab. Remove that, or if it is meant, pass the tokens as a list."
+            )
     return vocabulary
 
 

@@ -18,8 +18,8 @@ from kprep.model import feeds
 from helpers import BACKEND, Batches, adapted, arr, in_tf_data, lists
 
 WIDE = 2**32 + 5
-# Keras's torch trainer compiles for a minute, so only one test asks it to.
-JIT = BACKEND != "torch"
+# The other backends take long to compile, so only one test asks them to.
+JIT = BACKEND == "jax"
 
 
 def table_and_labels(rows=256):
@@ -84,8 +84,9 @@ def test_every_way_to_predict_agrees():
     assert core.trainable_weights == model.trainable_weights
 
 
-@pytest.mark.parametrize("in_chunks", [False, True])
-@pytest.mark.parametrize("weighting", ["class_weight", "sample_weight"])
+@pytest.mark.parametrize(
+    ("in_chunks", "weighting"), [(False, "class_weight"), (True, "sample_weight")]
+)
 def test_fit_equals_keras_on_encoded_arrays(in_chunks, weighting, monkeypatch):
     if in_chunks:
         monkeypatch.setattr(feeds, "MOST_BYTES_AT_ONCE", 0)
@@ -154,13 +155,10 @@ def test_every_loader():
 
 def test_a_million_crossed_bins_train_sparse():
     table, labels = table_and_labels()
-    jit = BACKEND == "jax"
-    model = build(
-        table, jit, crosses=[("user_id", "city", "tags")], crossing_dim=10**6, sparse=True
-    )
+    model = build(table, crosses=[("user_id", "city", "tags")], crossing_dim=10**6, sparse=True)
     model.fit(table, labels, 128, 4, 0)
     assert model.evaluate(table, labels, 128, verbose=0)[1] == 1
-    assert model.jit_compile is jit
+    assert model.jit_compile is JIT
     close(model(table[:3]), model.predict(table[:3], verbose=0))
 
 

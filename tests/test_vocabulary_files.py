@@ -37,6 +37,11 @@ def test_integers_as_spreadsheets_write_them(tmp_path):
     assert IntegerLookup(vocabulary=path).get_vocabulary() == [-1, 7, 8, 9, 2**63 - 1]
 
 
+def test_a_last_line_of_spaces_is_blank_unless_it_is_a_character(tmp_path):
+    for data, want in ((b"ab\ncd\n \n   \n", ["ab", "cd"]), (b"a\nb\n \n", ["a", "b", " "])):
+        assert StringLookup(vocabulary=saved(tmp_path, data)).get_vocabulary(False) == want
+
+
 def test_idf_weights_go_with_a_file(tmp_path):
     path = saved(tmp_path, b"a\nb\n")
     layer = TextVectorization(output_mode="tf_idf", vocabulary=path, idf_weights=[1, 3])
@@ -49,6 +54,7 @@ def test_idf_weights_go_with_a_file(tmp_path):
         (StringLookup, b"a\n\nb\n", "blank token on line 2"),
         (StringLookup, b"a\nb\na\n", "on line 1 of .* and on line 3"),
         (StringLookup, b"a\nb\xe9\n", "line 2 of .* not utf-8"),
+        (StringLookup, b"a\nb \n", "'b ' on line 2 .* ends in a space"),
         (StringLookup, b"\n\n", "empty vocabulary"),
         (TextVectorization, b"[UNK]\na\n", "line 1"),
         (IntegerLookup, b"id\n1\n", "'id' on line 1"),

@@ -89,7 +89,7 @@ class Column:
             return False
         if self.missing is not None:
             return bool(self.missing.all())
-        if self.values.dtype.kind == "f":
+        if isinstance(self.values, np.ndarray) and self.values.dtype.kind == "f":
             return bool(np.isnan(self.values).all())
         return self.values.size == 0
 

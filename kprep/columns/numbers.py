@@ -16,7 +16,7 @@ def empty_aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return np.ndarray(shape, dtype, memory, -address_of(memory) % ALIGNMENT)
 
 
-def address_of(array: np.ndarray) -> int:
+def address_of(array: Any) -> int:
     """Where a writable, contiguous array starts. Quicker than `array.ctypes`."""
     return ctypes.addressof(ctypes.c_char.from_buffer(array))
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from kprep.columns import empty_aligned
 from kprep.shims.process import in_worker
-from kprep.shims.tensorflow import from_array
+from kprep.shims.tensorflow import from_array, view
 
 _SMALL_BLOCK, _LARGE_BLOCK = 2**15, 2**18
 
@@ -35,7 +35,7 @@ class Blockwise:
             block = _LARGE_BLOCK if size - start > _LARGE_BLOCK // 2 else _SMALL_BLOCK
             tensors = [_block_of(array, start, block) for array in flat]
             with tf.device("CPU:0"):
-                result = np.asarray(self._compiled_for(tensors)(*tensors))
+                result = view(self._compiled_for(tensors)(*tensors))
             parts.append(result if size - start >= block else result[: size - start])
             start += block
         joined = parts[0] if len(parts) == 1 else np.concatenate(parts)

@@ -1,6 +1,7 @@
-"""Crosses of features: each row's Cartesian product, hashed to bins."""
+"""Crosses of features: each row's Cartesian hashed to bins."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,6 @@ from kprep.kernel.ids import REDUCING_MODES, as_integers, drop_where
 from kprep.kernel.layout import (
     as_lists,
     is_single_column,
-    product,
     sparse_column,
     splits_from,
     without_missing,
@@ -43,7 +43,7 @@ def crossed_shape(shapes: Sequence[Shape], output_mode: str, owner: str) -> Shap
     if rank < 2:
         return (*rows, 1) if output_mode in REDUCING_MODES else rows
     lengths = [shape[-1] for shape in shapes if len(shape) > 1]
-    return (*rows, None if any(n is None for n in lengths) else product(lengths))
+    return (*rows, None if any(n is None for n in lengths) else math.prod(lengths))
 
 
 def cross_columns(
@@ -106,14 +106,14 @@ def _combinations(features: list[Array], owner: str) -> list[Array]:
         return features
     rows = ops.shape(features[0])[:-1]
     lengths = [ops.shape(feature)[-1] for feature in features]
-    size = product([n if isinstance(n, int) else ops.cast(n, np.float64) for n in rows + lengths])
+    size = math.prod([n if isinstance(n, int) else ops.cast(n, np.float64) for n in rows + lengths])
     features[0] = _within_limit(size, features[0], owner)
     spread = np.broadcast_to if ops is NumpyOps else tf.broadcast_to
     combined = []
     for axis, feature in enumerate(features):
         alone = [length if other == axis else 1 for other, length in enumerate(lengths)]
         grid = spread(ops.reshape(feature, rows + alone), rows + lengths)
-        combined.append(ops.reshape(grid, [*rows, product(lengths)]))
+        combined.append(ops.reshape(grid, [*rows, math.prod(lengths)]))
     return combined
 
 
@@ -147,8 +147,8 @@ def _cross_lists(
     ]
     lengths = _with_same_rows([c.splits[0][1:] - c.splits[0][:-1] for c in lists], owner)
     # In floats, as a product of lengths can wrap in int64.
-    size = ops.total(product([ops.cast(length, np.float64) for length in lengths]))
-    splits = splits_from(_within_limit(size, product(lengths), owner))
+    size = ops.total(math.prod([ops.cast(length, np.float64) for length in lengths]))
+    splits = splits_from(_within_limit(size, math.prod(lengths), owner))
     count = splits[-1]
     rows = ops.row_ids(splits, count)
     rank_in_row = ops.range(count) - ops.gather(splits, rows)

@@ -1,5 +1,6 @@
 """Ids to one-hot, multi-hot, count and tf-idf vectors, dense or sparse."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,6 @@ from kprep.kernel import scatter
 from kprep.kernel.ids import REDUCING_MODES, drop_where, drops_missing
 from kprep.kernel.layout import (
     encoded_shape,
-    product,
     ravel_index,
     sparse_column,
     without_missing,
@@ -81,7 +81,7 @@ def encode_ids(
     dense = expand(
         rows.ids,
         rows.of_id,
-        (product(rows.shape), depth),
+        (math.prod(rows.shape), depth),
         dtype if is_binary and ops is NumpyOps else summing,
         is_binary,
         count_weights,
@@ -111,12 +111,12 @@ def _group(column: Column, output_mode: str) -> _Rows:
         count = ops.shape(splits[-1])[0] - 1
         return _Rows(ids, ops.row_ids(splits[-1], sizes[0]), [count], splits[:-1])
     shape = list(encoded_shape(sizes, output_mode, None)[:-1])
-    grid = ops.reshape(ids, [product(shape), product(sizes[len(shape) :])])
+    grid = ops.reshape(ids, [math.prod(shape), math.prod(sizes[len(shape) :])])
     return _Rows(grid, None, shape, splits)
 
 
 def _check_size(rows: _Rows, depth: int, dtype: np.dtype, sparse: bool, owner: str) -> None:
-    count = product(rows.shape)
+    count = math.prod(rows.shape)
     most = (2**63 - 1) // depth if sparse else limits.dense_bytes // (depth * dtype.itemsize)
     if isinstance(count, int) and count <= most:
         return

@@ -13,7 +13,7 @@ from kprep.kernel.blocks import Blockwise, is_worth_compiling
 from kprep.kernel.ids import all_below, as_integers, drop_where
 from kprep.kernel.ops import NumpyOps, TensorFlowOps, in_xla, ops_for
 from kprep.kernel.strings import map_strings
-from kprep.shims.tensorflow import from_array
+from kprep.shims.tensorflow import from_array, view
 
 Salt = tuple[int, int] | None
 _WORTH_COMPILING = 8192
@@ -71,7 +71,7 @@ def hash_integers(ids: Array, bins: int, salt: Salt, dtype: str = "int64") -> Ar
         return hash_strings(tf.strings.as_string(ids), bins, salt)
     if is_worth_compiling(ids, _WORTH_COMPILING):
         return _compiled(bins, salt, all_below(ids, fingerprint.SHORT_IDS), dtype)([ids])
-    return np.asarray(hash_strings(tf.raw_ops.AsString(input=from_array(ids)), bins, salt))
+    return view(hash_strings(tf.raw_ops.AsString(input=from_array(ids)), bins, salt))
 
 
 def _hash_by_arithmetic(ids: tf.Tensor, bins: int, salt: Salt, is_short: bool) -> tf.Tensor:

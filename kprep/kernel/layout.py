@@ -1,7 +1,6 @@
 """Changes to a column's layout, and the shape that an encoding gives."""
 
-import functools
-import operator
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,10 +24,6 @@ def is_single_column(shape: Sequence[Any]) -> bool:
     return len(shape) > 1 and isinstance(shape[-1], int) and shape[-1] == 1
 
 
-def product(sizes: Sequence[Any]) -> Any:
-    return functools.reduce(operator.mul, sizes, 1)
-
-
 def without_missing(column: Column) -> Column:
     """Shortens a ragged column's rows by their missing values."""
     if column.missing is None or len(column.values.shape) > 1:
@@ -49,7 +44,7 @@ def as_lists(column: Column) -> Column:
     values, missing = column.values, column.missing
     if column.indices is None:
         rows, *rest = ops.shape(values)
-        splits = ops.range(rows + 1) * product(rest)
+        splits = ops.range(rows + 1) * math.prod(rest)
         values = ops.reshape(values, [-1])
         missing = None if missing is None else ops.reshape(missing, [-1])
     else:
@@ -95,3 +90,6 @@ def sparse_column(
         sizes[:1] = [ops.shape(edges)[0] - 1, ops.longest(edges[1:] - edges[:-1])]
     indices = ops.stack([positions, *coordinates], 1)
     return Column(values, owner, indices=indices, dense_shape=tuple(sizes))
+
+
+product = math.prod

@@ -98,19 +98,23 @@ def in_numpy(
         if idf_weights is not None:
             flat[cells] *= idf_weights[cells % depth]
 
+    values = one if weights is None else weights
     if rows is not None:
-        write(dense, ids, rows * depth, one if weights is None else weights)
+        write(dense, ids, rows * depth, values)
         return dense
     step = max(1, min(count, _BLOCK_BYTES // (depth * dtype.itemsize)))
     row_starts = np.arange(0, step * depth, depth)[:, None]
+    if step == count:
+        write(dense, ids, row_starts, values)
+        return dense
     # Shared by the threads, so that one which is held up does not hold up the rest.
     blocks = iter(range(0, count, step))
 
     def write_blocks() -> None:
         for first in blocks:
             part = slice(first, first + step)
-            values = one if weights is None else weights[part]
-            write(dense[part], ids[part], row_starts[: count - first], values)
+            some = one if weights is None else weights[part]
+            write(dense[part], ids[part], row_starts[: count - first], some)
 
     is_shared = dense.nbytes >= 4 * _BLOCK_BYTES and not in_worker()
     helpers = [_pool().submit(write_blocks) for _ in range(_THREADS - 1)] if is_shared else []

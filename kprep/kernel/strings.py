@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from kprep.columns import Array, CodedStrings
 from kprep.kernel.ops import in_xla
-from kprep.shims.tensorflow import string_tensor
+from kprep.shims.tensorflow import string_tensor, view
 
 
 def map_strings(function: Callable[[tf.Tensor], tf.Tensor], strings: Array, owner: str) -> Array:
@@ -17,7 +17,7 @@ def map_strings(function: Callable[[tf.Tensor], tf.Tensor], strings: Array, owne
     if isinstance(strings, np.ndarray):
         strings = string_tensor(strings)
     if not tf.is_symbolic_tensor(strings):
-        return np.asarray(function(strings))
+        return view(function(strings))
     refuse_in_xla(owner)
     return function(strings)
 

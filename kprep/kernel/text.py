@@ -1,5 +1,6 @@
 """Texts to lists of tokens, with TensorFlow's string ops."""
 
+import math
 import re
 import string
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import tensorflow as tf
 from kprep.columns import Array, Column
 from kprep.columns.strings import as_text, object_array
 from kprep.kernel.ids import DROPPED
-from kprep.kernel.layout import is_single_column, product, splits_from, without_missing
+from kprep.kernel.layout import is_single_column, splits_from, without_missing
 from kprep.kernel.ops import NumpyOps, ops_for
 from kprep.kernel.strings import refuse_in_xla
 from kprep.shims import tensorflow as tf_shim
@@ -126,7 +127,7 @@ class Tokenizer:
                 grams, tokens.owner, splits=(*tokens.splits[:-1], _known_or_traced(splits))
             )
         *rows, length = ops.shape(values) or [1]
-        edges = ops.range(product(rows) + 1) * length
+        edges = ops.range(math.prod(rows) + 1) * length
         grams, _ = _ngrams(tf.reshape(values, [-1]), edges, self.ngrams)
         larger = max if isinstance(length, int) else tf.maximum
         count = sum(larger(length - width + 1, 0) for width in self.ngrams)
@@ -188,7 +189,7 @@ def _regrouped(tokens: Column, outer: Any) -> Column:
     if len(outer) == 0:
         return Column(tokens.values, tokens.owner)
     ops = ops_for(tokens.splits[0])
-    levels = [ops.range(product(outer[:axis]) + 1) * outer[axis] for axis in range(1, len(outer))]
+    levels = [ops.range(math.prod(outer[:axis]) + 1) * outer[axis] for axis in range(1, len(outer))]
     tokens.splits = (*levels, *tokens.splits)
     return tokens
 

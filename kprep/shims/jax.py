@@ -12,7 +12,7 @@ from jax.experimental import sparse as jax_sparse
 from kprep.columns import Column
 from kprep.columns.numbers import ALIGNMENT
 from kprep.shims.numpy import summed
-from kprep.shims.tensorflow import from_array
+from kprep.shims.tensorflow import from_array, view
 
 # Under this size a copy through jit's fast dispatch beats sharing the buffer.
 _WORTH_SHARING = 256 * 1024
@@ -33,7 +33,7 @@ def to_column(x: Any, owner: str) -> Column:
     if not isinstance(x, jax_sparse.JAXSparse):
         # By way of a tf tensor where it pays, as the kernel can then take that with no copy.
         shared = shared_tensor(x) if x.size >= _WORTH_SHARING // 2 else None
-        return Column(np.asarray(x if shared is None else shared), owner)
+        return Column(np.asarray(x) if shared is None else view(shared), owner)
     x = flat_bcoo(x)
     indices = np.asarray(x.indices).astype(np.int64)
     # BCOO pads with indices past its shape.

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,9 @@ from kprep.columns import Column, empty_aligned
 from kprep.columns.numbers import ALIGNMENT, address_of
 from kprep.columns.strings import as_bytes
 from kprep.shims.numpy import known_values
+
+# The tensor behind each view that is alive, by the view's id. Arrays take no attributes.
+_viewed: dict[int, tuple[tf.Tensor, Any]] = {}
 
 
 def to_column(x: Any, owner: str) -> Column:
@@ -36,7 +40,15 @@ def _values(tensor: tf.Tensor) -> Any:
     if dtype is tf.string or tf.is_symbolic_tensor(tensor):
         return tensor
     # A scalar bfloat16 has no view.
-    return np.asarray(tensor.numpy() if dtype is tf.bfloat16 and not tensor.ndim else tensor)
+    return np.asarray(tensor.numpy()) if dtype is tf.bfloat16 and not tensor.ndim else view(tensor)
+
+
+def view(tensor: tf.Tensor) -> np.ndarray:
+    """A read-only view of a numeric tensor, which `from_array` turns back at no cost."""
+    array = np.asarray(tensor)
+    key = id(array)
+    _viewed[key] = (tensor, weakref.ref(array, lambda _: _viewed.pop(key, None)))
+    return array
 
 
 def _indices(tensor: tf.Tensor) -> Any:
@@ -83,10 +95,8 @@ def from_array(array: Any) -> tf.Tensor:
         return tf.bitcast(from_array(array.view(np.int16)), tf.bfloat16)
     if not (array.size and dtype.kind in "biuf" and tf.executing_eagerly()):
         return tf.constant(array)
-    # Only NumPy's direct view of a whole tensor has that tensor's buffer as its base.
-    viewed = getattr(array.base, "obj", None)
-    if isinstance(viewed, tf.Tensor):
-        return viewed
+    if id(array) in _viewed:
+        return _viewed[id(array)][0]
     # TensorFlow aborts the process on a misaligned buffer, so slices are copied.
     if not (array.flags.carray and address_of(array) % ALIGNMENT == 0):
         copy = empty_aligned(array.shape, dtype)

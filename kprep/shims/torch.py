@@ -73,7 +73,7 @@ def densify(column: Column, device: Any) -> torch.Tensor:
     """Expands a sparse column on `device`."""
     values = from_numpy(column.values).to(device)
     dense = torch.zeros(column.dense_shape, dtype=values.dtype, device=device)
-    return dense.index_put_(tuple(from_numpy(column.indices.T).to(device)), values)
+    return dense.index_put_(tuple(from_numpy(np.asarray(column.indices).T).to(device)), values)
 
 
 def count(ids: torch.Tensor, weights: torch.Tensor, depth: int, dtype: str, sparse: bool) -> Any:
