@@ -239,7 +239,7 @@ def test_a_plain_model_says_that_keras_cut_its_input():
     wide = parsed(f"(int64[N] x) => (bool[N] y) <int64 c = {{{BIG}}}> {{ y = Equal(x, c) }}")
     x = keras.Input((), dtype="int64")
     with pytest.raises(ValueError, match="Use kprep.Model"):
-        keras.Model(x, wide(x))(np.array([BIG]))
+        keras.Model(x, wide(x)).predict(np.array([BIG]), verbose=0)
 
 
 def test_under_the_backends_compiler():

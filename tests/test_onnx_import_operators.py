@@ -10,7 +10,7 @@ import onnx
 import onnxruntime
 import pytest
 import tensorflow as tf
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from onnx import helper
 from onnx.backend.test.case import node as node_cases
@@ -39,13 +39,11 @@ def strings(*values):
     return np.array(values, object)
 
 
-def one_node(op_type, *inputs, opset=None, **attributes):
-    """A model whose first input is fed, with unknown sizes, and whose others are constants."""
+def one_node(op_type, *inputs, opset=None, shape=None, **attributes):
+    """A model whose first input is fed, and whose others are constants."""
     domain, names = DOMAINS[op_type], [f"x{position}" for position in range(len(inputs))]
     x, *constants = inputs
-    fed = helper.make_tensor_value_info(
-        "x0", helper.np_dtype_to_tensor_dtype(x.dtype), [None] * x.ndim
-    )
+    fed = helper.make_tensor_value_info("x0", helper.np_dtype_to_tensor_dtype(x.dtype), shape)
     graph = helper.make_graph(
         [helper.make_node(op_type, names, ["y"], "step", domain=domain, **attributes)],
         "graph",
@@ -97,16 +95,15 @@ def check(want, op_type, *inputs, **attributes):
         assert_equal(run(inputs[0]), want)
 
 
-def check_with_onnxruntime(model, *batches):
-    session = onnxruntime.InferenceSession(model.SerializeToString())
-    for run in both_ways(model, batches[0]):
-        for x in batches:
-            assert_equal(run(x), session.run(None, {"x0": x})[0], rtol=1e-6)
+def check_with_onnxruntime(model, x):
+    (want,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x0": x})
+    for run in both_ways(model, x):
+        assert_equal(run(x), want, rtol=1e-6)
 
 
 @pytest.fixture(scope="module")
 def shipped_cases():
-    """ONNX's cases by operator. Importing a module registers its cases, and all take a minute."""
+    """ONNX's cases by operator. A module builds its cases on import, so only ours are imported."""
     names = {name.lower() for name in [*DOMAINS, "Constant"]}
     with warnings.catch_warnings(), pytest.MonkeyPatch.context() as patch:
         warnings.simplefilter("ignore")
@@ -306,10 +303,11 @@ def test_tokenizer_agrees_with_onnxruntime(attributes):
     session, runs = onnxruntime.InferenceSession(model.SerializeToString()), both_ways(model, x)
 
     @given(st.lists(st.text("abAéÉ-.] \n\0😀", max_size=12) | st.text(), min_size=1, max_size=6))
+    @example(x)
     def agrees(texts):
-        for batch in (x, strings(texts)):
-            for run in runs:
-                assert_equal(run(batch), session.run(None, {"x0": batch})[0])
+        batch = np.atleast_2d(np.array(texts, object))
+        for run in runs:
+            assert_equal(run(batch), session.run(None, {"x0": batch})[0])
 
     agrees()
 
@@ -326,13 +324,11 @@ def test_tokenizer_agrees_with_onnxruntime(attributes):
         ("ArgMax", [EMPTY], {"axis": 1}, "Its axis has"),
         ("StringNormalizer", [strings(b"\xff")], {}, "takes UTF-8"),
         ("StringNormalizer", [strings(["a"], ["b"])], {"stopwords": ["a"]}, "one row"),
-        ("ConstantOfShape", [i64(2**40, 2**40)], {}, "dense_bytes"),
+        ("ConstantOfShape", [i64(2**40, 2**40)], {"shape": [2]}, "dense_bytes"),
     ],
 )
 def test_bad_values_name_the_node(op_type, inputs, attributes, message):
     model = one_node(op_type, *inputs, **attributes)
-    if op_type == "ConstantOfShape":
-        model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 2
     known, traced = both_ways(model, inputs[0])
     with pytest.raises(ValueError, match=rf"node 'step' \({op_type}\), given .*({message})"):
         known(inputs[0])
@@ -375,7 +371,7 @@ def test_bad_values_name_the_node(op_type, inputs, attributes, message):
 )
 def test_bad_nodes_fail_at_load(op_type, inputs, attributes, error, message):
     with pytest.raises(error, match=rf"node 'step' \({op_type}\).*{message}"):
-        kprep.onnx.load(one_node(op_type, *inputs, **attributes))
+        kprep.onnx.load(one_node(op_type, *inputs, shape=[None] * inputs[0].ndim, **attributes))
 
 
 def test_shapes_that_do_not_broadcast_are_named():
