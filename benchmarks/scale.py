@@ -12,7 +12,6 @@ import pyarrow.parquet as pq
 import tensorflow as tf
 
 import kprep
-import kprep.ray
 from benchmarks.measure import compare, report
 from benchmarks.scale_ray import local_ray
 from examples.flight_data import load_flights

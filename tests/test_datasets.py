@@ -13,10 +13,8 @@ import pytest
 import tensorflow as tf
 
 import kprep
-import kprep.ray
+from kprep import schema_specs, to_dataset
 from kprep.columns import blocks, sources
-from kprep.shims.datasets import to_dataset
-from kprep.shims.schemas import schema_specs
 
 from helpers import arr, assert_same, lists
 

@@ -13,10 +13,8 @@ import pytest
 import tensorflow as tf
 
 import kprep
-import kprep.ray
 from benchmarks.scale_ray import local_ray
-from kprep.shims.datasets import to_dataset
-from kprep.shims.schemas import schema_specs
+from kprep import schema_specs, to_dataset
 
 from helpers import ROOT, arr, assert_same, lists
 

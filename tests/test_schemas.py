@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kprep
-from kprep.shims.schemas import schema_specs
+from kprep import schema_specs
 
 from helpers import lists
 

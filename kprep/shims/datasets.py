@@ -50,7 +50,7 @@ def to_dataset(
         dtype: As for `to_tf`, like `fill` and `time_unit`.
 
     >>> table = {"city": ["Oslo", "Lima", "Pune"], "late": [0, 1, 0]}
-    >>> features, late = next(iter(kprep.shims.datasets.to_dataset(table, 2, label="late")))
+    >>> features, late = next(iter(kprep.to_dataset(table, 2, label="late")))
     >>> features["city"].numpy().tolist(), late.numpy().tolist()
     ([b'Oslo', b'Lima'], [0, 1])
     """

@@ -25,7 +25,7 @@ def schema_specs(schema: Any, columns: str | Sequence[str] | None = None) -> Any
         columns: A list of names for a dict of those alone, or one name for its spec.
 
     >>> import pyarrow as pa
-    >>> kprep.shims.schemas.schema_specs(pa.schema({"xy": pa.list_(pa.float32(), 2)}))
+    >>> kprep.schema_specs(pa.schema({"xy": pa.list_(pa.float32(), 2)}))
     {'xy': TensorSpec(shape=(None, 2), dtype=tf.float32, name=None)}
     """
     is_one = isinstance(columns, str | int)
