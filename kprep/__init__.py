@@ -3,7 +3,7 @@
 # First, so that on the torch backend torch loads before TensorFlow; the other order can crash.
 import keras as _keras  # noqa: F401
 
-from kprep import layers, ray
+from kprep import layers, onnx, ray
 from kprep.kernel.api import encode
 from kprep.layers import (
     CategoryEncoding,
@@ -47,6 +47,7 @@ __all__ = [
     "layers",
     "limits",
     "load_model",
+    "onnx",
     "ray",
     "schema_specs",
     "split",

@@ -6,8 +6,10 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from kprep.columns import Column
+from kprep.columns.features import take_rows
 from kprep.layers import stored
 from kprep.layers.base import PreprocessingLayer
 from kprep.shims import to_column
@@ -22,6 +24,7 @@ class Adaptable(PreprocessingLayer):
 
     # Keras's numeric layers read a list of arrays as batches, and its lookups as rows.
     _lists_hold_batches = False
+    _rows_a_step: int | None = 2**22
     _gathered: Any = None
 
     def _new_state(self) -> State:
@@ -67,7 +70,18 @@ class Adaptable(PreprocessingLayer):
         self.reset_state()
 
     def _batches_of(self, data: Any, steps: int | None) -> Batches:
-        return batches_of(data, steps, self._label, self._lists_hold_batches)
+        batches = batches_of(data, steps, self._label, self._lists_hold_batches)
+        step = self._rows_a_step
+        if step is None or not isinstance(batches.elements, list):
+            return batches
+        # Data in memory is cut up too, so that a long run shows its progress.
+        column = to_column(batches.elements[0], self._label)
+        rows = (column.shape[0] or 0) if column.shape else 0
+        if rows <= step or isinstance(column.values, tf.Tensor):
+            return Batches([column], 1, Vector.COLUMN)
+        starts = range(0, rows, step)
+        parts = (take_rows(column, np.arange(at, min(at + step, rows))) for at in starts)
+        return Batches(parts, len(starts), Vector.COLUMN)
 
     def _read_batch(self, batch: Any, vector: Vector) -> Any:
         return self._as_rows(to_column(batch, self._label), vector)

@@ -196,7 +196,7 @@ class EncodingLayer(PreprocessingLayer):
     def _report_narrowing(self, features: list[Any]) -> None:
         """Says so when Keras may have cut a model's 64-bit input before this layer saw it."""
         wide = self._wide_input
-        if wide is None or not any(_may_be_narrowed(x, wide) for x in features):
+        if wide is None or not any(may_be_narrowed(x, wide) for x in features):
             return
         message = (
             f"{self._label} was built on {wide} input, which Keras cuts to 32 bits on "
@@ -216,7 +216,7 @@ def is_jax_tracer(x: Any) -> bool:
     return framework_of(x) == "jax" and bool(shim("jax").is_traced(x))
 
 
-def _may_be_narrowed(x: Any, wide: str) -> bool:
+def may_be_narrowed(x: Any, wide: str) -> bool:
     framework = framework_of(x)
     if framework == "jax":
         return x.dtype.name == wide.replace("64", "32") and not shim("jax").holds_64_bits()

@@ -49,6 +49,8 @@ class Normalization(Adaptable, ScalingLayer):
     """
 
     _lists_hold_batches = True
+    # The first axis may hold features.
+    _rows_a_step = None
 
     def __init__(
         self,
@@ -173,15 +175,12 @@ class Normalization(Adaptable, ScalingLayer):
         if self._shape is None:
             raise ValueError(f"{self._label} is not built. Call adapt or build first.")
         lined_up = self._broadcast_shape(shape)
-        if ops is not NumpyOps and len(lined_up) > len(x.shape):
-            lined_up = lined_up[len(lined_up) - len(x.shape) :]
+        # A ragged input's values lack its outer axes.
+        lined_up = lined_up[max(len(lined_up) - len(x.shape), 0) :]
         reshape = keras.ops.reshape if ops is KerasOps else ops.reshape
         mean, residue, variance = (reshape(v, lined_up) for v in self._terms(ops, x, dtype))
-        if ops is NumpyOps and len(lined_up) > x.ndim:
-            mean, residue, variance = (
-                v.reshape(lined_up[-x.ndim :]) for v in (mean, residue, variance)
-            )
         deviation = variance**0.5
+        # With operators, as `keras.ops.maximum` cuts float64 to 32 bits on torch.
         floor = keras.config.epsilon()
         deviation = deviation + ops.cast(deviation < floor, dtype) * (floor - deviation)
         if low_bits is not None:

@@ -49,6 +49,7 @@ class TextVectorization(LookupLayer):
     """
 
     _reads = "string"
+    _rows_a_step = 2**15
 
     def __init__(
         self,

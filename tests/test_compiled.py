@@ -119,3 +119,11 @@ def test_a_million_sparse_bins_feed_dense_in_fit():
     crossed = HashedCrossing(10**6, "one_hot", sparse=True)((a, b))
     model = keras.Model([a, b], keras.layers.Dense(1, "sigmoid")(crossed))
     assert fitted_loss(model, jit=BACKEND != "tensorflow") < 0.1
+
+
+@pytest.mark.only("jax", "tensorflow")
+def test_a_plain_model_exports_with_any_batch_size(tmp_path):
+    model = keras.Sequential([keras.Input((3,), dtype="int32"), Hashing(7, output_mode="count")])
+    model.export(tmp_path / "served", verbose=False)
+    served = tf.saved_model.load(tmp_path / "served")
+    assert_same(served.serve(IDS), model.layers[0](IDS))

@@ -317,3 +317,12 @@ def test_load_model_makes_a_keras_model_take_raw_data(tmp_path):
     model = kprep.load_model(tmp_path / "model.keras")
     assert isinstance(model, kprep.Model)
     close(model.predict(pd.DataFrame(data), verbose=0), dense(space(data)))
+
+
+def test_records_with_a_label_column():
+    table, labels = table_and_labels(4)
+    model, records = build(table), table.assign(late=labels).to_dict("records")
+    want = model.evaluate(table, labels, verbose=0)
+    close(model.evaluate(iter([records[:2], records[2:]]), "late", verbose=0), want)
+    history = model.fit(records, "late", validation_data=records, verbose=0).history
+    close(history["val_loss"], model.evaluate(table, labels, verbose=0)[:1])

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Column
-from kprep.columns.features import named_columns, take_rows
+from kprep.columns.features import take_rows
 from kprep.columns.sources import is_table_source, row_count, table_batches
 from kprep.model.batching import Batch, as_dataset, as_tensor, prefetched, sliced
 from kprep.model.preprocess import Preprocess
@@ -84,7 +84,7 @@ class Feed:
 
         def batches() -> Iterator[Batch]:
             for element in elements():
-                raw, labels, given = _unpacked(element, len(self.preprocess.specs))
+                raw, labels, given = _unpacked(element)
                 yield self.batch(self.rows(raw, y or labels, weights or given))
 
         if isinstance(x, Iterator):
@@ -143,9 +143,7 @@ class Feed:
 
     @tf.autograph.experimental.do_not_convert
     def _in_graph(self, *element: Any) -> Any:
-        x, y, weights = _unpacked(
-            element if len(element) > 1 else element[0], len(self.preprocess.specs)
-        )
+        x, y, weights = _unpacked(element)
         batch = Batch(self.preprocess.encode(self.preprocess.read(x)), y, weights)
         return self._packed(batch, lambda column: from_column(column, "tensorflow"))
 
@@ -181,22 +179,23 @@ def first_batch(x: Any) -> tuple[Any, Any]:
     if is_table_source(x):
         return next(table_batches(x, 1)), x
     first = x[0] if is_py_dataset(x) else next(iter(x))
-    return _unpacked(first, 1)[0], itertools.chain([first], x) if isinstance(x, Iterator) else x
+    return _unpacked(first)[0], itertools.chain([first], x) if isinstance(x, Iterator) else x
 
 
-def _unpacked(element: Any, input_count: int) -> tuple[Any, Any, Any]:
+def _unpacked(element: Any) -> tuple[Any, Any, Any]:
     """As in Keras, a tuple is `(x, y, sample_weight)`. So is the list that a DataLoader makes."""
-    is_pair = isinstance(element, list) and 1 <= len(element) <= 3
-    if is_pair:
-        first = element[0]
-        is_batch = isinstance(first, tuple | dict) or len(getattr(first, "shape", ())) > 0
-        is_pair = (is_batch or isinstance(first, list)) and named_columns(element[1:], "") is None
-        is_pair = is_pair and (len(element) == 1 or hasattr(element[-1], "shape") or is_batch)
-        is_pair = is_pair and not (len(element) == input_count > 1 and hasattr(first, "shape"))
-    if is_pair or (isinstance(element, tuple) and 1 <= len(element) <= 3):
-        x, y, weights = (*element, None, None)[:3]
-        return x, y, weights
-    return element, None, None
+    if not isinstance(element, tuple | list) or not 1 <= len(element) <= 3:
+        return element, None, None
+    first, last = element[0], element[-1]
+    if isinstance(element, list):
+        is_rows = not (isinstance(last, Mapping) or len(getattr(last, "shape", ())) > 0)
+        is_records = (
+            isinstance(first, Mapping) and isinstance(last, Mapping) and first.keys() & last
+        )
+        if is_rows or (is_records and len(element) > 1):
+            return element, None, None
+    x, y, weights = (*element, None, None)[:3]
+    return x, y, weights
 
 
 def _epoch_of(dataset: Any, seed: int | None) -> Iterator[Any]:

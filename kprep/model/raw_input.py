@@ -141,9 +141,9 @@ class RawInput(_Base):
         held_out = Feed(preprocess, validation_batch_size or batch_size)
         validation = None
         if validation_data is not None:
-            parts = (
-                validation_data if isinstance(validation_data, tuple | list) else (validation_data,)
-            )
+            is_records = isinstance(validation_data, list) and isinstance(y, str)
+            is_packed = isinstance(validation_data, tuple | list) and not is_records
+            parts = validation_data if is_packed else (validation_data,)
             if len(parts) == 1 and isinstance(y, str):
                 parts = (*parts, y)
             validation = held_out.arguments(*parts)

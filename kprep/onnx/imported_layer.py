@@ -15,7 +15,7 @@ from kprep.columns.strings import as_text, object_array
 from kprep.kernel.ops import in_xla
 from kprep.layers import stored
 from kprep.layers.base import ExactTensor, PreprocessingLayer, register, torch_compile
-from kprep.layers.encoding import _may_be_narrowed
+from kprep.layers.encoding import may_be_narrowed
 from kprep.onnx.arrays import as_tensor, dtype_of
 from kprep.onnx.feeds import by_name, fitted_shape, fitted_values, not_dense
 from kprep.onnx.model_files import make_self_contained, read_model
@@ -180,7 +180,7 @@ class OnnxGraph(PreprocessingLayer):
     def _report_narrowing(self, named: dict[str, Any]) -> None:
         """Says so when Keras may have cut a model's 64-bit input before this layer saw it."""
         cut = sorted(
-            name for name, wide in self._wide_inputs if _may_be_narrowed(named[name], wide)
+            name for name, wide in self._wide_inputs if may_be_narrowed(named[name], wide)
         )
         if not cut:
             return

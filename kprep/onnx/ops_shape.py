@@ -7,7 +7,6 @@ import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Array
-from kprep.kernel.layout import product
 from kprep.kernel.ops import ops_for
 from kprep.onnx.arrays import (
     beside,
@@ -66,7 +65,7 @@ def _flatten(node: Node) -> Run:
         ops = ops_for(x)
         sizes = ops.shape(x)
         cut = axis if axis == len(sizes) else checked_axis(axis, x)
-        return ops.reshape(x, [product(sizes[:cut]), product(sizes[cut:])])
+        return ops.reshape(x, [math.prod(sizes[:cut]), math.prod(sizes[cut:])])
 
     return run
 

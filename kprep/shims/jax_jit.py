@@ -81,7 +81,10 @@ def _call_on_rows(kernel: Kernel, *inputs: jax.Array) -> jax.Array:
         result = on_rows(*(x.reshape((size * rows, *x.shape[2:])) for x in stacks))
         return result.reshape((size, rows, *result.shape[1:])), True
 
-    return on_rows(*inputs)
+    if isinstance(inputs[0].shape[0], int):
+        return on_rows(*inputs)
+    # An export leaves the number of rows open, and XLA compiles the kernel only for a fixed one.
+    return jax.lax.map(lambda row: on_rows(*(x[None] for x in row))[0], inputs)
 
 
 def _call_sparse(kernel: Kernel, inputs: list[Any], shape: Shape) -> Any:
@@ -116,11 +119,7 @@ def _call_sparse(kernel: Kernel, inputs: list[Any], shape: Shape) -> Any:
 def _call_tf(function: Callable[..., Any], arrays: Sequence[Any], result: Any = None) -> Any:
     if jax_shim.holds_64_bits() and not jax.config.jax_enable_x64:
         return _call_tf_in_halves(function, arrays)
-    options: dict[str, Any] = {}
-    if result is not None:
-        # An export to a SavedModel leaves the batch size open, which only a graph call allows.
-        is_open = not all(isinstance(size, int) for size in result.shape)
-        options = {"output_shape_dtype": result, "call_tf_graph": is_open}
+    options = {} if result is None else {"output_shape_dtype": result}
     return jax2tf.call_tf(function, has_side_effects=False, **options)(*arrays)
 
 

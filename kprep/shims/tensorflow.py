@@ -95,6 +95,8 @@ def from_array(array: Any) -> tf.Tensor:
         return tf.bitcast(from_array(array.view(np.int16)), tf.bfloat16)
     if not (array.size and dtype.kind in "biuf" and tf.executing_eagerly()):
         return tf.constant(array)
+    if dtype.itemsize > 8:
+        raise TypeError(f"TensorFlow has no {dtype}. Cast the values to float64 first.")
     if id(array) in _viewed:
         return _viewed[id(array)][0]
     # TensorFlow aborts the process on a misaligned buffer, so slices are copied.
