@@ -252,6 +252,9 @@ def test_from_data_and_a_model_stream_a_ray_dataset(dataset):
     model = kprep.Model(space.get_inputs(), keras.layers.Dense(1)(space.get_encoded_features()))
     got, want = (model.predict(x, batch_size=200, verbose=0) for x in (source, TABLE))
     np.testing.assert_allclose(got, want, atol=1e-6)
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    history = model.fit(dataset, "row", batch_size=200, verbose=0).history
+    assert history["loss"] == pytest.approx([model.evaluate(TABLE, "row", verbose=0)], rel=1e-4)
 
 
 def test_transform_gives_what_a_call_does(dataset):
