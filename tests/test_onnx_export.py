@@ -242,6 +242,17 @@ def test_lists_are_fed_with_their_padding_marked(path):
     assert run(strings([["a", "b", "z"], ["a"] * 3]), gaps).tolist() == [[1, 1, 0], [0, 0, 0]]
 
 
+def test_missing_item_of_a_float_list_is_dropped(path):
+    run = exported(kprep.Discretization([1.0]), path, [[0.0, 2.0], []])
+    values, gaps = np.array([[np.nan, 5, 0], [9, 9, 0]]), np.array([[0, 0, 0], [1, 1, 0]], bool)
+    assert run(values, gaps).tolist() == [[1, 0], [0, -1]]
+
+
+def test_token_is_found_as_text_whatever_its_encoding(path):
+    layer = kprep.StringLookup(vocabulary=["é".encode("latin-1"), "a"], encoding="latin-1")
+    assert exported(layer, path)(strings([["é"], ["a"], ["e"]])).tolist() == [[1], [2], [0]]
+
+
 @pytest.mark.parametrize("mode", ["int", "count"])
 def test_lists_cross_as_products(mode, path):
     layer = kprep.HashedCrossing(50, mode)

@@ -159,7 +159,7 @@ def test_encoding_after_a_keras_layer_is_refused_by_name(tmp_path):
 
 
 @once
-def test_kerass_own_hashing_is_refused_by_name(tmp_path):
+def test_stock_keras_hashing_is_refused_by_name(tmp_path):
     x = keras.Input((1,), dtype="int32")
     model = keras.Model(x, keras.layers.Hashing(3, name="stock")(x))
     with pytest.raises(ValueError, match="Hashing 'stock'.*kprep.Hashing"):

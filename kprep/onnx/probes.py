@@ -89,7 +89,8 @@ class Batch:
 def usual_batch(feeds: Sequence[Feed]) -> Batch:
     """Values that the layers expect, with none missing."""
     pools = [_usual(feed) for feed in feeds]
-    return _batch(feeds, pools, max(4, *map(_rows_for, feeds, pools)))
+    rows = [_rows_for(feed, pool) for feed, pool in zip(feeds, pools, strict=True)]
+    return _batch(feeds, pools, max(4, *rows))
 
 
 def unusual_batches(feeds: Sequence[Feed]) -> Iterator[Batch]:
