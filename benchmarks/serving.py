@@ -16,7 +16,6 @@ import numpy as np
 import kprep
 from benchmarks.measure import report, same_values, seconds
 from benchmarks.tables import wide_table
-from kprep.onnx.exporting import export
 
 _SERVER = """
 import json, statistics, sys, time
@@ -42,7 +41,7 @@ def served(space: Any, record: dict[str, Any]) -> tuple[float, np.ndarray]:
     """The median time from a record of Python values to its output, and that output."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "space.onnx")
-        export(space, path)
+        kprep.onnx.export(space, path)
         printed = subprocess.check_output(
             [sys.executable, "-c", _SERVER, path, json.dumps(record)],
             env={**os.environ, "ORT_DISABLE_TELEMETRY": "1"},

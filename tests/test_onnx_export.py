@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from onnx.reference import ReferenceEvaluator
 
 import kprep
-from kprep.onnx.exporting import export
+from kprep.onnx import export
 
 from helpers import EDGE_IDS, adapted, any_int64, arr, assert_same
 

@@ -15,10 +15,7 @@ import tensorflow as tf
 import torch
 
 import kprep
-from kprep.onnx import lower_layers
-from kprep.onnx.export_files import external_tensor
-from kprep.onnx.exporting import export
-from kprep.onnx.value_types import value_infos
+from kprep.onnx import export, external_tensor, lower_layers, value_infos
 
 from helpers import arr, run_python
 

@@ -20,12 +20,12 @@ from kprep.shims.numpy import known_values
 # The size of an axis that the graph leaves open.
 _OPEN_SIZE = 3
 _MOST_VALUES = 2**20
-_INTEGERS = [
+_INTEGERS: list[Any] = [
     *(0, 1, -1, 2, 2**31, 2**32 + 5, 2**53 + 1, 2**63 - 1, -(2**63)),
     # Hashing takes another path for each length of decimal text.
     *(sign * (10**power - less) for power in range(1, 19) for sign, less in ((1, 0), (-1, 1))),
 ]
-_FLOATS = [
+_FLOATS: list[Any] = [
     0.0,
     -0.0,
     1.0,
@@ -40,7 +40,7 @@ _FLOATS = [
     -math.inf,
     math.nan,
 ]
-_STRINGS = [
+_STRINGS: list[Any] = [
     *("", " ", "None", "a\0", "\0b", "Éß İ", "日本語\u00a0\u3000", "😀\U0010ffff", "\x1c\x7f\x85"),
     f"A{string.punctuation}b",
     f" a{string.whitespace}B c-d, e ",
