@@ -1,5 +1,7 @@
 """FeatureSpace beside Keras's and scikit-learn's, and what raw input costs an epoch."""
 
+import contextlib
+import io
 from typing import Any
 
 import keras
@@ -34,7 +36,9 @@ def beside_keras() -> None:
 
     def adapted(kind: Any, data: Any) -> Any:
         spaces[kind] = kind(features)
-        spaces[kind].adapt(data, verbose=0)
+        # Keras's inner layers show progress bars whatever it is told.
+        with contextlib.redirect_stdout(io.StringIO()):
+            spaces[kind].adapt(data, verbose=0)
         return spaces[kind]
 
     def first(rows: int) -> dict[str, np.ndarray]:

@@ -42,7 +42,7 @@ def crossed_shape(shapes: Sequence[Shape], output_mode: str, owner: str) -> Shap
     rows = tuple(sizes[0] if sizes else None for sizes in known)
     if rank < 2:
         return (*rows, 1) if output_mode in REDUCING_MODES else rows
-    lengths = [shape[-1] for shape in shapes if len(shape) > 1]
+    lengths: list[Any] = [shape[-1] for shape in shapes if len(shape) > 1]
     return (*rows, None if any(n is None for n in lengths) else math.prod(lengths))
 
 

@@ -90,6 +90,3 @@ def sparse_column(
         sizes[:1] = [ops.shape(edges)[0] - 1, ops.longest(edges[1:] - edges[:-1])]
     indices = ops.stack([positions, *coordinates], 1)
     return Column(values, owner, indices=indices, dense_shape=tuple(sizes))
-
-
-product = math.prod

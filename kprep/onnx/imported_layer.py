@@ -179,9 +179,7 @@ class OnnxGraph(PreprocessingLayer):
 
     def _report_narrowing(self, named: dict[str, Any]) -> None:
         """Says so when Keras may have cut a model's 64-bit input before this layer saw it."""
-        cut = sorted(
-            name for name, wide in self._wide_inputs if may_be_narrowed(named[name], wide)
-        )
+        cut = sorted(name for name, wide in self._wide_inputs if may_be_narrowed(named[name], wide))
         if not cut:
             return
         message = (

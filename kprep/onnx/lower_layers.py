@@ -15,7 +15,7 @@ from kprep.kernel.cross import crossed_shape
 from kprep.kernel.dates import EARLIEST, LATEST, PART_LABELS
 from kprep.kernel.hashing import _known_bins
 from kprep.kernel.ids import DROPPED
-from kprep.kernel.layout import is_single_column, product
+from kprep.kernel.layout import is_single_column
 from kprep.kernel.ops import NumpyOps
 from kprep.kernel.scale import standardize, working_dtype
 from kprep.layers.encoding import EncodingLayer
@@ -107,7 +107,7 @@ def _hashed_crossing(layer: Any, fields: list[Field]) -> Field:
     ids = graph.refuse(~(rows == rows.slice(0, 1)), problem, ids)
     absent = either(*(on_own_axis(k.absent, n) for n, k in enumerate(keys) if k.absent is not None))
     if is_grid:
-        sizes = (keys[0].values.shape(0, -1), product([key.values.size(-1) for key in keys]))
+        sizes = (keys[0].values.shape(0, -1), math.prod([key.values.size(-1) for key in keys]))
         absent = None if absent is None else absent.expand(ids.shape()).reshape(*sizes)
         ids = ids.reshape(*sizes)
     return encoded_by(layer, Field(ids, shape, absent=absent))
