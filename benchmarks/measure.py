@@ -11,6 +11,7 @@ import numpy as np
 Job = Callable[[], Any]
 _ROUNDS = 5
 _SECONDS_A_ROUND = 0.1
+_TOO_SLOW_TO_REPEAT = 5.0
 
 
 def _finish(job: Job) -> Any:
@@ -31,9 +32,9 @@ def seconds(*jobs: Job, rounds: int = _ROUNDS) -> list[float]:
     return [statistics.median(taken) for taken in times]
 
 
-def same_values(ours: Any, theirs: Any) -> None:
+def same_values(ours: Any, theirs: Any, atol: float = 1e-5) -> None:
     ours, theirs = map(keras.ops.convert_to_numpy, (ours, theirs))
-    if ours.shape != theirs.shape or not np.allclose(ours, theirs, rtol=1e-6, atol=1e-5):
+    if ours.shape != theirs.shape or not np.allclose(ours, theirs, rtol=1e-6, atol=atol):
         raise AssertionError(f"The outputs differ:\n{ours}\n{theirs}")
     if ours.dtype.kind == "i":
         np.testing.assert_array_equal(ours, theirs)
@@ -50,10 +51,15 @@ def compare(
     rounds: int = _ROUNDS,
 ) -> None:
     """Prints how many times faster `ours` is, and its time against `floor`, a `np.full`."""
-    check(_finish(ours), _finish(theirs))
-    our_time, their_time, *floor_time = seconds(
-        ours, theirs, *([floor] if floor else []), rounds=rounds
-    )
+    start = time.perf_counter()
+    want = _finish(theirs)
+    their_time = time.perf_counter() - start
+    check(_finish(ours), want)
+    if their_time > _TOO_SLOW_TO_REPEAT:
+        our_time, *floor_time = seconds(ours, rounds=rounds)
+    else:
+        jobs = [ours, theirs, *([floor] if floor else [])]
+        our_time, their_time, *floor_time = seconds(*jobs, rounds=rounds)
     note = f"  {our_time / floor_time[0]:.2f} x the time of np.full" if floor else ""
     report(case, f"{their_time / our_time:7.1f} x {against}  ({our_time * 1e3:.3f} ms){note}")
 

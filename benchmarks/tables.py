@@ -44,17 +44,29 @@ def beside_keras() -> None:
     def first(rows: int) -> dict[str, np.ndarray]:
         return {name: values[:rows] for name, values in table.items()}
 
+    def same_outputs(ours: Any, theirs: Any) -> None:
+        """Keras gathers its statistics in float32, so only NumPy can judge the numbers closely."""
+        ours = keras.ops.convert_to_numpy(ours)
+        numbers = frame.select_dtypes("number").to_numpy("float64")
+        scaled = (numbers - numbers.mean(0)) / numbers.std(0)
+        same_values(ours[:, -7:], scaled[: len(ours)])
+        same_values(ours, theirs, atol=1e-3)
+
     compare(
         "FeatureSpace.adapt, 50,000 rows x 20 columns",
         lambda: adapted(kprep.FeatureSpace, frame),
         lambda: adapted(keras.utils.FeatureSpace, table),
-        check=lambda ours, theirs: same_values(ours(first(99)), theirs(first(99))),
-        rounds=1,
+        check=lambda ours, theirs: same_outputs(ours(first(99)), theirs(first(99))),
     )
-    ours, theirs = spaces.values()
+    ours, theirs = spaces[kprep.FeatureSpace], spaces[keras.utils.FeatureSpace]
     for rows in (1, 4096):
         x = first(rows)
-        compare(f"FeatureSpace call, {rows:,} x 20", lambda x=x: ours(x), lambda x=x: theirs(x))
+        compare(
+            f"FeatureSpace call, {rows:,} x 20",
+            lambda x=x: ours(x),
+            lambda x=x: theirs(x),
+            check=same_outputs,
+        )
 
 
 def beside_scikit_learn(flights: pd.DataFrame) -> None:

@@ -1,5 +1,6 @@
 import keras
 import numpy as np
+import pyarrow as pa
 import pytest
 import tensorflow as tf
 from hypothesis import given, settings
@@ -225,3 +226,23 @@ def test_bad_calls_are_refused():
         IntegerLookup().adapt([1.5])
     with pytest.raises(ValueError, match="nothing to adapt"):
         StringLookup(vocabulary=["a"]).adapt(["b"])
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("longest", [8, 15, 24])
+def test_large_batches_of_strings_equal_a_dict(longest):
+    rng = np.random.default_rng(0)
+    # Few letters, NUL among them, so that many strings differ only in length or in one byte.
+    letters = np.array(["a", "\0", "b"], object)
+    pool = {"".join(rng.choice(letters, rng.integers(0, longest + 1))) for _ in range(9000)}
+    pool = np.array(sorted(pool | {"é"}), object)[rng.permutation(len(pool) + 1)]
+    layer = StringLookup(vocabulary=pool[::2], num_oov_indices=1, mask_token="mask")
+    ids = {token: id_ for id_, token in enumerate(layer.get_vocabulary())} | {None: 0}
+    asked = rng.choice(pool, 20_000)
+    with_gaps = np.concatenate([asked, [None, "mask"]])
+    for values in (asked, with_gaps):
+        want = [ids.get(token, 1) for token in values]
+        for column in (values, pa.array(["x", *values])[1:], values.reshape(-1, 2)):
+            assert arr(layer(column)).ravel().tolist() == want
+    with pytest.raises(TypeError, match="only strings or only numbers"):
+        layer(np.append(asked, np.array([1], object)))

@@ -133,7 +133,9 @@ def _read_strings(array: pa.Array | pa.ChunkedArray, owner: str) -> Column:
         return Column(values, owner, missing)
     if isinstance(array, pa.ChunkedArray):
         array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
-    return _read_dictionary(array.dictionary_encode(), owner)
+    missing = _nulls(array)
+    plain = array if missing is None else array.fill_null(pa.scalar("", array.type))
+    return Column(CodedStrings.of(plain, -1), owner, missing)
 
 
 def _read_dictionary(array: pa.DictionaryArray, owner: str) -> Column:

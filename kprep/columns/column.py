@@ -1,5 +1,6 @@
 """The one form in which data passes between readers, the kernel and the shims."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -12,30 +13,69 @@ Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int | None, ...]
 
 
-@dataclass(slots=True)
 class CodedStrings:
-    """Strings held as codes into their distinct values, so each is worked on once."""
+    """Strings held as codes into their distinct values, so each is worked on once.
 
-    distinct: pa.Array
-    codes: np.ndarray
+    Made by `of`, they are coded only when the codes are first asked for.
+
+    Attributes:
+        plain: If made so, every string in order, as large strings or large binary.
+    """
+
+    __slots__ = ("_coded", "_objects", "plain", "shape")
     dtype = np.dtype(object)
 
+    def __init__(self, distinct: pa.Array, codes: np.ndarray) -> None:
+        self._coded: Any = (distinct, codes)
+        self._objects: np.ndarray | None = None
+        self.plain: pa.Array | None = None
+        self.shape: tuple[int, ...] = codes.shape
+
+    @classmethod
+    def of(cls, plain: pa.Array, shape: Any, objects: np.ndarray | None = None) -> "CodedStrings":
+        """Strings with no nulls. `objects` are the same strings, if Python holds them too."""
+        strings = cls.__new__(cls)
+        strings._coded, strings._objects, strings.plain = None, objects, plain
+        strings.shape = np.empty(len(plain), "V0").reshape(shape).shape
+        return strings
+
+    def _parts(self) -> tuple[pa.Array, np.ndarray]:
+        if self._coded is None:
+            assert self.plain is not None
+            coded = self.plain.dictionary_encode()
+            codes = coded.indices.to_numpy().astype(np.intp).reshape(self.shape)
+            self._coded = (coded.dictionary, codes)
+        return self._coded
+
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self.codes.shape
+    def distinct(self) -> pa.Array:
+        return self._parts()[0]
+
+    @property
+    def codes(self) -> np.ndarray:
+        return self._parts()[1]
 
     @property
     def size(self) -> int:
-        return self.codes.size
+        return math.prod(self.shape)
 
     def reshape(self, shape: Any) -> "CodedStrings":
+        if self._coded is None:
+            return CodedStrings.of(self.plain, shape, self._objects)
         return CodedStrings(self.distinct, self.codes.reshape(shape))
 
     def __getitem__(self, index: Any) -> "CodedStrings":
+        if isinstance(index, tuple) and index == (..., None):
+            return self.reshape((*self.shape, 1))
+        is_mask = isinstance(index, np.ndarray) and index.dtype == bool
+        if is_mask and index.shape == self.shape and self.plain is not None:
+            return CodedStrings.of(self.plain.filter(index.ravel()), -1)
         return CodedStrings(self.distinct, self.codes[index])
 
     def map(self, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """Applies an elementwise `function` of a flat object array."""
+        if self._objects is not None:
+            return function(self._objects).reshape(self.shape)
         if len(self.distinct) > self.codes.size:
             used = self.distinct.take(self.codes.ravel())
             return function(used.to_numpy(zero_copy_only=False)).reshape(self.shape)

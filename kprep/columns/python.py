@@ -1,5 +1,6 @@
 """Python scalars, nested lists and NumPy arrays, read as columns."""
 
+import contextlib
 import itertools
 import math
 import numbers
@@ -10,13 +11,16 @@ from decimal import Decimal
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from kprep.columns.column import Column, splits_of
+from kprep.columns.arrow import read_arrow
+from kprep.columns.column import CodedStrings, Column, splits_of
 from kprep.columns.numbers import exact_floats
 
 _TEXT = frozenset({str, bytes})
 _SCALARS = (str, bytes, numbers.Number, np.generic, date, time, timedelta, type(None))
 _MAX_RANK = 32
+_WORTH_ARROW = 2048
 
 
 def read_numpy(array: np.ndarray, owner: str) -> Column:
@@ -34,6 +38,14 @@ def read_numpy(array: np.ndarray, owner: str) -> Column:
         if not array.dtype.isnative:
             array = array.astype(array.dtype.newbyteorder("="))
         return Column(np.asarray(array), owner)
+    if kind == "O" and array.size >= _WORTH_ARROW and isinstance(array.flat[0], str):
+        # Arrow checks the types as it converts, for the price of Python's check alone.
+        with contextlib.suppress(pa.ArrowException, TypeError, ValueError):
+            flat = array.ravel()
+            strings = pa.array(flat, pa.large_string(), from_pandas=True)
+            if strings.null_count:
+                return read_arrow(strings, owner).reshape(array.shape)
+            return Column(CodedStrings.of(strings, array.shape, flat), owner)
     items = array.ravel().tolist()
     types = set(map(type, items))
     if types <= _TEXT:
@@ -197,6 +209,7 @@ def _read_masked(array: np.ma.MaskedArray, owner: str) -> Column:
     missing = np.ma.getmaskarray(array)
     if column.missing is not None:
         missing = missing | column.missing
-    values = column.values.copy()
+    values = column.values
+    values = (values.decode() if isinstance(values, CodedStrings) else values).copy()
     values[missing] = placeholder(values.dtype)
     return column.with_values(values, missing)

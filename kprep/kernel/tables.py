@@ -13,13 +13,14 @@ from kprep.columns.column import splits_of
 from kprep.columns.strings import as_bytes, as_text, binary_array, object_array, text_list
 from kprep.kernel.live import Live
 from kprep.kernel.ops import ops_for
+from kprep.kernel.short_strings import LONGEST, ShortStrings, offsets_of
 from kprep.kernel.strings import refuse_in_xla
 from kprep.shims.process import in_worker
 from kprep.shims.tensorflow import string_tensor
 
 NOT_FOUND = -1
-# From this many strings in a tf tensor, its own table beats turning them into Python's.
-_WORTH_A_TF_TABLE = 2048
+# From this many strings, a search in their own form beats turning them into Python's.
+_WORTH_A_TABLE = 2048
 # Integer tokens that span at most this many slots each are found by indexing.
 _SLOTS_A_TOKEN = 16
 
@@ -127,15 +128,30 @@ class StringTable(TokenTable):
 
     def find(self, values: Array, owner: str) -> Array:
         if isinstance(values, CodedStrings):
-            return values.map(self._find_objects)
+            return self._find_coded(values)
         if isinstance(values, np.ndarray):
             return self._find_objects(values.ravel()).reshape(values.shape)
         if tf.is_symbolic_tensor(values):
             refuse_in_xla(owner)
             return tf.ensure_shape(self._tf_table().lookup(values), values.shape)
-        if values.shape.num_elements() >= _WORTH_A_TF_TABLE and not in_worker():
+        if values.shape.num_elements() >= _WORTH_A_TABLE and not in_worker():
             return np.asarray(self._tf_table().lookup(values))
         return self.find(np.asarray(values, object), owner)
+
+    def _find_coded(self, values: CodedStrings) -> np.ndarray:
+        is_worth_it = values.size >= _WORTH_A_TABLE and len(self.tokens) > 0
+        if values.plain is None or self._encoding is not None or not is_worth_it:
+            return values.map(self._find_objects)
+        short = self.live.known("short", lambda: ShortStrings(self.tokens))
+        if short.has_all:
+            return short.find(values.plain).reshape(values.shape)
+        is_long = (np.diff(offsets_of(values.plain)) > LONGEST).reshape(values.shape)
+        if is_long.all():
+            return values.map(self._find_objects)
+        found = short.find(values.plain).reshape(values.shape)
+        if is_long.any():
+            found[is_long] = values[is_long].map(self._find_objects)
+        return found
 
     def _find_objects(self, values: np.ndarray) -> np.ndarray:
         items = values.tolist()
