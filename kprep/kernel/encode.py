@@ -92,6 +92,8 @@ def encode_ids(
 
 
 def _cast(values: Array, dtype: np.dtype, owner: str) -> Array:
+    if type(values) is np.ndarray and values.dtype == dtype:
+        return values
     if isinstance(values, tf.Tensor):
         return tf.cast(values, dtype)
     return cast_exact(np.asarray(values), dtype, owner)

@@ -71,11 +71,13 @@ def checked_ids(column: Column, output_mode: str, depth: int, ignore: bool, size
         ignore: Whether to drop ids that are missing or out of range, instead of raising.
         size: The caller's name for `depth`.
     """
+    ids = column.values
+    is_plain = type(ids) is np.ndarray and ids.dtype.kind in "iu" and column.missing is None
+    if is_plain and all_below(ids, depth):
+        return column
     column, broken = as_integers(column)
     ids, missing = column.values, column.missing
     ops = ops_for(ids)
-    if ops is NumpyOps and missing is None and all_below(ids, depth):
-        return column
     wide = ops.cast(ids, np.int64)
     outside = (wide < 0) | (wide >= depth)
     if not ignore:

@@ -213,4 +213,4 @@ class NumpyOps:
 
 
 def ops_for(x: Array) -> Any:
-    return TensorFlowOps if isinstance(x, tf.Tensor) else NumpyOps
+    return TensorFlowOps if type(x) is not np.ndarray and isinstance(x, tf.Tensor) else NumpyOps

@@ -4,9 +4,6 @@
 output row. A negative id lights nothing.
 """
 
-import functools
-import os
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -14,12 +11,10 @@ import tensorflow as tf
 
 from kprep.columns import Array, empty_aligned
 from kprep.kernel.ops import in_xla, ops_for
-from kprep.shims.process import in_worker
+from kprep.kernel.threads import for_each_block
 
 # A block is zeroed and then written while it is still in the core's cache.
 _BLOCK_BYTES = 2**20
-# More threads than this gain nothing, as memory is the limit.
-_THREADS = min(4, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2)
 
 
 def positions(ids: Array, rows: Array | None, depth: int) -> Array:
@@ -107,24 +102,11 @@ def in_numpy(
     if step == count:
         write(dense, ids, row_starts, values)
         return dense
-    # Shared by the threads, so that one which is held up does not hold up the rest.
-    blocks = iter(range(0, count, step))
 
-    def write_blocks() -> None:
-        for first in blocks:
-            part = slice(first, first + step)
-            some = one if weights is None else weights[part]
-            write(dense[part], ids[part], row_starts[: count - first], some)
+    def write_block(first: int) -> None:
+        part = slice(first, first + step)
+        some = one if weights is None else weights[part]
+        write(dense[part], ids[part], row_starts[: count - first], some)
 
-    is_shared = dense.nbytes >= 4 * _BLOCK_BYTES and not in_worker()
-    helpers = [_pool().submit(write_blocks) for _ in range(_THREADS - 1)] if is_shared else []
-    write_blocks()
-    for helper in helpers:
-        if not helper.cancel():
-            helper.result()
+    for_each_block(write_block, range(0, count, step))
     return dense
-
-
-@functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_THREADS, thread_name_prefix="kprep")

@@ -7,9 +7,11 @@ whole batch at once, and exactly.
 import numpy as np
 import pyarrow as pa
 
+from kprep.kernel.threads import for_each_block
+
 LONGEST = 15
 # Few enough that the temporaries stay in the core's cache.
-_STEP = 2**14
+_STEP = 2**15
 _FIRST, _SECOND = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xC2B2AE3D27D4EB4F)
 _SIZES = np.arange(LONGEST + 2)
 _BYTE_MASKS = np.array([(1 << 8 * size) - 1 for size in range(9)], np.uint64)
@@ -26,16 +28,21 @@ def _words(strings: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """Each string's first 8 bytes; and its next 7 under its length, which is 16 if longer."""
     offsets = offsets_of(strings)
     size = int(offsets[-1] - offsets[0])
-    data = np.zeros(size + 16, np.uint8)
+    data = np.zeros(size // 8 + 3, "<u8")
     if size:
-        data[:size] = np.frombuffer(strings.buffers()[2], np.uint8, size, int(offsets[0]))
-    at_each_byte = np.ndarray(size + 9, "<u8", data, 0, (1,))
+        data.view(np.uint8)[:size] = np.frombuffer(
+            strings.buffers()[2], np.uint8, size, int(offsets[0])
+        )
     starts = offsets[:-1] - offsets[0]
+    # Whole words and shifts, as NumPy is slow to gather unaligned ones. Its shift by 64 gives 0.
+    first, skip = starts >> 3, ((starts & 7) << 3).view(np.uint64)
+    rest, middle = np.uint64(64) - skip, data[1:].take(first)
     sizes = np.minimum(offsets[1:] - offsets[:-1], LONGEST + 1)
+    heads = (data.take(first) >> skip | middle << rest) & _HEAD_MASKS.take(sizes)
     tails = sizes.view(np.uint64) << np.uint64(56)
     if sizes.max() > 8:
-        tails |= at_each_byte[starts + 8] & _TAIL_MASKS.take(sizes)
-    return at_each_byte[starts] & _HEAD_MASKS.take(sizes), tails
+        tails |= (middle >> skip | data[2:].take(first) << rest) & _TAIL_MASKS.take(sizes)
+    return heads, tails
 
 
 class ShortStrings:
@@ -65,15 +72,23 @@ class ShortStrings:
 
     def find(self, strings: pa.Array) -> np.ndarray:
         """The position of each string among the tokens. -1 if it is not there, or is long."""
-        found = np.full(len(strings), -1)
-        for start in range(0, len(strings), _STEP):
+        found = np.empty(len(strings), np.int64)
+
+        def find_block(start: int) -> None:
             heads, tails = _words(strings.slice(start, _STEP))
-            slots, places = self._home(heads, tails), np.arange(start, start + len(heads))
-            while len(places):
-                held = self._slots.take(slots)
-                is_hit = (self._heads.take(held) == heads) & (self._tails.take(held) == tails)
-                found[places] = np.where(is_hit, held, -1)
-                again = np.flatnonzero(~is_hit & (held >= 0))
-                heads, tails, places = heads[again], tails[again], places[again]
-                slots = (slots[again] + 1) % len(self._slots)
+            found[start : start + _STEP] = self._probe(heads, tails)
+
+        for_each_block(find_block, range(0, len(strings), _STEP))
         return found
+
+    def _probe(self, heads: np.ndarray, tails: np.ndarray) -> np.ndarray:
+        slots, places = self._home(heads, tails), None
+        found = held = self._slots.take(slots).astype(np.int64)
+        while True:
+            is_other = (self._heads.take(held) != heads) | (self._tails.take(held) != tails)
+            again = np.flatnonzero(is_other & (held >= 0))
+            if not len(again):
+                return found
+            places = again if places is None else places[again]
+            heads, tails, slots = heads[again], tails[again], (slots[again] + 1) % len(self._slots)
+            found[places] = held = self._slots.take(slots)

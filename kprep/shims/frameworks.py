@@ -6,6 +6,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Column, read_column
@@ -65,7 +66,7 @@ def to_kernel_column(x: Any, owner: str) -> Column:
 
 def from_column(column: Column, backend: str) -> Any:
     """A column as `backend`'s tensor, or as the nearest thing where it has none."""
-    if isinstance(column.values, tf.Tensor) and tf.is_symbolic_tensor(column.values):
+    if type(column.values) is not np.ndarray and tf.is_symbolic_tensor(column.values):
         return tf_shim.from_column(column)
     if column.splits:
         # Keras takes no ragged tensor but TensorFlow's, on any backend.

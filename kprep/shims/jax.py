@@ -20,7 +20,16 @@ _copy_to_device = jax.jit(lambda array: array)
 
 
 def is_traced(x: Any) -> bool:
+    kind: type = type(x)
+    if _is_known_array(kind):
+        return False
     return isinstance(x.data if isinstance(x, jax_sparse.JAXSparse) else x, jax.core.Tracer)
+
+
+@functools.cache
+def _is_known_array(kind: type) -> bool:
+    """By type, as jax's own `isinstance` checks are a large part of a small call."""
+    return not issubclass(kind, jax.core.Tracer) and not issubclass(kind, jax_sparse.JAXSparse)
 
 
 def is_dense(x: Any) -> bool:
@@ -28,12 +37,13 @@ def is_dense(x: Any) -> bool:
 
 
 def to_column(x: Any, owner: str) -> Column:
-    if is_traced(x):
-        raise TypeError(f"{owner} got a jax tracer, which has no values. Call it outside jax.jit.")
-    if not isinstance(x, jax_sparse.JAXSparse):
+    kind: type = type(x)
+    if _is_known_array(kind):
         # By way of a tf tensor where it pays, as the kernel can then take that with no copy.
         shared = shared_tensor(x) if x.size >= _WORTH_SHARING // 2 else None
         return Column(np.asarray(x) if shared is None else view(shared), owner)
+    if is_traced(x):
+        raise TypeError(f"{owner} got a jax tracer, which has no values. Call it outside jax.jit.")
     x = flat_bcoo(x)
     indices = np.asarray(x.indices).astype(np.int64)
     # BCOO pads with indices past its shape.

@@ -1,0 +1,33 @@
+"""Shares blocks of NumPy work among a few threads."""
+
+import functools
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from kprep.shims.process import in_worker
+
+# More threads than this gain nothing, as memory is the limit.
+_THREADS = min(4, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2)
+_WORTH_SHARING = 4
+
+
+def for_each_block(work: Callable[[int], None], starts: range) -> None:
+    # One iterator for all threads, so that one which is held up does not hold up the rest.
+    left = iter(starts)
+
+    def drain() -> None:
+        for start in left:
+            work(start)
+
+    is_shared = len(starts) >= _WORTH_SHARING and not in_worker()
+    helpers = [_pool().submit(drain) for _ in range(_THREADS - 1)] if is_shared else []
+    drain()
+    for helper in helpers:
+        if not helper.cancel():
+            helper.result()
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_THREADS, thread_name_prefix="kprep")
