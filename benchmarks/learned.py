@@ -23,7 +23,7 @@ def messages(count: int) -> np.ndarray:
     return np.array([" ".join(some).capitalize() + "!" for some in words], object)
 
 
-def compare_adapt(case: str, name: str, data: Any, **config: Any) -> None:
+def compare_adapt(case: str, name: str, data: Any, once: bool = False, **config: Any) -> None:
     def adapted(module: Any) -> Any:
         layer = getattr(module, name)(**config)
         layer.adapt(data)
@@ -34,7 +34,7 @@ def compare_adapt(case: str, name: str, data: Any, **config: Any) -> None:
             raise AssertionError("The vocabularies differ.")
 
     ours, theirs = (lambda: adapted(kprep.layers)), (lambda: adapted(keras.layers))
-    compare(case, ours, theirs, check=same_vocabulary, rounds=3)
+    compare(case, ours, theirs, check=same_vocabulary, rounds=3, once=once)
 
 
 def run() -> None:
@@ -53,5 +53,6 @@ def run() -> None:
         "TextVectorization.adapt, tf_idf, 5,574 messages",
         "TextVectorization",
         messages(5574),
+        once=True,
         output_mode="tf_idf",
     )

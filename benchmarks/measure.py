@@ -11,7 +11,6 @@ import numpy as np
 Job = Callable[[], Any]
 _ROUNDS = 5
 _SECONDS_A_ROUND = 0.1
-_TOO_SLOW_TO_REPEAT = 5.0
 
 
 def _finish(job: Job) -> Any:
@@ -49,13 +48,17 @@ def compare(
     check: Callable[[Any, Any], None] = same_values,
     floor: Job | None = None,
     rounds: int = _ROUNDS,
+    once: bool = False,
 ) -> None:
-    """Prints how many times faster `ours` is, and its time against `floor`, a `np.full`."""
+    """Prints how many times faster `ours` is, and its time against `floor`, a `np.full`.
+
+    With `once`, `theirs` takes too long to repeat, and its only run is timed.
+    """
     start = time.perf_counter()
     want = _finish(theirs)
     their_time = time.perf_counter() - start
     check(_finish(ours), want)
-    if their_time > _TOO_SLOW_TO_REPEAT:
+    if once:
         our_time, *floor_time = seconds(ours, rounds=rounds)
     else:
         jobs = [ours, theirs, *([floor] if floor else [])]

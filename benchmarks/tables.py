@@ -57,6 +57,7 @@ def beside_keras() -> None:
         lambda: adapted(kprep.FeatureSpace, frame),
         lambda: adapted(keras.utils.FeatureSpace, table),
         check=lambda ours, theirs: same_outputs(ours(first(99)), theirs(first(99))),
+        once=True,
     )
     ours, theirs = spaces[kprep.FeatureSpace], spaces[keras.utils.FeatureSpace]
     for rows in (1, 4096):
