@@ -19,6 +19,7 @@ torch_compile: Any = None
 if keras.backend.backend() == "torch":
     from kprep.shims import torch_compile
 
+_NESTS = (dict, list, tuple)
 register = keras.saving.register_keras_serializable(package="kprep")
 
 
@@ -102,7 +103,7 @@ class PreprocessingLayer(keras.layers.Layer):
         return call_with_columns(self, inputs, self._label)
 
     def _on_default_device(self, output: Any) -> Any:
-        if self._backend == framework_of(output) == "torch" and has_device(shim("torch")):
+        if self._backend == "torch" and has_device("torch") and framework_of(output) == "torch":
             return output.to(keras.ops.zeros(()).device)
         return output
 
@@ -143,8 +144,8 @@ def runs_on_columns(layer: Any) -> bool:
     """Whether `_on_columns` is all that a call does, which a user's subclass may change."""
     if not isinstance(layer, PreprocessingLayer):
         return False
-    inner = getattr(layer, "_pipeline_layers", ())
-    return type(layer).call.__module__.startswith("kprep.") and all(map(runs_on_columns, inner))
+    is_ours = type(layer).call.__module__.startswith("kprep.")
+    return is_ours and all(map(runs_on_columns, vars(layer).get("_pipeline_layers", ())))
 
 
 def call_with_columns(layer: Any, inputs: Any, owner: str) -> Column:
@@ -174,15 +175,13 @@ def filled(column: Column) -> Column:
     return column.with_values(values)
 
 
-def has_device(backend: Any) -> bool:
-    return not in_worker() and bool(backend.has_accelerator())
+def has_device(backend: str) -> bool:
+    return not in_worker() and shim(backend).has_accelerator()
 
 
 def is_symbolic(inputs: Any) -> bool:
-    if isinstance(inputs, np.ndarray):
-        return False
+    if not isinstance(inputs, _NESTS):
+        return isinstance(inputs, keras.KerasTensor)
     if isinstance(inputs, dict):
         return any(isinstance(x, keras.KerasTensor) for x in inputs.values())
-    if isinstance(inputs, list | tuple) and inputs:
-        return isinstance(inputs[0], keras.KerasTensor)
-    return isinstance(inputs, keras.KerasTensor)
+    return bool(inputs) and isinstance(inputs[0], keras.KerasTensor)

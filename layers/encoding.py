@@ -102,17 +102,19 @@ class EncodingLayer(PreprocessingLayer):
         return self._run(self._features(inputs))
 
     def _run(self, features: list[Any]) -> Any:
-        if torch_compile is not None and any(map(torch_compile.is_traced, features)):
-            is_strings = self._output_dtype == "string"
-            if self.sparse or is_strings or not all(map(torch_compile.is_dense, features)):
-                return torch_compile.call_outside_graph(self._run_known, features)
-            shape = self._output_shape([tuple(x.shape) for x in features])
-            return torch_compile.call(self._torch_key, features, shape, self._output_dtype)
-        if torch_compile is not None and torch_compile.is_compiling():
-            return torch_compile.call_outside_graph(self._run_known, features)
-        if any(map(is_jax_tracer, features)):
-            return self._run_in_jax(features, self._on_columns, self.output_mode, self.sparse)
+        if torch_compile is not None and torch_compile.is_tracing(features):
+            return self._run_in_torch(features)
+        for x in features:
+            if is_jax_tracer(x):
+                return self._run_in_jax(features, self._on_columns, self.output_mode, self.sparse)
         return self._run_known(features)
+
+    def _run_in_torch(self, features: list[Any]) -> Any:
+        is_strings = self._output_dtype == "string"
+        if self.sparse or is_strings or not all(map(torch_compile.is_dense, features)):
+            return torch_compile.call_outside_graph(self._run_known, features)
+        shape = self._output_shape([tuple(x.shape) for x in features])
+        return torch_compile.call(self._torch_key, features, shape, self._output_dtype)
 
     def _run_known(self, features: list[Any]) -> Any:
         """Runs on known values, or on the tensors of a tf graph."""
@@ -122,20 +124,21 @@ class EncodingLayer(PreprocessingLayer):
 
     def _deliver(self, ids: Column, count_weights: Any = None) -> Any:
         """Encodes ids as the backend's tensor."""
-        backend, is_known = shim(self._backend), isinstance(ids.values, np.ndarray)
-        is_vectors = self.output_mode != "int"
-        stays_dense = ids.is_dense or (len(ids.shape) == 2 and self.output_mode != "one_hot")
-        if is_vectors and is_known and stays_dense and not self.sparse and has_device(backend):
+        is_known = isinstance(ids.values, np.ndarray)
+        if is_known and self.output_mode == "int":
+            if not (ids.splits or ids.is_strings) and self._ids_dtype == "int32":
+                return from_column(ids.with_values(np.asarray(ids.values, np.int32)), "jax")
+        elif is_known and not self.sparse and has_device(self._backend) and self._is_dense(ids):
             # Only the lit cells cross to the accelerator, where they are expanded.
             cells = self._encode(ids, True, count_weights)
-            if self._backend == "torch":
-                return backend.densify(cells, keras.ops.zeros(()).device)
-            return backend.densify(cells)
-        is_plain_ids = is_known and not is_vectors and not ids.splits and not ids.is_strings
-        if is_plain_ids and self._ids_dtype == "int32":
-            return from_column(ids.with_values(np.asarray(ids.values, np.int32)), self._backend)
+            device = [keras.ops.zeros(()).device] if self._backend == "torch" else []
+            return shim(self._backend).densify(cells, *device)
         output = from_column(self._encode(ids, self.sparse, count_weights), self._backend)
         return self._on_default_device(output)
+
+    def _is_dense(self, ids: Column) -> bool:
+        """Whether the vectors for `ids` have no ragged axis."""
+        return ids.is_dense or (len(ids.shape) == 2 and self.output_mode != "one_hot")
 
     @property
     def _ids_dtype(self) -> str:

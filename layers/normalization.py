@@ -1,6 +1,5 @@
 """`Normalization`."""
 
-import math
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -14,15 +13,15 @@ from kprep.columns.features import evened
 from kprep.kernel.api import check_choice
 from kprep.kernel.live import Live
 from kprep.kernel.ops import NumpyOps, TensorFlowOps, ops_for
-from kprep.kernel.scale import as_numbers, standardize
+from kprep.kernel.scale import as_numbers, deviation_of, standardize
 from kprep.layers.adaptable import Adaptable
 from kprep.layers.base import register, torch_compile
 from kprep.layers.encoding import is_jax_tracer
+from kprep.layers.feature_axes import FeatureAxes
 from kprep.layers.scaling import KerasOps, ScalingLayer, constant
 from kprep.shims import to_column
 from kprep.shims.batches import Vector
 from kprep.stats import Moments, State
-from kprep.stats.moments import kept_axes
 from kprep.stats.state import as_float64
 
 
@@ -72,7 +71,7 @@ class Normalization(Adaptable, ScalingLayer):
         self.invert, self.missing = bool(invert), missing
         self.input_mean, self.input_variance = self._given(mean, variance)
         self._live = Live()
-        self._shape: Any = None
+        self._axes: Any = None
         # The statistics in float64, of which the weights hold what their dtype can.
         self._exact = np.array([0.0, 1.0])
 
@@ -89,43 +88,32 @@ class Normalization(Adaptable, ScalingLayer):
         return mean, variance
 
     def build(self, input_shape: Any) -> None:
-        if input_shape is None or self._shape is not None:
+        if input_shape is None or self._axes is not None:
             return
-        shape = tuple(input_shape)
+        shape, is_given = tuple(input_shape), self.input_mean is not None
         # A plain column, or one value of it, unless the statistics say that it is a row.
         if len(shape) < 2 and self.axis == (-1,) and np.size(self.input_mean) == 1:
-            shape = (None, 1) if self.input_mean is not None or shape in ((), (None,)) else shape
-        kept = kept_axes(self.axis, shape, self._label)
-        sizes = tuple(shape[axis] for axis in kept)
-        given = (0.0, 1.0) if self.input_mean is None else (self.input_mean, self.input_variance)
+            shape = (None, 1) if is_given or shape in ((), (None,)) else shape
+        axes = FeatureAxes.of(tuple(self.axis), shape, self._label)
+        start = (self.input_mean, self.input_variance) if is_given else (0.0, 1.0)
         try:
-            self._exact = np.stack([np.broadcast_to(x, sizes) for x in given])
+            self._exact = np.stack([np.broadcast_to(x, axes.sizes) for x in start])
         except ValueError:
-            raise self._shape_error(shape, np.shape(self.input_mean)) from None
-        self._shape = tuple(size if axis in kept else None for axis, size in enumerate(shape))
-        if self.input_mean is None:
+            raise axes.mismatch(shape, np.shape(self.input_mean)) from None
+        self._axes = axes
+        if not is_given:
             dtype = self._held_dtype(self._reads)
-            self.adapt_mean, self.adapt_variance, self.count = (
-                self.add_weight(
-                    shape=size,
-                    initializer=start,
-                    dtype=kind,
-                    trainable=False,
-                    autocast=False,
-                    name=name,
-                )
-                for name, size, start, kind in (
-                    ("mean", sizes, "zeros", dtype),
-                    ("variance", sizes, "ones", dtype),
-                    ("count", (), "zeros", "int"),
-                )
-            )
+            self.adapt_mean = self._add_statistic("mean", axes.sizes, "zeros", dtype)
+            self.adapt_variance = self._add_statistic("variance", axes.sizes, "ones", dtype)
+            self.count = self._add_statistic("count", (), "zeros", "int")
 
-    def _shape_error(self, shape: Any, sizes: Any) -> ValueError:
-        return ValueError(
-            f"{self._label} has statistics of shape {tuple(sizes)} on axis={self.axis}, but got "
-            f"shape {tuple(shape)}. Give it the features that it was built for."
-        )
+    def _add_statistic(self, name: str, shape: Shape, initializer: str, dtype: str) -> Any:
+        options = {"trainable": False, "autocast": False, "name": name}
+        return self.add_weight(shape=shape, initializer=initializer, dtype=dtype, **options)
+
+    @property
+    def _feature_count(self) -> int:
+        return self._exact.size // 2
 
     @property
     def mean(self) -> Any:
@@ -136,9 +124,9 @@ class Normalization(Adaptable, ScalingLayer):
         return self._statistic(1)
 
     def _statistic(self, which: int) -> Any:
-        if self._shape is None:
+        if self._axes is None:
             return None
-        values = self._statistics()[which].reshape([size or 1 for size in self._shape])
+        values = self._statistics()[which].reshape([size or 1 for size in self._axes.shape])
         return keras.ops.convert_to_tensor(values, self._held_dtype(self._reads))
 
     def _statistics(self) -> np.ndarray:
@@ -148,84 +136,70 @@ class Normalization(Adaptable, ScalingLayer):
         weights = np.stack([self.adapt_mean.numpy(), self.adapt_variance.numpy()])
         return np.where(weights == self._exact.astype(weights.dtype), self._exact, weights)
 
-    def _broadcast_shape(self, shape: Shape) -> list[int]:
-        """The shape in which the statistics line up with input of `shape`."""
-        sizes = self._exact.shape[1:]
-        is_single = math.prod(sizes) == 1
-        if is_single and (len(shape) < 2 or not sizes or self.input_mean is not None):
-            return []
-        lined_up = [size or 1 for size in self._shape]
-        while len(lined_up) > len(shape) and self._shape[-len(lined_up)] is None:
-            del lined_up[0]
-        if len(shape) > len(lined_up) and min(self.axis) >= 0:
-            lined_up += [1] * (len(shape) - len(lined_up))
-            wanted = [*self._shape, *[None] * (len(shape) - len(self._shape))]
-        else:
-            wanted = list(self._shape)
-        if len(lined_up) > len(shape) or any(
-            None not in (ours, theirs) and ours != theirs and not is_single
-            for ours, theirs in zip(wanted[::-1], shape[::-1], strict=False)
-        ):
-            raise self._shape_error(shape, sizes)
-        return [] if is_single else lined_up
+    def _lined_up(self, shape: Shape) -> list[int]:
+        if self._axes is None:
+            raise ValueError(f"{self._label} is not built. Call adapt or build first.")
+        return self._axes.lined_up(shape, any_width=self.input_mean is not None)
 
     def _scaled(
         self, ops: Any, x: Array, dtype: str, shape: Shape, low_bits: Array = None
     ) -> Array:
-        if self._shape is None:
-            raise ValueError(f"{self._label} is not built. Call adapt or build first.")
-        lined_up = self._broadcast_shape(shape)
+        lined_up = self._lined_up(shape)
         # A ragged input's values lack its outer axes.
         lined_up = lined_up[max(len(lined_up) - len(x.shape), 0) :]
-        reshape = keras.ops.reshape if ops is KerasOps else ops.reshape
-        mean, residue, variance = (reshape(v, lined_up) for v in self._terms(ops, x, dtype))
-        deviation = variance**0.5
-        # With operators, as `keras.ops.maximum` cuts float64 to 32 bits on torch.
-        floor = keras.config.epsilon()
-        deviation = deviation + ops.cast(deviation < floor, dtype) * (floor - deviation)
+        terms = self._known_terms(dtype) if ops is NumpyOps else self._traced_terms(ops, x, dtype)
+        mean, residue, deviation = [ops.reshape(term, lined_up) for term in terms]
         if low_bits is not None:
             x, residue = (x + low_bits, residue) if self.invert else (x, residue - low_bits)
         return standardize(ops, x, mean, residue, deviation, self.invert, self.missing == "mean")
 
-    def _terms(self, ops: Any, x: Array, dtype: str) -> list[Array]:
-        """The mean in `dtype`, what rounding took from it, and the variance."""
-        has_weights = self.input_mean is None
-        if ops is NumpyOps or not has_weights:
+    def _known_terms(self, dtype: str) -> list[np.ndarray]:
+        """The mean in `dtype`, what rounding took from it, and the deviation."""
+        floor = keras.config.epsilon()
+        weights = () if self.input_mean is not None else (self.adapt_mean, self.adapt_variance)
+        # Anyone may assign to a weight, so the terms are kept by the weights' values.
+        key = (dtype, floor, *[to_column(w.value, self._label).values.tobytes() for w in weights])
+        latest = self._live.known("terms", dict)
+        terms = latest.get(key)
+        if terms is None:
             mean, variance = self._statistics()
-            rounded = mean.astype(dtype)
-            return [constant(ops, v, dtype, x) for v in (rounded, mean - rounded, variance)]
-        if ops is TensorFlowOps and self._backend != "tensorflow":
-            mean, variance = tf.split(
-                self._live.beside(x, "flat", lambda: self._statistics().ravel()), 2
-            )
-            rounded = tf.cast(mean, dtype)
-            return [
-                rounded,
-                tf.cast(mean - tf.cast(rounded, "float64"), dtype),
-                tf.cast(variance, dtype),
-            ]
-        # From the weights, which a compiled step is handed afresh at each call.
-        mean, variance = self.adapt_mean.value, self.adapt_variance.value
-        rounded, residue = self._residues(x, keras.backend.standardize_dtype(mean.dtype))
-        mean, variance = (keras.ops.reshape(v, [-1]) for v in (mean, variance))
-        residue = keras.ops.cast(residue, dtype) * keras.ops.cast(mean == rounded, dtype)
-        return [keras.ops.cast(mean, dtype), residue, keras.ops.cast(variance, dtype)]
+            deviation = deviation_of(NumpyOps, variance.astype(dtype), floor, dtype)
+            terms = [np.asarray(term, dtype) for term in (*_split(mean, dtype), deviation)]
+            latest.clear()
+            latest[key] = terms
+        return terms
 
-    def _residues(self, x: Array, dtype: str) -> list[Array]:
-        """The exact mean as the weight would hold it, and the rest of it."""
+    def _traced_terms(self, ops: Any, x: Array, dtype: str) -> list[Array]:
+        """As `_known_terms`, in tensors that follow a later `adapt`."""
+        if self.input_mean is not None:
+            terms = (*_split(self._exact[0], dtype), self._exact[1])
+            mean, residue, variance = [constant(ops, term, dtype, x) for term in terms]
+        elif ops is TensorFlowOps and self._backend != "tensorflow":
+            both = self._live.beside(x, "statistics", lambda: self._statistics().ravel())
+            exact, variance = tf.split(both, 2)
+            mean, variance = tf.cast(exact, dtype), tf.cast(variance, dtype)
+            residue = tf.cast(exact - tf.cast(mean, "float64"), dtype)
+        else:
+            # From the weights, which a compiled step is handed afresh at each call.
+            mean = keras.ops.reshape(self.adapt_mean.value, [-1])
+            rounded, residue = self._exact_mean(x, keras.backend.standardize_dtype(mean.dtype))
+            residue = ops.cast(residue, dtype) * ops.cast(mean == rounded, dtype)
+            mean, variance = ops.cast(mean, dtype), ops.cast(self.adapt_variance.value, dtype)
+        return [mean, residue, deviation_of(ops, variance, keras.config.epsilon(), dtype)]
+
+    def _exact_mean(self, x: Array, dtype: str) -> list[Array]:
+        """The adapted mean as a weight holds it, and the rest of it."""
 
         def parts() -> np.ndarray:
-            mean = self._exact[0].ravel()
-            rounded = mean.astype(dtype)
-            return np.concatenate([rounded, (mean - rounded).astype(dtype)])
+            return np.concatenate(_split(self._exact[0].ravel(), dtype))
 
         if self._backend == "tensorflow" and not tf.executing_eagerly():
-            both = self._live.beside(x, "residues", parts)
+            both = self._live.beside(x, "mean", parts)
         else:
             if self._backend == "jax" and is_jax_tracer(x):
                 self._live.note_jax_trace()
             both = constant(KerasOps, parts(), dtype, x)
-        size = math.prod(self._exact.shape[1:])
+        size = self._feature_count
         return [both[:size], both[size:]]
 
     def _on_tensor(self, x: Any) -> Any:
@@ -240,7 +214,7 @@ class Normalization(Adaptable, ScalingLayer):
 
     def _on_columns(self, columns: list[Column]) -> Column:
         # Arrow holds vectors as lists, though they are all of one length.
-        has_vectors = bool(self.axis) and (self._shape is None or self._exact[0].size > 1)
+        has_vectors = bool(self.axis) and (self._axes is None or self._feature_count > 1)
         return super()._on_columns([evened(columns[0])] if has_vectors else columns)
 
     def _checked(self, column: Column) -> Column:
@@ -264,9 +238,7 @@ class Normalization(Adaptable, ScalingLayer):
     def _as_rows(self, column: Column, vector: Vector) -> Column:
         if len(column.shape) != 1 or not column.is_dense or column.is_strings:
             return column
-        is_row = (
-            vector is Vector.ROW if self._shape is None else math.prod(self._exact.shape[1:]) > 1
-        )
+        is_row = vector is Vector.ROW if self._axes is None else self._feature_count > 1
         return column.reshape((1, -1)) if is_row and self.axis in ((-1,), (1,)) else column
 
     def _prepare(self, state: Moments) -> Callable[[], None]:
@@ -278,8 +250,8 @@ class Normalization(Adaptable, ScalingLayer):
         )
 
     def _check_fit(self, shape: Any, mean: np.ndarray, variance: np.ndarray) -> None:
-        if self._shape is not None and np.shape(mean) != self._exact.shape[1:]:
-            raise self._shape_error(shape, self._exact.shape[1:])
+        if self._axes is not None and np.shape(mean) != self._axes.sizes:
+            raise self._axes.mismatch(shape, self._axes.sizes)
         dtype = self._held_dtype(self._reads)
         if max(np.abs(mean).max(), variance.max()) > np.finfo(dtype).max:
             raise ValueError(
@@ -290,7 +262,7 @@ class Normalization(Adaptable, ScalingLayer):
     def _assign(self, shape: Any, mean: np.ndarray, variance: np.ndarray, count: int) -> None:
         self._check_fit(shape, mean, variance)
         dtype = self._held_dtype(self._reads)
-        if self._shape is None:
+        if self._axes is None:
             self.build(shape)
         self._exact = np.stack([mean, variance])
         self.adapt_mean.assign(np.asarray(mean, dtype))
@@ -303,9 +275,9 @@ class Normalization(Adaptable, ScalingLayer):
         self._live.refresh()
 
     def _state_arrays(self) -> dict[str, np.ndarray]:
-        if self._shape is None or self.input_mean is not None:
+        if self._axes is None or self.input_mean is not None:
             return {}
-        shape = np.array([size or 0 for size in self._shape], np.int64)
+        shape = np.array([size or 0 for size in self._axes.shape], np.int64)
         count = np.array(self.count.numpy(), np.int64)
         return {"shape": shape, "statistics": self._statistics(), "count": count}
 
@@ -338,3 +310,9 @@ class Normalization(Adaptable, ScalingLayer):
         if learned:
             layer._load_state_arrays({name: np.array(values) for name, values in learned.items()})
         return layer
+
+
+def _split(mean: np.ndarray, dtype: str) -> list[np.ndarray]:
+    """The mean rounded to `dtype`, and what that took from it."""
+    rounded = mean.astype(dtype)
+    return [rounded, (mean - rounded).astype(dtype)]

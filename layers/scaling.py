@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Array, Column, Shape
-from kprep.kernel.ops import NumpyOps, numpy_dtype, ops_for
+from kprep.kernel.ops import NumpyOps, dtype_name, numpy_dtype, ops_for
 from kprep.kernel.scale import as_numbers, working_dtype
 from kprep.layers.base import ExactTensor, PreprocessingLayer, torch_compile
 from kprep.shims import framework_of, from_column, shim
@@ -21,6 +21,7 @@ class KerasOps:
     isnan = staticmethod(keras.ops.isnan)
     zeros_like = staticmethod(keras.ops.zeros_like)
     cast = staticmethod(keras.ops.cast)
+    reshape = staticmethod(keras.ops.reshape)
 
 
 class ScalingLayer(PreprocessingLayer):
@@ -96,15 +97,18 @@ class ScalingLayer(PreprocessingLayer):
             self.build(column.shape)
         ops = ops_for(column.values)
         given = ops.dtype(column.values)
-        dtype = working_dtype(given.name, self.dtype)
+        dtype = working_dtype(dtype_name(given), self.dtype)
         x = ops.cast(column.values, dtype)
         if column.missing is not None and given.kind in "biu":
             x = ops.where(column.missing, numpy_dtype(dtype).type("nan"), x)
         scaled = self._scaled(ops, x, dtype, column.shape)
         if ops is not NumpyOps:
             return column.with_values(tf.cast(scaled, self._output_dtype))
-        with np.errstate(over="ignore"):
-            return column.with_values(np.asarray(scaled, numpy_dtype(self._output_dtype)))
+        scaled, wanted = np.asarray(scaled), numpy_dtype(self._output_dtype)
+        if scaled.dtype != wanted:
+            with np.errstate(over="ignore"):
+                scaled = scaled.astype(wanted)
+        return column.with_values(scaled)
 
 
 def constant(ops: Any, values: np.ndarray, dtype: str, beside: Array) -> Array:

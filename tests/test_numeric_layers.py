@@ -237,3 +237,10 @@ def test_mistakes_are_refused(act, message):
 def test_an_arrow_column_of_vectors_is_a_matrix():
     vectors = pa.array([[1.0, 2], [3, 6]])
     close(adapted(Normalization(), vectors)(vectors), [[-1, -1], [1, 1]])
+
+
+def test_a_weight_that_is_assigned_to_takes_effect_at_the_next_call():
+    layer = adapted(Normalization(), [1.0, 3.0])
+    assert arr(layer([4.0])).tolist() == [2.0]
+    layer.weights[0].assign([0.0])
+    assert arr(layer([4.0])).tolist() == [4.0]

@@ -105,3 +105,11 @@ def test_unlike_states_do_not_merge():
         TokenCounts("string").merge(TokenCounts("integer"))
     with pytest.raises(ValueError, match="same features"):
         Moments((-1,)).update([[1, 2]]).merge(Moments((-1,)).update([[1, 2, 3]]))
+
+
+@pytest.mark.parametrize("lowest", [-128, 2**53 - 100, -(2**63)])
+def test_close_integers_are_tallied_as_their_floats_are(lowest):
+    steps = np.arange(1000) % 256
+    values = (lowest + steps).astype("int8" if lowest == -128 else "int64")
+    want = np.unique(values.astype("float64"), return_counts=True)
+    np.testing.assert_array_equal(Quantiles().update(values).weighted(), want)

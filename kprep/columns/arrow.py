@@ -8,9 +8,12 @@ import pyarrow.compute as pc
 
 from kprep.columns.blocks import takeable
 from kprep.columns.column import CodedStrings, Column, Shape, splits_of
+from kprep.columns.packed import Packed, offsets_of
 
 # Below this many strings, finding the distinct ones costs more than it saves.
 _WORTH_CODING = 256
+# Smaller chunks of strings are quicker to join than to work on one by one.
+_LEAST_CHUNK = 2**13
 _STRING_TYPES = (pa.string(), pa.large_string(), pa.string_view())
 _BINARY_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())
 # Ray's types are told by name, so that reading them needs no import of Ray.
@@ -131,11 +134,21 @@ def _read_strings(array: pa.Array | pa.ChunkedArray, owner: str) -> Column:
         if missing is not None:
             values[missing] = ""
         return Column(values, owner, missing)
-    if isinstance(array, pa.ChunkedArray):
-        array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
-    missing = _nulls(array)
-    plain = array if missing is None else array.fill_null(pa.scalar("", array.type))
-    return Column(CodedStrings.of(plain, -1), owner, missing)
+    if isinstance(array, pa.ChunkedArray) and len(array) < _LEAST_CHUNK * array.num_chunks:
+        array = array.combine_chunks()
+    chunks = [_nulls_as_empty(chunk) for chunk in getattr(array, "chunks", [array])]
+    return Column(CodedStrings.of(Packed(pa.chunked_array(chunks)), -1), owner, _nulls(array))
+
+
+def _nulls_as_empty(strings: pa.Array) -> pa.Array:
+    if not strings.null_count:
+        return strings
+    offsets, nulls = offsets_of(strings), np.flatnonzero(_numpy(strings.is_null()))
+    # A null may hide any bytes, but seldom does.
+    if (offsets[nulls] != offsets[nulls + 1]).any():
+        return strings.fill_null(pa.scalar("", strings.type))
+    buffers = [None, *strings.buffers()[1:]]
+    return pa.Array.from_buffers(strings.type, len(strings), buffers, offset=strings.offset)
 
 
 def _read_dictionary(array: pa.DictionaryArray, owner: str) -> Column:

@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 
+from kprep.columns.packed import Packed
+
 # A NumPy array when the values are known, or a tf tensor while TensorFlow traces.
 Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int | None, ...]
@@ -19,32 +21,31 @@ class CodedStrings:
     Made by `of`, they are coded only when the codes are first asked for.
 
     Attributes:
-        plain: If made so, every string in order, as large strings or large binary.
+        packed: If made so, every string in order.
     """
 
-    __slots__ = ("_coded", "_objects", "plain", "shape")
+    __slots__ = ("_coded", "_objects", "packed", "shape")
     dtype = np.dtype(object)
 
     def __init__(self, distinct: pa.Array, codes: np.ndarray) -> None:
         self._coded: Any = (distinct, codes)
         self._objects: np.ndarray | None = None
-        self.plain: pa.Array | None = None
+        self.packed: Packed | None = None
         self.shape: tuple[int, ...] = codes.shape
 
     @classmethod
-    def of(cls, plain: pa.Array, shape: Any, objects: np.ndarray | None = None) -> "CodedStrings":
-        """Strings with no nulls. `objects` are the same strings, if Python holds them too."""
+    def of(cls, packed: Packed, shape: Any, objects: np.ndarray | None = None) -> "CodedStrings":
+        """`objects` are the same strings, if Python holds them too."""
         strings = cls.__new__(cls)
-        strings._coded, strings._objects, strings.plain = None, objects, plain
-        strings.shape = np.empty(len(plain), "V0").reshape(shape).shape
+        strings._coded, strings._objects, strings.packed = None, objects, packed
+        strings.shape = np.empty(len(packed), "V0").reshape(shape).shape
         return strings
 
     def _parts(self) -> tuple[pa.Array, np.ndarray]:
         if self._coded is None:
-            assert self.plain is not None
-            coded = self.plain.dictionary_encode()
-            codes = coded.indices.to_numpy().astype(np.intp).reshape(self.shape)
-            self._coded = (coded.dictionary, codes)
+            assert self.packed is not None
+            distinct, codes = self.packed.coded()
+            self._coded = (distinct, codes.reshape(self.shape))
         return self._coded
 
     @property
@@ -60,16 +61,17 @@ class CodedStrings:
         return math.prod(self.shape)
 
     def reshape(self, shape: Any) -> "CodedStrings":
-        if self._coded is None:
-            return CodedStrings.of(self.plain, shape, self._objects)
+        if self._coded is None and self.packed is not None:
+            return CodedStrings.of(self.packed, shape, self._objects)
         return CodedStrings(self.distinct, self.codes.reshape(shape))
 
     def __getitem__(self, index: Any) -> "CodedStrings":
         if isinstance(index, tuple) and index == (..., None):
             return self.reshape((*self.shape, 1))
         is_mask = isinstance(index, np.ndarray) and index.dtype == bool
-        if is_mask and index.shape == self.shape and self.plain is not None:
-            return CodedStrings.of(self.plain.filter(index.ravel()), -1)
+        if is_mask and index.shape == self.shape and self.packed is not None:
+            kept = self.packed.array.filter(index.ravel())
+            return CodedStrings.of(Packed(kept, self.packed.gap), -1)
         return CodedStrings(self.distinct, self.codes[index])
 
     def map(self, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:

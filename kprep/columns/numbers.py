@@ -26,6 +26,13 @@ def is_float(dtype: np.dtype) -> bool:
     return dtype.kind == "f" or (dtype.kind == "V" and "float" in dtype.name)
 
 
+def check_numbers(dtype: np.dtype | None, owner: str) -> None:
+    """Refuses all but real numbers. None stands for strings."""
+    if dtype is None or not (dtype.kind in "biu" or is_float(dtype)):
+        got = "strings" if dtype is None else f"{dtype} values"
+        raise TypeError(f"{owner} got {got}, but takes numbers. Convert them first.")
+
+
 def cast_exact(values: np.ndarray, dtype: Any, owner: str) -> np.ndarray:
     """Casts `values`. A float dtype may round them; any other change is refused."""
     dtype = np.dtype(dtype)

@@ -16,11 +16,13 @@ import pyarrow as pa
 from kprep.columns.arrow import read_arrow
 from kprep.columns.column import CodedStrings, Column, splits_of
 from kprep.columns.numbers import exact_floats
+from kprep.columns.packed import Packed
 
 _TEXT = frozenset({str, bytes})
 _SCALARS = (str, bytes, numbers.Number, np.generic, date, time, timedelta, type(None))
 _MAX_RANK = 32
 _WORTH_ARROW = 2048
+_SAMPLE = 128
 
 
 def read_numpy(array: np.ndarray, owner: str) -> Column:
@@ -39,13 +41,8 @@ def read_numpy(array: np.ndarray, owner: str) -> Column:
             array = array.astype(array.dtype.newbyteorder("="))
         return Column(np.asarray(array), owner)
     if kind == "O" and array.size >= _WORTH_ARROW and isinstance(array.flat[0], str):
-        # Arrow checks the types as it converts, for the price of Python's check alone.
         with contextlib.suppress(pa.ArrowException, TypeError, ValueError):
-            flat = array.ravel()
-            strings = pa.array(flat, pa.large_string(), from_pandas=True)
-            if strings.null_count:
-                return read_arrow(strings, owner).reshape(array.shape)
-            return Column(CodedStrings.of(strings, array.shape, flat), owner)
+            return _read_many_strings(array.ravel(), owner).reshape(array.shape)
     items = array.ravel().tolist()
     types = set(map(type, items))
     if types <= _TEXT:
@@ -53,6 +50,23 @@ def read_numpy(array: np.ndarray, owner: str) -> Column:
     if any(map(_is_sequence, types)):
         return read_python(array.tolist(), owner)
     return _read_scalars(items, types, owner).reshape(array.shape)
+
+
+def _read_many_strings(objects: np.ndarray, owner: str) -> Column:
+    """Raises unless the objects are text or missing."""
+    # An object array's bytes are addresses. Readers of files give equal strings one address.
+    sample = np.frombuffer(objects[:_SAMPLE].tobytes(), np.uintp).tolist()
+    if len(set(sample)) < _SAMPLE * 3 // 4:
+        coded = pa.array(np.frombuffer(objects.tobytes(), np.uintp)).dictionary_encode()
+        codes = coded.indices.to_numpy().astype(np.intp)
+        places = np.empty(len(coded.dictionary), np.intp)
+        places[codes] = np.arange(len(codes))
+        strings = pa.array(objects[places], pa.large_string(), from_pandas=True)
+        return read_arrow(strings.dictionary_encode().take(codes), owner)
+    packed = Packed.of_objects(objects)
+    if packed is None:
+        return read_arrow(pa.array(objects, pa.large_string(), from_pandas=True), owner)
+    return Column(CodedStrings.of(packed, -1, objects), owner)
 
 
 def read_python(data: Any, owner: str) -> Column:

@@ -8,7 +8,7 @@ import numpy as np
 
 from kprep.columns import Array, Column
 from kprep.kernel.encode import encode_ids
-from kprep.kernel.ids import DROPPED
+from kprep.kernel.ids import DROPPED, has_dropped
 from kprep.kernel.layout import is_single_column
 from kprep.kernel.ops import NumpyOps, ops_for
 
@@ -31,22 +31,21 @@ def side_by_side(blocks: Sequence[Block], dtype: np.dtype, sparse: bool, owner: 
     ops = ops_for(blocks[0].column.values)
     summing = dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
     rows = _row_count(blocks, owner)
-    grid: list[tuple[Array, Array | None]] = []
+    # Single ids and dense values, each with the output columns that they start at or fill.
+    singles: list[Array] = []
+    starts: list[int] = []
+    numbers: list[Array] = []
+    places: list[int] = []
     cells: list[tuple[Array, Array, Array]] = []
     start = 0
     for block in blocks:
         column = block.column
-        values = column.values
         if block.encoding is None and column.is_dense:
-            places = ops.zeros_like(values, np.int64) + np.arange(start, start + block.width)
-            grid.append((places, ops.cast(values, summing)))
+            numbers.append(ops.cast(column.values, summing))
+            places += range(start, start + block.width)
         elif block.encoding and column.is_dense and is_single_column(column.shape):
-            ids = ops.cast(values, np.int64)
-            has_dropped = ops is not NumpyOps or (ids.size and ids.min() < 0)
-            places = (
-                ops.where(ids < 0, np.int64(DROPPED), ids + start) if has_dropped else ids + start
-            )
-            grid.append((places, None))
+            singles.append(ops.cast(column.values, np.int64))
+            starts.append(start)
         else:
             if block.encoding:
                 column = encode_ids(column, block.encoding, block.width, summing, sparse=True)
@@ -55,11 +54,17 @@ def side_by_side(blocks: Sequence[Block], dtype: np.dtype, sparse: bool, owner: 
             cells.append((row_of, place + start, ops.cast(column.values, summing)))
         start += block.width
 
-    if grid:
-        ids = ops.concat([places for places, _ in grid], 1)
-        if not cells and all(weights is None for _, weights in grid):
+    grid: list[tuple[Array, Array]] = []
+    if singles:
+        ids = _shifted(ops.concat(singles, 1), np.array(starts))
+        if not (numbers or cells):
             return encode_ids(Column(ids, owner), "multi_hot", start, dtype, sparse)
-        weights = ops.concat([ops.ones_like(p, summing) if w is None else w for p, w in grid], 1)
+        grid.append((ids, ops.ones_like(ids, summing)))
+    if numbers:
+        weights = ops.concat(numbers, 1)
+        grid.append((ops.zeros_like(weights, np.int64) + np.array(places, np.int64), weights))
+    if grid:
+        ids, weights = (ops.concat(list(parts), 1) for parts in zip(*grid, strict=True))
         if not cells:
             return encode_ids(Column(ids, owner), "count", start, dtype, sparse, weights)
         row_of = ops.zeros_like(ids) + ops.range(rows)[:, None]
@@ -67,6 +72,13 @@ def side_by_side(blocks: Sequence[Block], dtype: np.dtype, sparse: bool, owner: 
     row_of, ids, weights = (ops.concat(list(parts), 0) for parts in zip(*cells, strict=True))
     scattered = Column(ids, owner, indices=row_of[:, None], dense_shape=(rows, 1))
     return encode_ids(scattered, "count", start, dtype, sparse, weights)
+
+
+def _shifted(ids: Array, starts: np.ndarray) -> Array:
+    ops = ops_for(ids)
+    if ops is NumpyOps and not has_dropped(ids):
+        return ids + starts
+    return ops.where(ids < 0, np.int64(DROPPED), ids + starts)
 
 
 def _row_count(blocks: Sequence[Block], owner: str) -> Any:

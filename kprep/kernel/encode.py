@@ -30,12 +30,14 @@ class _Rows:
     Attributes:
         ids: One row for each vector, or flat with `of_id` giving each id's vector.
         shape: The sizes of the axes that the vectors are laid out on.
+        count: The number of vectors.
         splits: Ragged axes that remain around those.
     """
 
     ids: Array
     of_id: Array | None
     shape: list[Any]
+    count: Any
     splits: tuple[Array, ...]
 
 
@@ -81,7 +83,7 @@ def encode_ids(
     dense = expand(
         rows.ids,
         rows.of_id,
-        (math.prod(rows.shape), depth),
+        (rows.count, depth),
         dtype if is_binary and ops is NumpyOps else summing,
         is_binary,
         count_weights,
@@ -107,18 +109,19 @@ def _group(column: Column, output_mode: str) -> _Rows:
         # BCOO pads with indices past its shape.
         is_padding = column.indices[:, 0] >= column.dense_shape[0]
         rows = ravel_index(column.indices, shape)
-        return _Rows(drop_where(is_padding, ids), rows, shape, ())
+        return _Rows(drop_where(is_padding, ids), rows, shape, math.prod(shape), ())
     sizes = ops.shape(ids)
     if splits and len(sizes) == 1 and output_mode != "one_hot":
         count = ops.shape(splits[-1])[0] - 1
-        return _Rows(ids, ops.row_ids(splits[-1], sizes[0]), [count], splits[:-1])
+        return _Rows(ids, ops.row_ids(splits[-1], sizes[0]), [count], count, splits[:-1])
     shape = list(encoded_shape(sizes, output_mode, None)[:-1])
-    grid = ops.reshape(ids, [math.prod(shape), math.prod(sizes[len(shape) :])])
-    return _Rows(grid, None, shape, splits)
+    count = math.prod(shape)
+    grid = ops.reshape(ids, [count, math.prod(sizes[len(shape) :])])
+    return _Rows(grid, None, shape, count, splits)
 
 
 def _check_size(rows: _Rows, depth: int, dtype: np.dtype, sparse: bool, owner: str) -> None:
-    count = math.prod(rows.shape)
+    count = rows.count
     most = (2**63 - 1) // depth if sparse else limits.dense_bytes // (depth * dtype.itemsize)
     if isinstance(count, int) and count <= most:
         return

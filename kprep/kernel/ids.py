@@ -10,6 +10,8 @@ from kprep.kernel.ops import NumpyOps, in_xla, ops_for
 DROPPED = -1
 REDUCING_MODES = ("multi_hot", "count", "tf_idf")
 _UNSIGNED = {width: np.dtype(f"u{width}") for width in (1, 2, 4, 8)}
+# Under this many values, `argmax` is quicker than `max`, which is slow to start.
+_FEW = 4096
 _IGNORE_HINT = 'pass out_of_range="ignore" to drop such ids.'
 
 
@@ -97,5 +99,12 @@ def all_below(ids: np.ndarray, depth: int) -> bool:
     if not ids.size:
         return True
     width = ids.itemsize
-    largest = int(np.maximum.reduce(ids.view(_UNSIGNED[width]), None))
+    unsigned = ids.view(_UNSIGNED[width])
+    largest = unsigned.item(unsigned.argmax()) if ids.size < _FEW else int(unsigned.max())
     return largest < depth and largest < 1 << (8 * width - (ids.dtype.kind == "i"))
+
+
+def has_dropped(ids: np.ndarray) -> bool:
+    if not ids.size:
+        return False
+    return bool((ids.item(ids.argmin()) if ids.size < _FEW else ids.min()) < 0)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from kprep.columns import Array, CodedStrings, Column
 from kprep.columns.strings import as_bytes, as_text, object_array
 from kprep.kernel.hashing import Salt, hash_integers, hash_strings
-from kprep.kernel.ids import DROPPED, as_integers, drop_where, drops_missing
+from kprep.kernel.ids import DROPPED, as_integers, drop_where, drops_missing, has_dropped
 from kprep.kernel.ops import NumpyOps, ops_for
 from kprep.kernel.strings import map_strings, refuse_in_xla
 from kprep.kernel.tables import NOT_FOUND, StringTable, TokenTable
@@ -53,11 +53,14 @@ def look_up(column: Column, table: TokenTable, specials: Specials) -> Column:
     ops = ops_for(found)
     if not is_text and ops.dtype(values) == np.uint64:
         found = ops.where(values >= np.uint64(2**63), np.int64(NOT_FOUND), found)
+    # With one OOV id, `NOT_FOUND` lands on it.
+    is_plain = specials.num_oov == 1 and specials.mask_token is None
+    if ops is NumpyOps and missing is None and (is_plain or not has_dropped(found)):
+        found += specials.first_token
+        return column.with_values(np.asarray(found))
+
     is_unknown = found == NOT_FOUND
     ids = found + specials.first_token
-    if ops is NumpyOps and missing is None and not is_unknown.any():
-        return column.with_values(np.asarray(ids))
-
     is_mask = (
         None if specials.mask_token is None else _is_mask(column, specials.mask_token, is_unknown)
     )

@@ -18,6 +18,12 @@ def numpy_dtype(dtype: Any) -> np.dtype:
     return numpy_dtype(str(dtype).removeprefix("torch."))
 
 
+@functools.cache
+def dtype_name(dtype: np.dtype) -> str:
+    """NumPy works the name out anew each time, in Python."""
+    return dtype.name
+
+
 def in_xla() -> bool:
     """Whether the graph being traced is for XLA, which has no strings and cannot raise."""
     return tf.__internal__.get_enclosing_xla_context() is not None

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from kprep.columns import Array, Column
-from kprep.columns.numbers import is_float
+from kprep.columns.numbers import check_numbers, is_float
 from kprep.kernel.ops import NumpyOps, ops_for
 
 
@@ -16,19 +16,25 @@ def as_numbers(column: Column) -> Column:
         return column.with_values(np.full(values.shape, np.nan), np.ones(values.shape, bool))
     ops = ops_for(values)
     dtype = None if column.is_strings else ops.dtype(values)
-    if dtype is None or not (dtype.kind in "biu" or is_float(dtype)):
-        got = "strings" if dtype is None else f"{dtype} values"
-        raise TypeError(f"{column.owner} got {got}, but takes numbers. Convert them first.")
-    if not is_float(dtype):
+    check_numbers(dtype, column.owner)
+    if dtype is None or not is_float(dtype):
         return column
     missing = ops.isnan(values)
-    return column.with_values(values, None if ops is NumpyOps and not missing.any() else missing)
+    is_whole = ops is NumpyOps and not np.count_nonzero(missing)
+    return column.with_values(values, None if is_whole else missing)
 
 
 def working_dtype(input_dtype: str, output_dtype: str) -> str:
     """float64 where float32 would round the input or the output."""
     is_wide = input_dtype in ("int32", "uint32", "int64", "uint64", "float64")
     return "float64" if is_wide or output_dtype == "float64" else "float32"
+
+
+def deviation_of(ops: Any, variance: Array, floor: float, dtype: str) -> Array:
+    """The square root of `variance`, or `floor` if that is more."""
+    deviation = variance**0.5
+    # With operators, as `keras.ops.maximum` cuts float64 to 32 bits on torch.
+    return deviation + ops.cast(deviation < floor, dtype) * (floor - deviation)
 
 
 def standardize(
@@ -42,5 +48,7 @@ def standardize(
     """
     centred = x if invert else (x - mean) - residue
     if fill:
-        centred = ops.where(ops.isnan(centred), ops.zeros_like(centred), centred)
+        gaps = ops.isnan(centred)
+        if ops is not NumpyOps or np.count_nonzero(gaps):
+            centred = ops.where(gaps, ops.zeros_like(centred), centred)
     return (centred * deviation + residue) + mean if invert else centred / deviation

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Array, empty_aligned
+from kprep.kernel.ids import has_dropped
 from kprep.kernel.ops import in_xla, ops_for
 from kprep.kernel.threads import for_each_block
 
@@ -72,41 +73,44 @@ def in_numpy(
 ) -> np.ndarray:
     count, depth = shape
     dense = empty_aligned(shape, dtype)
-    if ids.dtype.kind == "u" and ids.itemsize == 8:
+    if ids.dtype == np.uint64:
         ids = ids.view(np.int64)
-    has_dropped = bool(ids.size) and np.minimum.reduce(ids, None) < 0
-    one = dtype.type(1)
-
-    def write(block: np.ndarray, ids: np.ndarray, starts: np.ndarray, values: Any) -> None:
-        flat = block.reshape(-1)
-        flat.view(np.uint8).fill(0)
-        cells = (starts + ids).reshape(-1)
-        if values is not one:
-            values = values.reshape(-1)
-        if has_dropped:
-            lit = ids.reshape(-1) >= 0
-            cells, values = cells[lit], one if values is one else values[lit]
-        if is_binary:
-            flat[cells] = one
-        else:
-            np.add.at(flat, cells, values)
-        if idf_weights is not None:
-            flat[cells] *= idf_weights[cells % depth]
-
-    values = one if weights is None else weights
-    if rows is not None:
-        write(dense, ids, rows * depth, values)
+    step = max(1, _BLOCK_BYTES // (depth * dtype.itemsize))
+    if rows is not None or count <= step:
+        starts = np.arange(0, count * depth, depth)[:, None] if rows is None else rows * depth
+        _write(dense, ids, starts, is_binary, weights, idf_weights)
         return dense
-    step = max(1, min(count, _BLOCK_BYTES // (depth * dtype.itemsize)))
-    row_starts = np.arange(0, step * depth, depth)[:, None]
-    if step == count:
-        write(dense, ids, row_starts, values)
-        return dense
+    starts = np.arange(0, step * depth, depth)[:, None]
 
     def write_block(first: int) -> None:
         part = slice(first, first + step)
-        some = one if weights is None else weights[part]
-        write(dense[part], ids[part], row_starts[: count - first], some)
+        some = None if weights is None else weights[part]
+        _write(dense[part], ids[part], starts[: count - first], is_binary, some, idf_weights)
 
     for_each_block(write_block, range(0, count, step))
     return dense
+
+
+def _write(
+    block: np.ndarray,
+    ids: np.ndarray,
+    starts: np.ndarray,
+    is_binary: bool,
+    weights: np.ndarray | None,
+    idf_weights: np.ndarray | None,
+) -> None:
+    """Zeroes `block`, and lights the cell that is each id past its row's start."""
+    cells = (starts + ids).ravel()
+    if weights is not None:
+        weights = weights.ravel()
+    if has_dropped(ids):
+        lit = ids.ravel() >= 0
+        cells, weights = cells[lit], None if weights is None else weights[lit]
+    flat = block.ravel()
+    flat.view(np.uint8).fill(0)
+    if is_binary:
+        flat[cells] = 1
+    else:
+        np.add.at(flat, cells, flat.dtype.type(1) if weights is None else weights)
+    if idf_weights is not None:
+        flat[cells] *= idf_weights[cells % block.shape[1]]

@@ -1,94 +1,82 @@
-"""Finds short strings straight from Arrow's buffers, with no Python object for any of them.
+"""Finds packed strings among a vocabulary's tokens, by their words."""
 
-A string of up to 15 bytes and its length fit two 64-bit words, so NumPy can hash and compare a
-whole batch at once, and exactly.
-"""
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 
+from kprep.columns.packed import Block, Packed, all_words, longest_in, offsets_of
 from kprep.kernel.threads import for_each_block
 
-LONGEST = 15
-# Few enough that the temporaries stay in the core's cache.
-_STEP = 2**15
-_FIRST, _SECOND = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xC2B2AE3D27D4EB4F)
-_SIZES = np.arange(LONGEST + 2)
-_BYTE_MASKS = np.array([(1 << 8 * size) - 1 for size in range(9)], np.uint64)
-_HEAD_MASKS = _BYTE_MASKS[np.minimum(_SIZES, 8)]
-_TAIL_MASKS = _BYTE_MASKS[np.clip(_SIZES - 8, 0, 7)]
-
-
-def offsets_of(strings: pa.Array) -> np.ndarray:
-    """Where each item of a large string or large binary array starts, and the last one ends."""
-    return np.frombuffer(strings.buffers()[1], np.int64, len(strings) + 1, 8 * strings.offset)
-
-
-def _words(strings: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """Each string's first 8 bytes; and its next 7 under its length, which is 16 if longer."""
-    offsets = offsets_of(strings)
-    size = int(offsets[-1] - offsets[0])
-    data = np.zeros(size // 8 + 3, "<u8")
-    if size:
-        data.view(np.uint8)[:size] = np.frombuffer(
-            strings.buffers()[2], np.uint8, size, int(offsets[0])
-        )
-    starts = offsets[:-1] - offsets[0]
-    # Whole words and shifts, as NumPy is slow to gather unaligned ones. Its shift by 64 gives 0.
-    first, skip = starts >> 3, ((starts & 7) << 3).view(np.uint64)
-    rest, middle = np.uint64(64) - skip, data[1:].take(first)
-    sizes = np.minimum(offsets[1:] - offsets[:-1], LONGEST + 1)
-    heads = (data.take(first) >> skip | middle << rest) & _HEAD_MASKS.take(sizes)
-    tails = sizes.view(np.uint64) << np.uint64(56)
-    if sizes.max() > 8:
-        tails |= (middle >> skip | data[2:].take(first) << rest) & _TAIL_MASKS.take(sizes)
-    return heads, tails
+# Enough for a UUID. Past this, finding the distinct strings first is as quick.
+_MOST_WORDS = 5
+# Every string pays for every word, so the words hold only this share of the tokens for sure.
+_SHARE_HELD = 0.99
+_FACTOR = np.uint64(0x9E3779B97F4A7C15)
+_EMPTY = -1
 
 
 class ShortStrings:
-    """An open-addressing table of the short ones among distinct `tokens`."""
+    """An open-addressing table of the short ones among distinct `tokens`.
+
+    Attributes:
+        longest: The size of the longest string that it can hold.
+        has_all: Whether no token is longer.
+    """
 
     def __init__(self, tokens: pa.Array) -> None:
-        heads, tails = _words(tokens)
-        waiting = np.flatnonzero(np.diff(offsets_of(tokens)) <= LONGEST)
+        sizes = np.diff(offsets_of(tokens))
+        usual = int(np.quantile(sizes, _SHARE_HELD, method="higher"))
+        self._count = min(usual // 8 + 1, _MOST_WORDS)
+        self.longest = longest_in(self._count)
+        waiting = np.flatnonzero(sizes <= self.longest)
         self.has_all = len(waiting) == len(tokens)
-        self._bits = max(4 * len(waiting), 2).bit_length()
-        self._slots = np.full(1 << self._bits, -1, np.int32)
-        # An empty slot leads to this last entry, whose length no string has.
-        self._heads = np.append(heads, np.uint64(0))
-        self._tails = np.append(tails, np.uint64(2**64 - 1))
-        slots = self._home(heads[waiting], tails[waiting])
+        self._bits = max(4 * len(waiting), 2**13).bit_length()
+        self._slots = np.full(1 << self._bits, _EMPTY, np.int32)
+        words = all_words(tokens, self._count)
+        # An empty slot leads to the last entry, whose size no string has.
+        self._words = np.pad(words, ((0, 0), (0, 1)), constant_values=2**64 - 1)
+        slots = self._home(list(words[:, waiting]))
         while len(waiting):
-            is_free = self._slots[slots] < 0
+            is_free = self._slots[slots] == _EMPTY
             # Backwards, so that of two tokens the earlier and commoner gets the slot.
             self._slots[slots[is_free][::-1]] = waiting[is_free][::-1]
             is_left = self._slots[slots] != waiting
             waiting, slots = waiting[is_left], (slots[is_left] + 1) % len(self._slots)
 
-    def _home(self, heads: np.ndarray, tails: np.ndarray) -> np.ndarray:
-        mixed = heads * _FIRST + tails
-        mixed ^= mixed >> np.uint64(32)
-        return (mixed * _SECOND >> np.uint64(64 - self._bits)).view(np.int64)
-
-    def find(self, strings: pa.Array) -> np.ndarray:
+    def find(self, strings: Packed) -> np.ndarray:
         """The position of each string among the tokens. -1 if it is not there, or is long."""
         found = np.empty(len(strings), np.int64)
 
-        def find_block(start: int) -> None:
-            heads, tails = _words(strings.slice(start, _STEP))
-            found[start : start + _STEP] = self._probe(heads, tails)
+        def find_block(part: tuple[slice, Block]) -> None:
+            place, block = part
+            self._probe(block.words(self._count), found[place])
 
-        for_each_block(find_block, range(0, len(strings), _STEP))
+        for_each_block(find_block, list(strings.blocks()))
         return found
 
-    def _probe(self, heads: np.ndarray, tails: np.ndarray) -> np.ndarray:
-        slots, places = self._home(heads, tails), None
-        found = held = self._slots.take(slots).astype(np.int64)
+    def _home(self, words: Sequence[np.ndarray]) -> np.ndarray:
+        mixed = np.uint64(0)
+        for index, word in enumerate(words):
+            mixed = (mixed + word if index else word) * _FACTOR
+            mixed ^= mixed >> np.uint64(32)
+        mixed *= _FACTOR
+        mixed >>= np.uint64(64 - self._bits)
+        return mixed.view(np.int64)
+
+    def _probe(self, words: list[np.ndarray], found: np.ndarray) -> None:
+        slots = self._home(words)
+        # The slots are in range, and any mode is quicker than the one that checks.
+        found[:] = self._slots.take(slots, mode="wrap")
+        held, places = found, None
         while True:
-            is_other = (self._heads.take(held) != heads) | (self._tails.take(held) != tails)
-            again = np.flatnonzero(is_other & (held >= 0))
+            is_other = self._words[0][held] != words[0]
+            for index in range(1, self._count):
+                is_other |= self._words[index][held] != words[index]
+            again = is_other.nonzero()[0]
+            again = again[held[again] != _EMPTY]
             if not len(again):
-                return found
+                return
             places = again if places is None else places[again]
-            heads, tails, slots = heads[again], tails[again], (slots[again] + 1) % len(self._slots)
-            found[places] = held = self._slots.take(slots)
+            words, slots = [word[again] for word in words], slots[again] + 1
+            found[places] = held = self._slots.take(slots, mode="wrap")

@@ -10,15 +10,17 @@ import tensorflow as tf
 
 from kprep.columns import Array, CodedStrings
 from kprep.columns.column import splits_of
+from kprep.columns.packed import Packed
 from kprep.columns.strings import as_bytes, as_text, binary_array, object_array, text_list
+from kprep.kernel.ids import DROPPED, has_dropped
 from kprep.kernel.live import Live
 from kprep.kernel.ops import ops_for
-from kprep.kernel.short_strings import LONGEST, ShortStrings, offsets_of
+from kprep.kernel.short_strings import ShortStrings
 from kprep.kernel.strings import refuse_in_xla
 from kprep.shims.process import in_worker
 from kprep.shims.tensorflow import string_tensor
 
-NOT_FOUND = -1
+NOT_FOUND = DROPPED
 # From this many strings, a search in their own form beats turning them into Python's.
 _WORTH_A_TABLE = 2048
 # Integer tokens that span at most this many slots each are found by indexing.
@@ -37,7 +39,7 @@ class TokenTable:
         self.live.refresh()
 
     def find(self, values: Array, owner: str) -> Array:
-        """The position of each value, or `NOT_FOUND`."""
+        """The position of each value, or `NOT_FOUND`, in an array of its own."""
         raise NotImplementedError
 
     def to_list(self) -> list[Any]:
@@ -135,20 +137,27 @@ class StringTable(TokenTable):
             refuse_in_xla(owner)
             return tf.ensure_shape(self._tf_table().lookup(values), values.shape)
         if values.shape.num_elements() >= _WORTH_A_TABLE and not in_worker():
-            return np.asarray(self._tf_table().lookup(values))
+            return np.array(self._tf_table().lookup(values))
         return self.find(np.asarray(values, object), owner)
 
     def _find_coded(self, values: CodedStrings) -> np.ndarray:
-        is_worth_it = values.size >= _WORTH_A_TABLE and len(self.tokens) > 0
-        if values.plain is None or self._encoding is not None or not is_worth_it:
+        worked_on = values.size if values.packed else min(len(values.distinct), values.size)
+        if worked_on < _WORTH_A_TABLE or self._encoding is not None or not len(self.tokens):
             return values.map(self._find_objects)
+        if values.packed is None:
+            distinct, codes = values.distinct, values.codes
+            if len(distinct) > values.size:
+                distinct, codes = distinct.take(codes.ravel()), np.arange(values.size)
+            found = self._find_coded(CodedStrings.of(Packed(distinct), -1))
+            return found[codes].reshape(values.shape)
         short = self.live.known("short", lambda: ShortStrings(self.tokens))
         if short.has_all:
-            return short.find(values.plain).reshape(values.shape)
-        is_long = (np.diff(offsets_of(values.plain)) > LONGEST).reshape(values.shape)
+            return short.find(values.packed).reshape(values.shape)
+        sizes = np.concatenate([block.sizes() for _, block in values.packed.blocks()])
+        is_long = (sizes > short.longest).reshape(values.shape)
         if is_long.all():
             return values.map(self._find_objects)
-        found = short.find(values.plain).reshape(values.shape)
+        found = short.find(values.packed).reshape(values.shape)
         if is_long.any():
             found[is_long] = values[is_long].map(self._find_objects)
         return found
@@ -157,8 +166,8 @@ class StringTable(TokenTable):
         items = values.tolist()
         is_bytes = bool(items) and isinstance(items[0], bytes)
         found = _get_all(self._by_bytes() if is_bytes else self._by_text(), items)
-        unknown = np.flatnonzero(found == NOT_FOUND)
-        if len(unknown):
+        if has_dropped(found):
+            unknown = (found == NOT_FOUND).nonzero()[0]
             # Bytes among text, or text that spells its bytes another way, get a second look.
             rest = values[unknown].tolist()
             if set(map(type, rest)) != {bytes} if is_bytes else not _is_plain_text(rest):

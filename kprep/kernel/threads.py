@@ -2,8 +2,9 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from kprep.shims.process import in_worker
 
@@ -12,15 +13,15 @@ _THREADS = min(4, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity
 _WORTH_SHARING = 4
 
 
-def for_each_block(work: Callable[[int], None], starts: range) -> None:
+def for_each_block(work: Callable[[Any], None], blocks: Sequence[Any]) -> None:
     # One iterator for all threads, so that one which is held up does not hold up the rest.
-    left = iter(starts)
+    left = iter(blocks)
 
     def drain() -> None:
-        for start in left:
-            work(start)
+        for block in left:
+            work(block)
 
-    is_shared = len(starts) >= _WORTH_SHARING and not in_worker()
+    is_shared = len(blocks) >= _WORTH_SHARING and not in_worker()
     helpers = [_pool().submit(drain) for _ in range(_THREADS - 1)] if is_shared else []
     drain()
     for helper in helpers:

@@ -146,7 +146,7 @@ def _usual_feed(chain: list[Any], owner: str) -> Feed:
     row: Shape = (None,) if _takes_any_width(chain) else (1,)
     if isinstance(first, layers.Normalization):
         given = () if first.input_mean is None else first.input_mean.shape
-        row = (given if first._shape is None else tuple(first._shape)[1:]) or (1,)
+        row = (given if first._axes is None else first._axes.shape[1:]) or (1,)
     elif isinstance(first, layers.Rescaling):
         row = np.broadcast_shapes(np.shape(first.scale), np.shape(first.offset)) or (1,)
     return feed_of(FeatureSpec("input", dtype, row), False, owner)

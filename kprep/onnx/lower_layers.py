@@ -210,13 +210,13 @@ def _rescaling(layer: Any, field: Field) -> Field:
 
 def _normalization(layer: Any, field: Field) -> Field:
     graph, x = field.graph, _working_floats(layer, field)
-    if layer._shape is None:
+    if layer._axes is None:
         if layer.input_mean is None:
             raise graph.cannot("it has no statistics yet. Call adapt first.")
         layer.build(field.shape)
     if layer.missing == "error":
         x = field.refuse(GraphOps.isnan(x), "got a missing value", x)
-    lined_up = layer._broadcast_shape(field.shape)
+    lined_up = layer._lined_up(field.shape)
     mean, variance = (np.reshape(v, lined_up) for v in layer._statistics())
     rounded = mean.astype(x.dtype)
     # Rounded as the layer rounds it, or results near zero would differ in every digit.

@@ -21,7 +21,7 @@ def to_column(x: Any, owner: str) -> Column:
     if isinstance(x, tf.Tensor) and not tf.is_symbolic_tensor(x):
         return Column(_values(x), owner)
     if isinstance(x, tf.Variable):
-        x = x.read_value()
+        x = x.value()
     if isinstance(x, tf.RaggedTensor):
         splits = tuple(_indices(edges) for edges in x.nested_row_splits)
         return _all_or_none_traced(Column(_values(x.flat_values), owner, splits=splits))

@@ -54,6 +54,10 @@ def is_traced(x: Any) -> bool:
     )
 
 
+def is_tracing(inputs: Sequence[Any]) -> bool:
+    return torch.compiler.is_compiling() or any(map(is_traced, inputs))
+
+
 def constant(array: Any, dtype: str, beside: torch.Tensor) -> torch.Tensor:
     """A NumPy array as a tensor, in a way that torch.compile can follow."""
     return torch.as_tensor(array).to(beside.device, getattr(torch, dtype))

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from kprep.columns import CodedStrings, Column, cast_exact
 from kprep.columns.numbers import is_float
+from kprep.columns.packed import Packed, byte_order, offsets_of
 from kprep.columns.strings import as_bytes, binary_array
 from kprep.stats.state import State
 
@@ -50,6 +51,19 @@ class TokenCounts(State):
         return self.kind, self.by_document
 
     def _update(self, column: Column) -> None:
+        is_packed = isinstance(column.values, CodedStrings) and column.values.packed is not None
+        if is_packed and self.kind == "string" and not self.by_document:
+            tokens, counts = _counted(column.values.packed, column.missing)
+        else:
+            tokens, counts = self._counted_by_code(column)
+        size = math.prod(column.values.shape)
+        self.seen += size
+        self.missing += size - int(counts[:, 0].sum())
+        used = counts[:, 0] > 0
+        tally = Tally(tokens, counts) if used.all() else Tally(tokens.filter(used), counts[used])
+        self._add([tally])
+
+    def _counted_by_code(self, column: Column) -> tuple[pa.Array, np.ndarray]:
         tokens, codes, present = self._coded(column)
         counts = [np.bincount(codes, minlength=len(tokens))]
         if self.by_document:
@@ -62,12 +76,7 @@ class TokenCounts(State):
                 np.bincount(first_in_document % max(len(tokens), 1), minlength=len(tokens))
             )
             self.documents += count
-        size = math.prod(column.values.shape)
-        self.seen += size
-        self.missing += size - len(codes)
-        used = counts[0] > 0
-        table = np.stack(counts, axis=1)
-        self._add([Tally(tokens, table) if used.all() else Tally(tokens.filter(used), table[used])])
+        return tokens, np.stack(counts, axis=1)
 
     def _coded(self, column: Column) -> tuple[pa.Array, np.ndarray, np.ndarray | None]:
         """Tokens, a code for each value that is not missing, and which values those are."""
@@ -80,8 +89,12 @@ class TokenCounts(State):
             got = "strings" if column.is_strings else f"{values.dtype} values"
             raise TypeError(f"{self.owner} got {got}, but takes {self.kind}s. Convert them first.")
         if isinstance(values, CodedStrings):
-            codes = values.codes.ravel()
-            tokens = values.distinct.cast(pa.large_binary())
+            codes, tokens = values.codes.ravel(), values.distinct.cast(pa.large_binary())
+            if values.packed is None:
+                # An Arrow dictionary may hold a string twice.
+                coded = tokens.dictionary_encode()
+                if len(coded.dictionary) < len(tokens):
+                    codes, tokens = coded.indices.to_numpy()[codes], coded.dictionary
             return tokens, codes if present is None else codes[present], present
         flat = np.asarray(values, object if column.is_strings else None).ravel()
         if is_float(flat.dtype):
@@ -125,13 +138,23 @@ class TokenCounts(State):
         if most is not None and 0 < most < keep.sum():
             keep &= tally.counts[:, 0] >= np.partition(tally.counts[keep, 0], -most)[-most]
         tokens, counts = tally.tokens.filter(keep), tally.counts[keep]
-        table = pa.record_batch({"count": counts[:, 0], "token": tokens})
-        keys = [("count", "descending"), ("token", "descending")]
-        order = pc.sort_indices(table, sort_keys=keys).to_numpy()[:most]
+        order = byte_order(tokens) if self.kind == "string" else np.argsort(tokens.to_numpy())
+        order = order[np.argsort(counts[order, 0], kind="stable")][::-1][:most]
         return Tally(tokens.take(order), counts[order])
 
 
+def _counted(strings: Packed, missing: np.ndarray | None) -> tuple[pa.Array, np.ndarray]:
+    tokens, counts = strings.counted()
+    if missing is not None:
+        # A missing value stands as the empty string.
+        counts = counts - (np.diff(offsets_of(tokens)) == 0) * np.count_nonzero(missing)
+    return tokens.cast(pa.large_binary()), counts[:, None]
+
+
 def _joined(parts: list[Tally]) -> Tally:
+    parts = [part for part in parts if len(part.tokens)] or parts[:1]
+    if len(parts) == 1:
+        return parts[0]
     coded = pa.concat_arrays([part.tokens for part in parts]).dictionary_encode()
     counts = np.concatenate([part.counts for part in parts])
     sums = np.zeros((counts.shape[1], len(coded.dictionary)), np.int64)

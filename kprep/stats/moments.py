@@ -1,5 +1,6 @@
 """Means and variances, in float64."""
 
+import math
 from typing import Any, Self
 
 import numpy as np
@@ -8,8 +9,8 @@ from kprep.columns import Column
 from kprep.columns.features import evened
 from kprep.stats.state import State, as_float64
 
-# A batch is widened to float64 this many values at a time.
-_CHUNK = 2**20
+# A batch is widened to float64 this many values at a time, which stay in the core's cache.
+_CHUNK = 2**16
 
 
 class Moments(State):
@@ -51,7 +52,7 @@ class Moments(State):
         inner = [axis - len(column.splits) for axis in kept]
         reduced = tuple(axis for axis in range(len(column.values.shape)) if axis not in inner)
         rows = column.values.shape[0]
-        step = max(1, _CHUNK * rows // max(np.prod(column.values.shape), 1))
+        step = max(1, _CHUNK * rows // max(math.prod(column.values.shape), 1))
         for start in range(0, rows, step) if 0 in reduced else [None]:
             part = slice(start, None if start is None else start + step)
             missing = None if column.missing is None else column.missing[part]
@@ -59,17 +60,22 @@ class Moments(State):
 
     def _take(self, values: np.ndarray, reduced: tuple[int, ...]) -> None:
         present = np.isfinite(values)
-        where = True if present.all() else present
-        if where is not True and np.isinf(values).any():
+        if present.all():
+            count = np.full(1, math.prod(values.shape[axis] for axis in reduced))
+            where: Any = True
+        elif np.isinf(values).any():
             raise ValueError(
                 f"{self.owner} got an infinite value, which has no mean. Clip it, or make it NaN "
                 "to have it skipped."
             )
-        count = present.sum(reduced, keepdims=True)
+        else:
+            count, where = present.sum(reduced, keepdims=True), present
         mean = values.sum(reduced, keepdims=True, where=where) / np.maximum(count, 1)
+        count = np.broadcast_to(count, mean.shape)
         # A second pass takes out the first one's rounding, so a constant's variance is zero.
-        mean += (values - mean).sum(reduced, keepdims=True, where=where) / np.maximum(count, 1)
-        squares = np.square(values - mean).sum(reduced, where=where)
+        gaps = values - mean
+        mean += gaps.sum(reduced, keepdims=True, where=where) / np.maximum(count, 1)
+        squares = np.square(np.subtract(values, mean, out=gaps), out=gaps).sum(reduced, where=where)
         self._combine(count.squeeze(reduced), mean.squeeze(reduced), squares)
         self.seen += values.size
         self.missing += values.size - int(count.sum())

@@ -65,11 +65,11 @@ class Quantiles(State):
         return self.epsilon
 
     def _update(self, column: Column) -> None:
-        values = as_float64(column).ravel()
-        present = values[~np.isnan(values)]
-        self.seen += values.size
-        self.missing += values.size - present.size
-        self._add([np.unique(present, return_counts=True)])
+        values, weights = _tallied(column)
+        size = math.prod(column.values.shape)
+        self.seen += size
+        self.missing += size - int(weights.sum())
+        self._add([(values, weights)])
 
     def _merge(self, other: Self) -> None:
         for level, summary in list(other._levels.items()):
@@ -94,6 +94,24 @@ class Quantiles(State):
             summary = _thinned(_joined([self._levels.pop(level), summary]), self._size)
             level += 1
         self._levels[level] = summary
+
+
+def _tallied(column: Column) -> Weighted:
+    values = column.values
+    if (
+        not column.is_strings
+        and values.dtype.kind == "i"
+        and column.missing is None
+        and values.size
+    ):
+        lowest, highest = int(values.min()), int(values.max())
+        # Integers that lie close together are counted without a sort.
+        if highest - lowest < values.size and max(-lowest, highest) < 2**53:
+            counts = np.bincount(np.subtract(values.ravel(), lowest, dtype=np.int64))
+            held = np.flatnonzero(counts)
+            return (held + lowest).astype(np.float64), counts[held]
+    floats = as_float64(column).ravel()
+    return np.unique(floats[~np.isnan(floats)], return_counts=True)
 
 
 def _joined(parts: Sequence[Weighted]) -> Weighted:

@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 
 from kprep.columns import Column, read_column
-from kprep.columns.numbers import is_float
+from kprep.columns.numbers import check_numbers
 
 
 class State:
@@ -51,8 +51,6 @@ def as_float64(column: Column) -> np.ndarray:
     values = column.values
     if column.is_blank:
         return np.full(values.shape, np.nan)
-    if column.is_strings or not (values.dtype.kind in "biu" or is_float(values.dtype)):
-        got = "strings" if column.is_strings else f"{values.dtype} values"
-        raise TypeError(f"{column.owner} got {got}, but takes numbers. Convert them first.")
+    check_numbers(None if column.is_strings else values.dtype, column.owner)
     floats = values.astype(np.float64, copy=False)
     return floats if column.missing is None else np.where(column.missing, np.nan, floats)
