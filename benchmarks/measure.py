@@ -1,20 +1,21 @@
 """Times two ways to do one job, after checking that they agree."""
 
 import statistics
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
+import psutil
 
 Job = Callable[[], Any]
 _ROUNDS = 5
 _SECONDS_A_ROUND = 0.1
 
 
-def _finish(job: Job) -> Any:
-    result = job()
+def finish(result: Any) -> Any:
     # jax returns before it has computed.
     return result.block_until_ready() if hasattr(result, "block_until_ready") else result
 
@@ -26,9 +27,29 @@ def seconds(*jobs: Job, rounds: int = _ROUNDS) -> list[float]:
         for job, taken in zip(jobs, times, strict=True):
             deadline = time.perf_counter() + _SECONDS_A_ROUND
             while (start := time.perf_counter()) < deadline:
-                _finish(job)
+                finish(job())
                 taken.append(time.perf_counter() - start)
     return [statistics.median(taken) for taken in times]
+
+
+def resident_bytes(job: Job) -> tuple[int, int]:
+    """The memory that the process holds before `job`, and at the most while it runs."""
+    process, done = psutil.Process(), threading.Event()
+    samples = [process.memory_info().rss]
+
+    # Sampled, as the system's own high-water mark may date from the imports or from the parent.
+    def watch() -> None:
+        while not done.wait(0.001):
+            samples.append(process.memory_info().rss)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    result = finish(job())
+    samples.append(process.memory_info().rss)
+    done.set()
+    watcher.join()
+    del result
+    return samples[0], max(samples)
 
 
 def same_values(ours: Any, theirs: Any, atol: float = 1e-5) -> None:
@@ -55,17 +76,23 @@ def compare(
     With `once`, `theirs` takes too long to repeat, and its only run is timed.
     """
     start = time.perf_counter()
-    want = _finish(theirs)
+    want = finish(theirs())
     their_time = time.perf_counter() - start
-    check(_finish(ours), want)
+    check(finish(ours()), want)
     if once:
         our_time, *floor_time = seconds(ours, rounds=rounds)
     else:
         jobs = [ours, theirs, *([floor] if floor else [])]
         our_time, their_time, *floor_time = seconds(*jobs, rounds=rounds)
     note = f"  {our_time / floor_time[0]:.2f} x the time of np.full" if floor else ""
-    report(case, f"{their_time / our_time:7.1f} x {against}  ({our_time * 1e3:.3f} ms){note}")
+    report_ratio(case, our_time, their_time, against, note)
+
+
+def report_ratio(
+    case: str, ours: float, theirs: float, against: str = "Keras", note: str = ""
+) -> None:
+    report(case, f"{theirs / ours:7.1f} x {against}  ({ours * 1e3:.3f} ms){note}")
 
 
 def report(case: str, result: str) -> None:
-    print(f"  {case:52}{result}", flush=True)
+    print(f"  {case:56}{result}", flush=True)

@@ -1,9 +1,12 @@
-"""The layers where they are used: in tf.data, in a compiled step, at first, and on uneven batches."""
+"""The layers in tf.data, in a training step, on batches of changing size, and at the first call."""
 
-import itertools
-import os
+import json
 import subprocess
 import sys
+import time
+import warnings
+import zlib
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +16,10 @@ import tensorflow as tf
 
 import kprep
 from benchmarks.learned import zipf_tokens
-from benchmarks.measure import compare, report, same_values
+from benchmarks.measure import compare, finish, report, report_ratio, same_values
 
 _VOCABULARY = [f"w{rank}" for rank in range(1, 10_001)]
+_BATCHES = 64
 _rng = np.random.default_rng(0)
 
 
@@ -44,17 +48,17 @@ def layers_of(case: str) -> list[Any]:
 
 def same_batches(ours: list[Any], theirs: list[Any]) -> None:
     for pair in zip(ours, theirs, strict=True):
-        same_values(*(np.asarray(keras.ops.convert_to_numpy(x)) for x in pair))
+        same_values(*pair)
 
 
 def in_tf_data(case: str) -> None:
-    batch = tf.data.Dataset.from_tensors(CASES[case][2](1024)).repeat(64)
+    batch = tf.data.Dataset.from_tensors(CASES[case][2](1024)).repeat(_BATCHES)
 
     def last_of(layer: Any) -> Callable[[], Any]:
         mapped = batch.map(lambda *x: layer(x if len(x) > 1 else x[0]))
-        return lambda: [*itertools.islice(mapped.as_numpy_iterator(), 63, None)]
+        return lambda: deque(mapped.as_numpy_iterator(), maxlen=1)[0]
 
-    compare(f"tf.data, {case}, 1,024 rows", *map(last_of, layers_of(case)), check=same_batches)
+    compare(f"tf.data, {case}, 1,024 rows", *map(last_of, layers_of(case)))
 
 
 def in_training_step(case: str) -> None:
@@ -83,18 +87,64 @@ def in_training_step(case: str) -> None:
 
 
 def on_changing_sizes(case: str) -> None:
-    """No size comes twice, so a compiler that works by shape is never spared."""
-    make, is_text = CASES[case][2], case == "lookup"
-    least = 32 if "hot" in case else 1000
-    whole = make(least + 30_000 if least > 32 else 1032)
-    orders = [iter(_sizes(least)) for _ in range(2)]
+    """No size comes twice, so whatever compiles for each shape does so at every call."""
+    sizes = _rng.permutation(np.arange(1, 2048))[:21].tolist()
+    first, *batches = (on_backend(CASES[case][2](rows)) for rows in sizes)
+    times, outputs = [], []
+    for layer in layers_of(case):
+        finish(layer(first))
+        start = time.perf_counter()
+        outputs.append([finish(layer(x)) for x in batches])
+        times.append(time.perf_counter() - start)
+    same_batches(*outputs)
+    report_ratio(
+        f"a new size at each call, {case}", times[0] / len(batches), times[1] / len(batches)
+    )
 
-    def next_call(layer: Any, sizes: Any) -> Callable[[], Any]:
-        def call() -> Any:
-            rows = next(sizes)
-            x = keras.tree.map_structure(lambda a: a[:rows], whole)
-            return layer(x) if is_text else layer(x)
 
-        return call
+def on_backend(x: Any) -> Any:
+    is_text = isinstance(x, np.ndarray) and x.dtype == object
+    return x if is_text else keras.tree.map_structure(keras.ops.convert_to_tensor, x)
 
-    compare(f"changing sizes, {case}", *map(next_call, layers_of(case), orders))
+
+def first_calls() -> None:
+    """Each library in a process of its own, as the first would start the backend for both."""
+    command = [sys.executable, "-m", "benchmarks.pipelines"]
+    ours, theirs = (
+        json.loads(subprocess.check_output([*command, library]).splitlines()[-1])
+        for library in ("kprep", "keras")
+    )
+    for case, (taken, checksum) in ours.items():
+        same_values(np.array(checksum), np.array(theirs[case][1]))
+        report_ratio(f"making it and the first call, {case}", taken, theirs[case][0])
+
+
+def time_first_calls(library: str) -> dict[str, tuple[float, int]]:
+    module = kprep.layers if library == "kprep" else keras.layers
+    # What any program that uses the backend has paid for already.
+    finish(keras.layers.Identity()(keras.ops.zeros(1)))
+    tf.constant(0)
+    results = {}
+    for case, rows in [*((case, 1024) for case in CASES), ("cross", 2**18), ("hashing", 2**18)]:
+        name, config, make = CASES[case]
+        x = on_backend(make(rows))
+        start = time.perf_counter()
+        output = finish(getattr(module, name)(**config)(x))
+        taken = time.perf_counter() - start
+        checksum = zlib.crc32(keras.ops.convert_to_numpy(output).astype("int64").tobytes())
+        results[f"{case}, {rows:,} rows"] = (taken, checksum)
+    return results
+
+
+def run() -> None:
+    for measure in (in_tf_data, in_training_step, on_changing_sizes):
+        for case in CASES:
+            # No step that is compiled takes strings.
+            if (measure, case) != (in_training_step, "lookup"):
+                measure(case)
+    first_calls()
+
+
+if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "Explicitly requested dtype")
+    print(json.dumps(time_first_calls(sys.argv[1])))

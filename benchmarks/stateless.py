@@ -13,6 +13,9 @@ def beside_keras(
     case: str, name: str, inputs: Any, floor: Job | None = None, **config: Any
 ) -> None:
     ours, theirs = (getattr(module, name)(**config) for module in (kprep.layers, keras.layers))
+    # Past the call at which kprep finds compiling worth its cost.
+    for _ in range(256):
+        ours(inputs)
     compare(case, lambda: ours(inputs), lambda: theirs(inputs), floor=floor)
 
 
