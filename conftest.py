@@ -17,6 +17,7 @@ import pytest
 import tensorflow as tf
 
 import kprep
+from kprep.shims.payback import Payback
 
 BACKEND = keras.backend.backend()
 RUNS_ONCE_ON = "tensorflow"
@@ -46,3 +47,10 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def _names_for_examples(doctest_namespace):
     doctest_namespace.update(keras=keras, kprep=kprep, np=np, tf=tf)
+
+
+@pytest.fixture(params=[False, True], ids=["at_first", "once_compiled"])
+def has_compiled(request, monkeypatch):
+    """Runs a test on both sides of the switch to compiled code that a long run makes."""
+    monkeypatch.setattr(Payback, "is_due", lambda *_: request.param)
+    return request.param

@@ -19,7 +19,7 @@ from kprep.layers.base import register, torch_compile
 from kprep.layers.encoding import is_jax_tracer
 from kprep.layers.feature_axes import FeatureAxes
 from kprep.layers.scaling import KerasOps, ScalingLayer, constant
-from kprep.shims import to_column
+from kprep.shims import framework_of, to_column
 from kprep.shims.batches import Vector
 from kprep.stats import Moments, State
 from kprep.stats.state import as_float64
@@ -106,6 +106,11 @@ class Normalization(Adaptable, ScalingLayer):
             self.adapt_mean = self._add_statistic("mean", axes.sizes, "zeros", dtype)
             self.adapt_variance = self._add_statistic("variance", axes.sizes, "ones", dtype)
             self.count = self._add_statistic("count", (), "zeros", "int")
+
+    def _input_shape(self, inputs: Any) -> Any:
+        shape = super()._input_shape(inputs)
+        is_lists = not framework_of(inputs) and None in shape[1:]
+        return evened(to_column(inputs, self._label)).shape if is_lists and self.axis else shape
 
     def _add_statistic(self, name: str, shape: Shape, initializer: str, dtype: str) -> Any:
         options = {"trainable": False, "autocast": False, "name": name}

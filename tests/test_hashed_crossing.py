@@ -55,7 +55,7 @@ def test_every_dtype_and_rank_equals_keras(dtype, shape, mode):
     assert HashedCrossing(11, mode)(symbolic).shape == tuple(got.shape)
 
 
-def test_large_batches_equal_keras():
+def test_large_batches_equal_keras(has_compiled):
     a, b = np.random.default_rng(0).integers(-(2**63), 2**63, (2, 2**17 + 3))
     assert_same(HashedCrossing(10**6)((a, b)), keras.layers.HashedCrossing(10**6)((a, b)))
 

@@ -53,20 +53,20 @@ def test_every_dtype_and_rank_equals_keras(dtype, shape):
 
 @pytest.mark.once
 @pytest.mark.parametrize("salt", [None, (133, -137)])
-def test_arithmetic_equals_hashing_the_text_over_the_whole_range(salt):
+def test_arithmetic_equals_hashing_the_text_over_the_whole_range(salt, has_compiled):
     rng = np.random.default_rng(0)
     wide = rng.integers(-(2**63), 2**63, 40_000) >> rng.integers(0, 64, 40_000)
     wide[: len(EDGE_IDS)] = EDGE_IDS
     layer, theirs = Hashing(2**62 + 1, salt=salt), keras.layers.Hashing(2**62 + 1, salt=salt)
     for ids in (wide, np.abs(wide % 10**8) >> rng.integers(0, 27, 40_000), wide.view("uint64")):
         assert_same(layer(ids), theirs(ids))
-    for jit in (False, True):
-        assert_same(in_graph(layer, wide, jit=jit), theirs(wide))
+    assert_same(in_graph(layer, wide, jit=has_compiled), theirs(wide))
 
 
 @pytest.mark.parametrize("size", [8192, 2**15 + 1, 2**18 + 5])
-def test_large_batches_of_any_size_equal_keras(size):
-    ids = np.random.default_rng(0).integers(0, 10**8, size, "int32")
+def test_large_batches_of_any_size_equal_keras(size, has_compiled):
+    rng = np.random.default_rng(0)
+    ids = rng.integers(0, 10 ** rng.integers(1, 9, size), dtype="int32")
     assert_same(Hashing(1000, 5)(native(ids)), keras.layers.Hashing(1000, 5)(ids))
 
 

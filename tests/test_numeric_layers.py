@@ -244,3 +244,8 @@ def test_a_weight_that_is_assigned_to_takes_effect_at_the_next_call():
     assert arr(layer([4.0])).tolist() == [2.0]
     layer.weights[0].assign([0.0])
     assert arr(layer([4.0])).tolist() == [4.0]
+
+
+def test_an_arrow_column_of_vectors_builds_a_layer_with_given_statistics():
+    layer = Normalization(mean=[1, 2], variance=[1, 4])
+    assert arr(layer(pa.array([[2.0, 6.0], [1.0, 2.0]]))).tolist() == [[1, 2], [0, 0]]

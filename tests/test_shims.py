@@ -1,5 +1,6 @@
 import collections
 
+import jax
 import jax.numpy as jnp
 import keras
 import numpy as np
@@ -10,6 +11,7 @@ from jax.experimental import sparse as jax_sparse
 
 import kprep
 from kprep.columns import empty_aligned
+from kprep.shims.payback import Payback
 
 from helpers import DENSE_TYPE, arr, assert_same, in_graph, lists
 
@@ -178,3 +180,34 @@ def test_tensor_spec_leaves_its_argument_unchanged():
     assert spec == tf.TensorSpec((8, 3)) == kprep.tensor_spec(spec)
     rows = tf.data.Dataset.range(3)
     assert kprep.tensor_spec(rows) == tf.data.DatasetSpec.from_value(rows)
+
+
+@pytest.mark.once
+def test_compiling_is_due_only_after_enough_work_on_one_key():
+    payback = Payback(10)
+    asked = [("a", 6), ("b", 100), ("a", 4), ("a", 1), ("b", 1), ("c", 1)]
+    assert [payback.is_due(*one) for one in asked] == [False, False, False, True, True, False]
+
+
+@pytest.mark.only("jax")
+def test_a_batch_of_a_new_size_makes_jax_compile_nothing(caplog):
+    layer = kprep.Hashing(9)
+    with jax.log_compiles():
+        for rows in range(101, 104):
+            assert layer(np.arange(rows)).shape == (rows,)
+    assert "Compiling" not in caplog.text
+
+
+@pytest.mark.only("jax")
+def test_small_results_reach_jax_whole(has_compiled):
+    ids = np.array([3, 0, 2])
+    assert_same(kprep.CategoryEncoding(4, "one_hot")(ids), np.eye(4)[ids])
+
+
+@once
+def test_torch_tensors_with_no_values_to_read_are_refused_by_name():
+    layer = kprep.Hashing(9, name="ids")
+    with pytest.raises(TypeError, match="Hashing 'ids' got a torch tensor of torch.float8"):
+        layer(torch.ones(3).to(torch.float8_e4m3fn))
+    with pytest.raises(TypeError, match="outside torch.vmap"):
+        torch.vmap(layer)(torch.ones(3, 2))

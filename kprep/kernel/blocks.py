@@ -1,4 +1,4 @@
-"""Runs an elementwise function on large arrays through XLA, in blocks of fixed size.
+"""Runs an elementwise function on large arrays a block at a time, in NumPy or through XLA.
 
 XLA compiles anew for each shape, so batches of any length are cut to two shapes.
 """
@@ -14,10 +14,25 @@ from kprep.shims.process import in_worker
 from kprep.shims.tensorflow import from_array, view
 
 _SMALL_BLOCK, _LARGE_BLOCK = 2**15, 2**18
+_CACHED_BLOCK = 2**13
 
 
-def is_worth_compiling(values: np.ndarray, least: int) -> bool:
-    return values.size >= least and tf.executing_eagerly() and not in_worker()
+def can_compile() -> bool:
+    return tf.executing_eagerly() and not in_worker()
+
+
+def in_cache(function: Callable[..., np.ndarray], arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """Applies a `function` of vectors to int64, in blocks whose temporaries stay in the cache."""
+    shape = arrays[0].shape
+    # Flat, as NumPy warns of the intended overflow in scalars.
+    flat = [array.reshape(-1) for array in arrays]
+    if len(flat[0]) <= _CACHED_BLOCK:
+        return function(*flat).reshape(shape)
+    result = empty_aligned(flat[0].shape, np.dtype(np.int64))
+    for start in range(0, len(result), _CACHED_BLOCK):
+        part = slice(start, start + _CACHED_BLOCK)
+        result[part] = function(*(array[part] for array in flat))
+    return result.reshape(shape)
 
 
 class Blockwise:

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from kprep.columns import Array, Column, Shape
 from kprep.kernel import fingerprint
-from kprep.kernel.blocks import Blockwise, is_worth_compiling
+from kprep.kernel.blocks import Blockwise, can_compile, in_cache
 from kprep.kernel.ids import REDUCING_MODES, as_integers, drop_where
 from kprep.kernel.layout import (
     as_lists,
@@ -21,9 +21,12 @@ from kprep.kernel.layout import (
 )
 from kprep.kernel.ops import NumpyOps, in_xla, ops_for
 from kprep.kernel.strings import map_strings
+from kprep.shims.payback import Payback
 from kprep.size_limits import limits
 
-_WORTH_COMPILING = 2**17
+# XLA beats NumPy from this many ids a call, and compiling costs as much as so many in all.
+_LEAST_COMPILED = 2**17
+_payback = Payback(2**22)
 _EMPTY_KEY = fingerprint.EMPTY_STRING.astype(np.int64)
 
 
@@ -182,10 +185,10 @@ def _within_limit(size: Any, then: Array, owner: str) -> Array:
 def _bins(keys: list[Array], num_bins: int, dtype: str = "int64") -> Array:
     if isinstance(keys[0], tf.Tensor):
         return _fold(keys, num_bins)
-    if is_worth_compiling(keys[0], _WORTH_COMPILING):
+    size = keys[0].size
+    if size >= _LEAST_COMPILED and can_compile() and _payback.is_due((num_bins, dtype), size):
         return _compiled(num_bins, dtype)(keys)
-    # Flat, as NumPy warns of the intended overflow in scalars.
-    return _fold([key.reshape(-1) for key in keys], num_bins).reshape(keys[0].shape)
+    return in_cache(lambda *parts: _fold(parts, num_bins), keys)
 
 
 def _fold(keys: Sequence[Array], num_bins: int) -> Array:

@@ -9,14 +9,18 @@ import tensorflow as tf
 from kprep.columns import Array, Column
 from kprep.columns.strings import as_bytes
 from kprep.kernel import fingerprint
-from kprep.kernel.blocks import Blockwise, is_worth_compiling
+from kprep.kernel.blocks import Blockwise, can_compile, in_cache
 from kprep.kernel.ids import all_below, as_integers, drop_where
-from kprep.kernel.ops import NumpyOps, TensorFlowOps, in_xla, ops_for
+from kprep.kernel.ops import NumpyOps, in_xla, ops_for
 from kprep.kernel.strings import map_strings
+from kprep.shims.payback import Payback
 from kprep.shims.tensorflow import from_array, view
 
 Salt = tuple[int, int] | None
-_WORTH_COMPILING = 8192
+# From so many ids a call, arithmetic beats the string ops: in NumPy on short ids, and in XLA.
+_LEAST_IN_NUMPY, _LEAST_COMPILED = 2048, 8192
+# Compiling costs as much as hashing this many ids without.
+_payback = Payback(2**21)
 
 
 def hash_column(
@@ -69,18 +73,22 @@ def hash_integers(ids: Array, bins: int, salt: Salt, dtype: str = "int64") -> Ar
         if in_xla():
             return _hash_by_arithmetic(ids, bins, salt, is_short=False)
         return hash_strings(tf.strings.as_string(ids), bins, salt)
-    if is_worth_compiling(ids, _WORTH_COMPILING):
-        return _compiled(bins, salt, all_below(ids, fingerprint.SHORT_IDS), dtype)([ids])
+    if ids.size >= _LEAST_IN_NUMPY:
+        is_short = all_below(ids, fingerprint.SHORT_IDS)
+        key = (bins, salt, is_short, dtype)
+        if ids.size >= _LEAST_COMPILED and can_compile() and _payback.is_due(key, ids.size):
+            return _compiled(*key)([ids])
+        if is_short and salt is None:
+            return in_cache(lambda part: _hash_by_arithmetic(part, bins, salt, True), [ids])
     return view(hash_strings(tf.raw_ops.AsString(input=from_array(ids)), bins, salt))
 
 
-def _hash_by_arithmetic(ids: tf.Tensor, bins: int, salt: Salt, is_short: bool) -> tf.Tensor:
-    ops = TensorFlowOps
-    text = fingerprint.decimal_text(
-        ops, ids if ids.dtype == tf.uint64 else tf.cast(ids, tf.int64), is_short
-    )
+def _hash_by_arithmetic(ids: Array, bins: int, salt: Salt, is_short: bool) -> Array:
+    ops = ops_for(ids)
+    ids = ids if ops.dtype(ids) == np.uint64 else ops.cast(ids, np.int64)
+    text = fingerprint.decimal_text(ops, ids, is_short)
     hashed = fingerprint.siphash(ops, text, salt) if salt else fingerprint.farmhash(ops, text)
-    return tf.bitcast(ops.modulo(hashed, bins), tf.int64)
+    return ops.bitcast(ops.modulo(hashed, bins), np.int64)
 
 
 @functools.lru_cache(maxsize=256)

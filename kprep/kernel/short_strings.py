@@ -56,11 +56,11 @@ class ShortStrings:
         return found
 
     def _home(self, words: Sequence[np.ndarray]) -> np.ndarray:
-        mixed = np.uint64(0)
-        for index, word in enumerate(words):
-            mixed = (mixed + word if index else word) * _FACTOR
+        mixed = words[0] * _FACTOR
+        for word in [*words[1:], np.uint64(0)]:
             mixed ^= mixed >> np.uint64(32)
-        mixed *= _FACTOR
+            mixed += word
+            mixed *= _FACTOR
         mixed >>= np.uint64(64 - self._bits)
         return mixed.view(np.int64)
 

@@ -9,14 +9,17 @@ import numpy as np
 import tensorflow as tf
 from jax.experimental import sparse as jax_sparse
 
-from kprep.columns import Column
+from kprep.columns import Column, empty_aligned
 from kprep.columns.numbers import ALIGNMENT
 from kprep.shims.numpy import summed
+from kprep.shims.payback import Payback
 from kprep.shims.tensorflow import from_array, view
 
-# Under this size a copy through jit's fast dispatch beats sharing the buffer.
+# Under this size a copy through jit's fast dispatch beats sharing the buffer, but jit compiles
+# for each shape, which takes as long as it saves in some two hundred calls.
 _WORTH_SHARING = 256 * 1024
 _copy_to_device = jax.jit(lambda array: array)
+_copies = Payback(200)
 
 
 def is_traced(x: Any) -> bool:
@@ -78,16 +81,20 @@ def from_numpy(array: np.ndarray, owner: str) -> jax.Array:
         if holds_64_bits():
             return jnp.asarray(array, dtype=array.dtype)
         array = _narrowed(array, owner)
-    if array.nbytes < _WORTH_SHARING:
+    is_small = array.nbytes < _WORTH_SHARING
+    if is_small and _copies.is_due((array.shape, array.dtype)):
         return _copy_to_device(array)
-    if has_accelerator() or array.dtype.kind not in "biuf":
+    if is_small or has_accelerator() or array.dtype.kind not in "biuf":
         return jax.device_put(array)
     return jax.dlpack.from_dlpack(array if array.flags.carray else from_array(array))
 
 
 def _narrowed(array: np.ndarray, owner: str) -> np.ndarray:
+    narrow = empty_aligned(array.shape, np.dtype(f"{array.dtype.kind}{array.dtype.itemsize // 2}"))
     with np.errstate(over="ignore"):
-        narrow = array.astype(f"{array.dtype.kind}{array.dtype.itemsize // 2}")
+        narrow[...] = array
+    if array.dtype.kind == "i" and array.size and array.min() >= -(2**31) and array.max() < 2**31:
+        return narrow
     changed = narrow != array
     if array.dtype.kind in "fc":
         changed &= ~np.isnan(array)

@@ -15,6 +15,16 @@ _BFLOAT16 = np.dtype(tf.bfloat16.as_numpy_dtype)
 
 
 def to_column(x: torch.Tensor, owner: str) -> Column:
+    try:
+        return _as_column(x, owner)
+    except (RuntimeError, TypeError) as error:
+        raise TypeError(
+            f"{owner} got a torch tensor of {x.dtype} whose values it cannot read ({error}). Cast "
+            "it to a dtype that NumPy has, and call this outside torch.vmap."
+        ) from error
+
+
+def _as_column(x: torch.Tensor, owner: str) -> Column:
     if x.is_nested:
         rows = x.unbind()
         if any(row.shape[1:] != rows[0].shape[1:] for row in rows):

@@ -14,8 +14,9 @@ from kprep.columns.strings import as_bytes, object_array
 from kprep.stats.counts import TokenCounts
 
 _PUNCTUATION = string.punctuation.encode()
-# Texts are tokenized this many at a time, so that their tokens are never all in memory.
-_CHUNK = 2**14
+# Texts are read about this many tokens at a time, so that those are never all in memory.
+_TOKENS_AT_ONCE = 2**16
+_FIRST_TEXTS = 64
 
 
 @dataclass(frozen=True)
@@ -75,8 +76,13 @@ class TextCounts(TokenCounts):
         self.seen, self.missing = seen, missing
 
     def _count_in_chunks(self, texts: Any) -> None:
-        for start in range(0, texts.shape[0], _CHUNK):
-            self._count(Column(texts[start : start + _CHUNK], self.owner))
+        start, step = 0, _FIRST_TEXTS
+        while start < texts.shape[0]:
+            before = self.seen
+            self._count(Column(texts[start : start + step], self.owner))
+            start += step
+            # At most fourfold, as a run of empty texts says nothing of those that follow.
+            step = min(step * _TOKENS_AT_ONCE // max(self.seen - before, 1) + 1, 4 * step)
 
     def _count(self, texts: Column) -> None:
         super()._update(self._tokenize(texts))
