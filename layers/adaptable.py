@@ -1,7 +1,9 @@
 """`adapt` and saving, for the layers that learn from data."""
 
+import contextlib
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -19,6 +21,12 @@ from kprep.stats import State
 _QUIET_SECONDS = 1.0
 
 
+@dataclass(frozen=True)
+class _Refusal:
+    source: Any
+    error: Exception
+
+
 class Adaptable(PreprocessingLayer):
     """Gathers a mergeable state in one pass, and only then changes the layer."""
 
@@ -26,6 +34,7 @@ class Adaptable(PreprocessingLayer):
     _lists_hold_batches = False
     _rows_a_step: int | None = 2**22
     _gathered: Any = None
+    _refusal: _Refusal | None = None
 
     def _new_state(self) -> State:
         raise NotImplementedError
@@ -129,6 +138,22 @@ class Adaptable(PreprocessingLayer):
         stored.write_arrays(store, self._state_arrays())
 
     def load_own_variables(self, store: Any) -> None:
+        with self._loading(store, is_empty=not store.keys()):
+            self._load_variables(store)
+
+    @contextlib.contextmanager
+    def _loading(self, source: Any, is_empty: bool) -> Iterator[None]:
+        """Keras forgets an error if it meets the layer again, where nothing is stored for it."""
+        refusal = self._refusal
+        if is_empty and refusal is not None and refusal.source is source:
+            raise refusal.error
+        try:
+            yield
+        except Exception as error:
+            self._refusal = _Refusal(source, error)
+            raise
+
+    def _load_variables(self, store: Any) -> None:
         arrays = stored.read_arrays(store, self._label)
         if arrays is None:
             self._load_keras_variables(store)

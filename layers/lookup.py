@@ -286,7 +286,10 @@ class LookupLayer(Adaptable, EncodingLayer):
     def load_assets(self, dir_path: str | None) -> None:
         """Reads the vocabulary that Keras's own layer saves beside its weights."""
         path = os.path.join(dir_path or "", "vocabulary.txt")
-        if dir_path and not self._has_tokens and os.path.exists(path):
+        is_empty = not (dir_path and os.path.exists(path))
+        with self._loading("assets", is_empty):
+            if is_empty or self._has_tokens:
+                return
             tokens = keras_vocabulary.read(path, self._kind, self._announced_size, self._label)
             if len(tokens) > self._specials.first_token:
                 front = self._specials.tokens
