@@ -63,7 +63,7 @@ class PreprocessingLayer(keras.layers.Layer):
         return self._invoke_without_autograph(inputs, *args, **kwargs)
 
     def _invoke(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_symbolic(inputs) or self._needs_keras_call(inputs):
+        if is_symbolic(inputs) or self._needs_keras_call(inputs, kwargs):
             return super().__call__(inputs, *args, **kwargs)
         if not self.built and not (torch_compile is not None and torch_compile.is_compiling()):
             self.build(self._input_shape(inputs))
@@ -81,12 +81,15 @@ class PreprocessingLayer(keras.layers.Layer):
             return super().forward(inputs, *args, **kwargs)
         return self.call(inputs, *args, **kwargs)
 
-    def _needs_keras_call(self, inputs: Any) -> bool:
-        """Masks and activity losses are Keras's to attach, and exist only on its tensors."""
-        if not self.supports_masking and self.activity_regularizer is None:
+    def _needs_keras_call(self, inputs: Any, kwargs: dict[str, Any]) -> bool:
+        """Masks, activity losses and an enclosing model's `training` are Keras's to pass on."""
+        inherits_training = self._takes_training and kwargs.get("training") is None
+        if not (inherits_training or self.supports_masking or self.activity_regularizer):
             return False
-        is_pair = isinstance(inputs, list | tuple) and len(inputs) > 0
-        return bool(keras.ops.is_tensor(inputs[0] if is_pair else inputs))
+        if not isinstance(inputs, _NESTS):
+            return bool(keras.ops.is_tensor(inputs))
+        parts = inputs.values() if isinstance(inputs, dict) else inputs
+        return bool(parts) and all(map(keras.ops.is_tensor, parts))
 
     def _features(self, inputs: Any) -> list[Any]:
         """The separate inputs that make up `inputs`."""

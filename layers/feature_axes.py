@@ -30,15 +30,10 @@ class FeatureAxes:
         """The shape of the statistics."""
         return tuple([size for size in self.shape if size is not None])
 
-    def lined_up(self, shape: Shape, any_width: bool) -> list[int]:
-        """The shape in which the statistics broadcast against input of `shape`.
-
-        Args:
-            any_width: Whether the statistics of a single feature suit input of any shape.
-        """
+    def lined_up(self, shape: Shape) -> list[int]:
+        """The shape in which the statistics broadcast against input of `shape`."""
         sizes = self.sizes
-        is_single = math.prod(sizes) == 1
-        if is_single and (len(shape) < 2 or not sizes or any_width):
+        if math.prod(sizes) == 1:
             return []
         wanted = list(self.shape)
         while len(wanted) > len(shape) and wanted[0] is None:
@@ -49,9 +44,9 @@ class FeatureAxes:
             None not in (ours, theirs) and ours != theirs
             for ours, theirs in zip(wanted[::-1], shape[::-1], strict=False)
         )
-        if len(wanted) > len(shape) or (differ and not is_single):
+        if len(wanted) > len(shape) or differ:
             raise self.mismatch(shape, sizes)
-        return [] if is_single else [size or 1 for size in wanted]
+        return [size or 1 for size in wanted]
 
     def mismatch(self, shape: Any, sizes: Any) -> ValueError:
         return ValueError(

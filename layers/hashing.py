@@ -65,8 +65,7 @@ class Hashing(EncodingLayer):
         return self.num_bins
 
     def _ids(self, *columns: Column) -> Column:
-        salt = None if self._salt is None else (self._salt[0], self._salt[1])
-        return hash_column(columns[0], self.num_bins, salt, self.mask_value, self._ids_dtype)
+        return hash_column(columns[0], self.num_bins, self._salt, self.mask_value, self._ids_dtype)
 
     def _needs_64_bits(self) -> bool:
         return isinstance(self.mask_value, int) and not -(2**31) <= self.mask_value < 2**31

@@ -141,15 +141,24 @@ class Normalization(Adaptable, ScalingLayer):
         weights = np.stack([self.adapt_mean.numpy(), self.adapt_variance.numpy()])
         return np.where(weights == self._exact.astype(weights.dtype), self._exact, weights)
 
-    def _lined_up(self, shape: Shape) -> list[int]:
+    def _flat_statistics(self) -> np.ndarray:
+        return self._statistics().ravel()
+
+    def _follow_weights(self) -> None:
+        """A model sets its layers' weights without telling them."""
+        traced = self._live.known("statistics", self._flat_statistics)
+        if not np.array_equal(traced, self._flat_statistics(), equal_nan=True):
+            self._live.refresh()
+
+    def _factor_shape(self, shape: Shape) -> list[int]:
         if self._axes is None:
             raise ValueError(f"{self._label} is not built. Call adapt or build first.")
-        return self._axes.lined_up(shape, any_width=self.input_mean is not None)
+        return self._axes.lined_up(shape)
 
     def _scaled(
         self, ops: Any, x: Array, dtype: str, shape: Shape, low_bits: Array = None
     ) -> Array:
-        lined_up = self._lined_up(shape)
+        lined_up = self._factor_shape(shape)
         # A ragged input's values lack its outer axes.
         lined_up = lined_up[max(len(lined_up) - len(x.shape), 0) :]
         terms = self._known_terms(dtype) if ops is NumpyOps else self._traced_terms(ops, x, dtype)
@@ -180,8 +189,9 @@ class Normalization(Adaptable, ScalingLayer):
             terms = (*_split(self._exact[0], dtype), self._exact[1])
             mean, residue, variance = [constant(ops, term, dtype, x) for term in terms]
         elif ops is TensorFlowOps and self._backend != "tensorflow":
-            both = self._live.beside(x, "statistics", lambda: self._statistics().ravel())
-            exact, variance = tf.split(both, 2)
+            with tf.init_scope():
+                self._follow_weights()
+            exact, variance = tf.split(self._live.beside(x, "statistics", self._flat_statistics), 2)
             mean, variance = tf.cast(exact, dtype), tf.cast(variance, dtype)
             residue = tf.cast(exact - tf.cast(mean, "float64"), dtype)
         else:
@@ -217,10 +227,8 @@ class Normalization(Adaptable, ScalingLayer):
                 x = checked if isinstance(checked, tf.Tensor) else x
         return super()._on_tensor(x)
 
-    def _on_columns(self, columns: list[Column]) -> Column:
-        # Arrow holds vectors as lists, though they are all of one length.
-        has_vectors = bool(self.axis) and (self._axes is None or self._feature_count > 1)
-        return super()._on_columns([evened(columns[0])] if has_vectors else columns)
+    def _takes_vectors(self) -> bool:
+        return bool(self.axis) and (self._axes is None or self._feature_count > 1)
 
     def _checked(self, column: Column) -> Column:
         if self.missing != "error" or column.missing is None:
@@ -258,7 +266,7 @@ class Normalization(Adaptable, ScalingLayer):
         if self._axes is not None and np.shape(mean) != self._axes.sizes:
             raise self._axes.mismatch(shape, self._axes.sizes)
         dtype = self._held_dtype(self._reads)
-        if max(np.abs(mean).max(), variance.max()) > np.finfo(dtype).max:
+        if not (np.abs([mean, variance]) <= np.finfo(dtype).max).all():
             raise ValueError(
                 f"{self._label} learned a mean or variance that {dtype} cannot hold. Rescale the "
                 'data first, or pass dtype="float64".'
@@ -273,6 +281,11 @@ class Normalization(Adaptable, ScalingLayer):
         self.adapt_mean.assign(np.asarray(mean, dtype))
         self.adapt_variance.assign(np.asarray(variance, dtype))
         self.count.assign(min(count, 2**31 - 1))
+        self._live.refresh()
+
+    def finalize_state(self) -> None:
+        """Also brings weights that a model has set into the tf.data pipelines that exist."""
+        super().finalize_state()
         self._live.refresh()
 
     def set_weights(self, weights: Any) -> None:

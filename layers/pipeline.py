@@ -1,5 +1,6 @@
 """`Pipeline`."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,9 +54,14 @@ class Pipeline(PreprocessingLayer):
                 continue
             if isinstance(x, Column) and not runs_on_columns(layer):
                 x = from_column(x, self._backend)
-            x = layer(x, training=training)
+            # Later layers get their masks from the tensors.
+            takes_mask = mask is not None and layer is layers[0] and _takes_mask(layer)
+            x = layer(x, training=training, **({"mask": mask} if takes_mask else {}))
             stays_on_host = False
         return x
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+        """The last layer has put its own mask on the output, if it has one."""
 
     def _on_columns(self, columns: list[Column]) -> Column:
         for layer in self._pipeline_layers:
@@ -86,6 +92,10 @@ class Pipeline(PreprocessingLayer):
     def from_config(cls, config: dict[str, Any]) -> Any:
         layers = [keras.saving.deserialize_keras_object(layer) for layer in config["layers"]]
         return super().from_config({**config, "layers": layers})
+
+
+def _takes_mask(layer: Any) -> bool:
+    return "mask" in inspect.signature(layer.call).parameters
 
 
 def _first(inputs: Any) -> Any:

@@ -1,5 +1,6 @@
 """`Rescaling`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -34,17 +35,27 @@ class Rescaling(ScalingLayer):
             raise ValueError(f"{self._label} got {given!r} as a scale or offset. Pass numbers.")
         return np.array(values) if values.ndim else float(values)
 
+    def _takes_vectors(self) -> bool:
+        return max(np.size(self.scale), np.size(self.offset)) > 1
+
+    def _factor_shape(self, shape: Shape) -> Sequence[int]:
+        factors = (np.asarray(self.scale), np.asarray(self.offset))
+        return np.broadcast_shapes(*(self._lined_up(values, shape).shape for values in factors))
+
     def _scaled(
         self, ops: Any, x: Array, dtype: str, shape: Shape, low_bits: Array = None
     ) -> Array:
-        scale, offset = (self._lined_up(ops, v, x, dtype, shape) for v in (self.scale, self.offset))
+        scale, offset = (
+            float(v)
+            if isinstance(v, int | float)
+            else constant(ops, self._lined_up(v, shape), dtype, x)
+            for v in (self.scale, self.offset)
+        )
         scaled = x * scale + offset
         return scaled if low_bits is None else scaled + low_bits * scale
 
-    def _lined_up(self, ops: Any, values: Any, x: Array, dtype: str, shape: Shape) -> Array:
-        if isinstance(values, int | float):
-            return float(values)
-        values = np.asarray(values)
+    def _lined_up(self, factors: Any, shape: Shape) -> np.ndarray:
+        values = np.asarray(factors)
         if len(shape) > 2 and keras.config.image_data_format() == "channels_first":
             values = values.reshape(values.shape + (1,) * (3 - values.ndim))
         for ours, theirs in zip(values.shape[::-1], shape[::-1], strict=False):
@@ -53,7 +64,7 @@ class Rescaling(ScalingLayer):
                     f"{self._label} has factors of shape {values.shape}, but got shape {shape}. "
                     "Give one for each channel or feature."
                 )
-        return constant(ops, values, dtype, x)
+        return values
 
     def get_config(self) -> dict[str, Any]:
         factors = {name: np.asarray(getattr(self, name)).tolist() for name in ("scale", "offset")}

@@ -1,5 +1,6 @@
 """The base of the layers that map numbers to numbers, and keep their gradient."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -7,8 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Array, Column, Shape
+from kprep.columns.features import evened
 from kprep.kernel.ops import NumpyOps, dtype_name, numpy_dtype, ops_for
-from kprep.kernel.scale import as_numbers, working_dtype
+from kprep.kernel.scale import as_numbers, as_vectors, working_dtype
 from kprep.layers.base import ExactTensor, PreprocessingLayer, torch_compile
 from kprep.shims import framework_of, from_column, shim
 from kprep.shims.process import in_worker
@@ -45,6 +47,14 @@ class ScalingLayer(PreprocessingLayer):
         """
         raise NotImplementedError
 
+    def _factor_shape(self, shape: Shape) -> Sequence[int]:
+        """The shape in which the layer's factors broadcast against input of `shape`."""
+        raise NotImplementedError
+
+    def _takes_vectors(self) -> bool:
+        """Whether lists of one length are a matrix, as the factors may differ along them."""
+        raise NotImplementedError
+
     def _checked(self, column: Column) -> Column:
         return column
 
@@ -73,7 +83,7 @@ class ScalingLayer(PreprocessingLayer):
                 isinstance(x, tf.Tensor | tf.Variable) and x.dtype != tf.string and not in_worker()
             )
         if self._backend == "torch":
-            return bool(keras.ops.is_tensor(x)) and not x.is_sparse and not x.is_nested
+            return bool(torch_compile.is_dense(x))
         return framework_of(x) == "jax" and shim("jax").is_dense(x) and not in_worker()
 
     def _on_tensor(self, x: Any) -> Any:
@@ -88,7 +98,11 @@ class ScalingLayer(PreprocessingLayer):
         return keras.ops.cast(scaled, self._output_dtype)
 
     def _on_columns(self, columns: list[Column]) -> Column:
-        column = self._checked(as_numbers(columns[0].owned_by(self._label)))
+        column = columns[0].owned_by(self._label)
+        if column.splits and self._takes_vectors():
+            # Arrow holds vectors as lists.
+            column = evened(column)
+        column = self._checked(as_numbers(column))
         if column.is_sparse:
             raise TypeError(
                 f"{self._label} got a sparse tensor, whose gaps it would fill. Make it dense."
@@ -101,7 +115,11 @@ class ScalingLayer(PreprocessingLayer):
         x = ops.cast(column.values, dtype)
         if column.missing is not None and given.kind in "biu":
             x = ops.where(column.missing, numpy_dtype(dtype).type("nan"), x)
-        scaled = self._scaled(ops, x, dtype, column.shape)
+        if column.splits:
+            rows = as_vectors(column.with_values(x), self._factor_shape(column.shape))
+            scaled = ops.reshape(self._scaled(ops, rows, dtype, column.shape), ops.shape(x))
+        else:
+            scaled = self._scaled(ops, x, dtype, column.shape)
         if ops is not NumpyOps:
             return column.with_values(tf.cast(scaled, self._output_dtype))
         scaled, wanted = np.asarray(scaled), numpy_dtype(self._output_dtype)

@@ -119,6 +119,9 @@ class TextVectorization(LookupLayer):
         """As `StringLookup.adapt`. `batch_size` has no effect, as in Keras."""
         super().adapt(data, steps, verbose=verbose)
 
+    def build(self, input_shape: Any = None) -> None:
+        """There is nothing to build. As in Keras, the shape may be left out."""
+
     def _new_state(self) -> State:
         tokenizer = self._tokenizer
         return TextCounts(tokenizer.plain or tokenizer, self.output_mode == "tf_idf", self._label)

@@ -211,3 +211,17 @@ def test_data_in_memory_is_read_in_steps_with_the_same_result(monkeypatch):
     want = adapted(kprep.TextVectorization(output_mode="tf_idf"), texts)(texts)
     monkeypatch.setattr(kprep.TextVectorization, "_rows_a_step", 2)
     assert_same(adapted(kprep.TextVectorization(output_mode="tf_idf"), texts)(texts), want)
+
+
+def test_rows_that_are_masked_arrays_keep_their_masks():
+    rows = [np.ma.array([1, 2], mask=[0, 1]), np.ma.array([3, 4])]
+    layer = kprep.Hashing(999)
+    assert lists(layer(rows)) == lists(layer([[1, None], [3, 4]]))
+    assert lists(layer([1, np.ma.masked])) == lists(layer([1, None]))
+
+
+def test_a_category_that_no_row_has_is_not_read_as_a_date():
+    days = pd.Series(["2024-01-01", "2024-01-02"] * 3 + ["unknown"], dtype="category")[:-1]
+    layer = kprep.DateEncoding(1, ["weekday"], "int")
+    layer.adapt(days)
+    assert lists(layer(days)) == [[0, 2], [0, 3]] * 3

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import kprep
+from kprep.kernel import threads
 
 from helpers import arr, assert_same, encoded, in_graph, lists
 
@@ -153,3 +156,12 @@ def test_a_dense_output_past_the_limit_is_refused(monkeypatch):
     monkeypatch.setattr(kprep.limits, "dense_bytes", 100)
     with pytest.raises(tf.errors.InvalidArgumentError, match="sparse=True"):
         in_graph(lambda x: kprep.encode(x, "one_hot", 10), [0, 1, 2])
+
+
+@pytest.mark.once
+def test_a_large_batch_is_encoded_after_the_thread_pool_has_shut_down(monkeypatch):
+    pool = ThreadPoolExecutor()
+    pool.shutdown()
+    monkeypatch.setattr(threads, "_pool", lambda: pool)
+    ids = np.arange(4000) % 500
+    assert_same(kprep.encode(ids, "one_hot", 500), np.eye(500)[ids])

@@ -8,12 +8,14 @@ import kprep
 
 from helpers import adapted
 
-pytestmark = pytest.mark.once
+# Keras warns of its own second path to a shared layer.
+pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore:Skipping nested container")]
 
 
 def sharing(layer, dtype):
     inner, outer = (keras.Input((1,), dtype=dtype) for _ in range(2))
-    return keras.Model(outer, [layer(outer), keras.Model(inner, layer(inner))(outer)])
+    nested = keras.Model(inner, layer(inner))
+    return keras.Model(outer, [layer(outer), nested(outer)])
 
 
 def subclassed(layer, dtype):
@@ -44,6 +46,7 @@ def test_damaged_weights_are_refused_and_whole_ones_then_load(model_of, tmp_path
 
 def test_a_vocabulary_that_keras_lost_is_refused(tmp_path):
     layer = adapted(keras.layers.StringLookup(), ["a\nb", "c"])
-    sharing(layer, "string").save(tmp_path / "model.keras")
+    words = keras.Input((1,), dtype="string")
+    keras.Model(words, keras.layers.Pipeline([layer])(words)).save(tmp_path / "model.keras")
     with pytest.raises(ValueError, match="line break"):
         kprep.load_model(tmp_path / "model.keras")

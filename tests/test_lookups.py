@@ -246,3 +246,9 @@ def test_large_batches_of_strings_equal_a_dict(longest):
             assert arr(layer(column)).ravel().tolist() == want
     with pytest.raises(TypeError, match="only strings or only numbers"):
         layer(np.append(asked, np.array([1], object)))
+
+
+def test_a_vocabulary_with_no_ids_gives_vectors_of_no_width():
+    layer = StringLookup(num_oov_indices=0, mask_token="", output_mode="count", min_frequency=9)
+    layer.adapt(["a"])
+    assert tuple(layer([[""], [""]]).shape) == (2, 0)

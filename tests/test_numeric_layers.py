@@ -249,3 +249,57 @@ def test_a_weight_that_is_assigned_to_takes_effect_at_the_next_call():
 def test_an_arrow_column_of_vectors_builds_a_layer_with_given_statistics():
     layer = Normalization(mean=[1, 2], variance=[1, 4])
     assert arr(layer(pa.array([[2.0, 6.0], [1.0, 2.0]]))).tolist() == [[1, 2], [0, 0]]
+
+
+PER_FEATURE = {
+    "Normalization": lambda: adapted(Normalization(), [[0.0, 0.0], [2.0, 0.2]]),
+    "Rescaling": lambda: Rescaling([1, 10], -1),
+}
+
+
+@pytest.mark.parametrize("name", PER_FEATURE)
+def test_factors_for_each_feature_stay_with_their_place_in_a_list(name):
+    layer = PER_FEATURE[name]()
+    rows = [[1.0, 2.0], [], [3.0, 4.0]]
+    ragged = tf.ragged.constant(rows)
+    for got in (layer(rows), layer(pa.array([rows[0], None, rows[2]])), in_graph(layer, ragged)):
+        assert got.row_lengths().numpy().tolist() == [2, 0, 2]
+        np.testing.assert_allclose(got.values, [0, 19, 2, 39], rtol=1e-6)
+    np.testing.assert_allclose(arr(layer(pa.array(rows[::2]))), [[0, 19], [2, 39]], rtol=1e-6)
+    with pytest.raises(ValueError, match="2 features, but got a list of 1"):
+        layer([[1.0], [], [1.0]])
+    with pytest.raises(tf.errors.InvalidArgumentError, match="2 features"):
+        in_graph(layer, tf.ragged.constant([[1.0], [], [1.0]]))
+
+
+def test_weights_that_a_model_sets_reach_tf_data():
+    layer = adapted(Normalization(), [[0.0], [2.0]])
+    model = keras.Sequential([keras.Input((1,)), layer])
+    rows = tf.data.Dataset.from_tensors([[11.0]])
+    earlier = rows.map(layer)
+    model.set_weights([np.float32([10]), np.float32([1]), np.array(0)])
+    assert lists(next(iter(rows.map(layer)))) == [[1]]
+    model.set_weights([np.float32([8]), np.float32([1]), np.array(0)])
+    layer.finalize_state()
+    assert lists(next(iter(earlier))) == [[3]]
+
+
+def test_statistics_that_overflow_are_refused():
+    with pytest.raises(ValueError, match="cannot hold"):
+        Normalization().adapt(np.array([[1e308], [1e308]]))
+
+
+def test_a_pipeline_follows_the_training_flag_of_its_model():
+    x = np.ones((1, 200), "float32")
+    pipeline = Pipeline([Rescaling(1.0), keras.layers.Dropout(0.5, seed=0)])
+    model = keras.Sequential([keras.Input((200,)), pipeline])
+    assert_same(model.predict(x, verbose=0), x)
+    assert_same(model(x, training=False), x)
+    assert set(lists(model(x, training=True))[0]) == {0, 2}
+
+
+def test_a_pipeline_passes_on_a_mask():
+    x, mask = native(np.float32([[[1], [9]]])), native(np.array([[True, False]]))
+    assert lists(Pipeline([keras.layers.GlobalAveragePooling1D()])(x, mask=mask)) == [[1]]
+    padded = Pipeline([keras.layers.Masking(9.0)])(x)
+    assert lists(Pipeline([keras.layers.GlobalAveragePooling1D()])(padded)) == [[1]]

@@ -113,3 +113,11 @@ def test_close_integers_are_tallied_as_their_floats_are(lowest):
     values = (lowest + steps).astype("int8" if lowest == -128 else "int64")
     want = np.unique(values.astype("float64"), return_counts=True)
     np.testing.assert_array_equal(Quantiles().update(values).weighted(), want)
+
+
+def test_a_states_arguments_are_checked():
+    assert Moments(axis=1).update([[1, 5], [3, 7]]).mean.tolist() == [2, 6]
+    with pytest.raises(ValueError, match="epsilon=0"):
+        Quantiles(0)
+    with pytest.raises(ValueError, match="kind='str'"):
+        TokenCounts("str")

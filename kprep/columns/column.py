@@ -74,6 +74,11 @@ class CodedStrings:
             return CodedStrings.of(Packed(kept, self.packed.gap), -1)
         return CodedStrings(self.distinct, self.codes[index])
 
+    def in_use(self) -> "CodedStrings":
+        """Without the distinct strings that no code stands for, as a filter leaves them."""
+        is_used = np.bincount(self.codes.ravel(), minlength=len(self.distinct)) > 0
+        return CodedStrings(self.distinct.filter(is_used), (np.cumsum(is_used) - 1)[self.codes])
+
     def map(self, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """Applies an elementwise `function` of a flat object array."""
         if self._objects is not None:

@@ -125,6 +125,8 @@ def _is_sequence(kind: type) -> bool:
 def _as_list_or_scalar(item: Any) -> Any:
     if isinstance(item, list | tuple) or not _is_sequence(type(item)):
         return item
+    if isinstance(item, np.ma.MaskedArray):
+        return item.tolist()
     array = np.asarray(item.detach().cpu() if hasattr(item, "detach") else item)
     return array if array.ndim else array[()]
 

@@ -15,7 +15,7 @@ def as_seconds(column: Column) -> Column:
     values = column.values
     if column.is_strings:
         if isinstance(values, CodedStrings):
-            values = values.map(lambda strings: _parsed(strings, column.owner))
+            values = values.in_use().map(lambda strings: _parsed(strings, column.owner))
         else:
             strings = np.asarray(values, object)
             values = _parsed(strings.ravel(), column.owner).reshape(strings.shape)

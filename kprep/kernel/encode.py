@@ -122,7 +122,7 @@ def _group(column: Column, output_mode: str) -> _Rows:
 
 def _check_size(rows: _Rows, depth: int, dtype: np.dtype, sparse: bool, owner: str) -> None:
     count = rows.count
-    most = (2**63 - 1) // depth if sparse else limits.dense_bytes // (depth * dtype.itemsize)
+    most = (2**63 - 1 if sparse else limits.dense_bytes // dtype.itemsize) // max(depth, 1)
     if isinstance(count, int) and count <= most:
         return
     fix = (

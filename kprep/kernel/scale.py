@@ -1,5 +1,7 @@
 """Standardising and rescaling, written with operators so that any backend's tensors can run it."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,28 @@ def as_numbers(column: Column) -> Column:
     missing = ops.isnan(values)
     is_whole = ops is NumpyOps and not np.count_nonzero(missing)
     return column.with_values(values, None if is_whole else missing)
+
+
+def as_vectors(lists: Column, factor_shape: Sequence[int]) -> Array:
+    """A ragged column's values, in a shape that factors of `factor_shape` line up with."""
+    values = lists.values
+    ops = ops_for(values)
+    count, *inner = ops.shape(values)
+    *outer, width = [1, *factor_shape[: max(len(factor_shape) - len(inner), 0)]]
+    if math.prod(outer) != 1:
+        raise ValueError(
+            f"{lists.owner} has factors of shape {tuple(factor_shape)}, but got lists of shape "
+            f"{lists.shape}. Pass a dense array."
+        )
+    if width == 1:
+        return values
+    lengths = lists.splits[-1][1:] - lists.splits[-1][:-1]
+    message = (
+        f"{lists.owner} has factors for {width} features, but got a list of {{}}. Give each row "
+        "a value for every feature."
+    )
+    values = ops.refuse((lengths != width) & (lengths != 0), lengths, message, then=values)
+    return ops.reshape(values, [count // width, width, *inner])
 
 
 def working_dtype(input_dtype: str, output_dtype: str) -> str:

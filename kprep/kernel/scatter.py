@@ -73,6 +73,8 @@ def in_numpy(
 ) -> np.ndarray:
     count, depth = shape
     dense = empty_aligned(shape, dtype)
+    if not dense.size:
+        return dense
     if ids.dtype == np.uint64:
         ids = ids.view(np.int64)
     step = max(1, _BLOCK_BYTES // (depth * dtype.itemsize))

@@ -1,5 +1,6 @@
 """Shares blocks of NumPy work among a few threads."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Sequence
@@ -21,8 +22,12 @@ def for_each_block(work: Callable[[Any], None], blocks: Sequence[Any]) -> None:
         for block in left:
             work(block)
 
-    is_shared = len(blocks) >= _WORTH_SHARING and not in_worker()
-    helpers = [_pool().submit(drain) for _ in range(_THREADS - 1)] if is_shared else []
+    helpers = []
+    if len(blocks) >= _WORTH_SHARING and not in_worker():
+        # The pool takes no work once the main thread has ended.
+        with contextlib.suppress(RuntimeError):
+            for _ in range(_THREADS - 1):
+                helpers.append(_pool().submit(drain))
     drain()
     for helper in helpers:
         if not helper.cancel():

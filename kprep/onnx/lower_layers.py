@@ -216,7 +216,7 @@ def _normalization(layer: Any, field: Field) -> Field:
         layer.build(field.shape)
     if layer.missing == "error":
         x = field.refuse(GraphOps.isnan(x), "got a missing value", x)
-    lined_up = layer._lined_up(field.shape)
+    lined_up = layer._factor_shape(field.shape)
     mean, variance = (np.reshape(v, lined_up) for v in layer._statistics())
     rounded = mean.astype(x.dtype)
     # Rounded as the layer rounds it, or results near zero would differ in every digit.

@@ -38,6 +38,8 @@ class TokenCounts(State):
 
     def __init__(self, kind: str, by_document: bool = False, owner: str = "TokenCounts") -> None:
         super().__init__(owner)
+        if kind not in ("string", "integer"):
+            raise ValueError(f'{owner} got kind={kind!r}. Use "string" or "integer".')
         self.by_document = by_document
         self.documents = 0
         self._start(kind)

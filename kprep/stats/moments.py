@@ -21,9 +21,9 @@ class Moments(State):
             values are one feature.
     """
 
-    def __init__(self, axis: tuple[int, ...] = (), owner: str = "Moments") -> None:
+    def __init__(self, axis: int | tuple[int, ...] = (), owner: str = "Moments") -> None:
         super().__init__(owner)
-        self.axis = axis
+        self.axis = (axis,) if isinstance(axis, int) else tuple(axis)
         self.input_shape: tuple[int | None, ...] | None = None
         self.count: Any = np.int64(0)
         self.mean: Any = np.float64(0)
@@ -56,7 +56,9 @@ class Moments(State):
         for start in range(0, rows, step) if 0 in reduced else [None]:
             part = slice(start, None if start is None else start + step)
             missing = None if column.missing is None else column.missing[part]
-            self._take(as_float64(column.with_values(column.values[part], missing)), reduced)
+            # What overflows is not finite in the end, which the layer refuses.
+            with np.errstate(over="ignore", invalid="ignore"):
+                self._take(as_float64(column.with_values(column.values[part], missing)), reduced)
 
     def _take(self, values: np.ndarray, reduced: tuple[int, ...]) -> None:
         present = np.isfinite(values)

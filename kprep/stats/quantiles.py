@@ -34,6 +34,8 @@ class Quantiles(State):
 
     def __init__(self, epsilon: float = 0.01, owner: str = "Quantiles") -> None:
         super().__init__(owner)
+        if not 0 < epsilon <= 1:
+            raise ValueError(f"{owner} got epsilon={epsilon!r}. Pass a share above 0, up to 1.")
         self.epsilon = epsilon
         self._size = max(EXACT_VALUES // 8, math.ceil(_MAX_LEVELS / epsilon))
         self.most_exact_values = max(EXACT_VALUES, 2 * self._size)
