@@ -15,7 +15,8 @@ import tensorflow as tf
 import torch
 
 import kprep
-from kprep.onnx import export, external_tensor, lower_layers, value_infos
+from kprep.onnx import export, external_tensor, value_infos
+from kprep.onnx.exporting.lowering import LOWERINGS
 
 from helpers import arr, run_python
 
@@ -175,10 +176,8 @@ def test_wrong_graph_raises_and_leaves_earlier_files_alone(tmp_path, monkeypatch
     export(kprep.IntegerLookup(vocabulary=np.arange(40_000)), path)
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
     # Wrong at one boundary alone, which the example does not hold.
-    other, lowering = kprep.Discretization([0.5, 2.0000005]), lower_layers._discretization
-    monkeypatch.setitem(
-        lower_layers.LOWERINGS, kprep.Discretization, lambda _, x: lowering(other, x)
-    )
+    other, lowering = kprep.Discretization([0.5, 2.0000005]), LOWERINGS[kprep.Discretization]
+    monkeypatch.setitem(LOWERINGS, kprep.Discretization, lambda _, x: lowering(other, x))
     with pytest.raises(ValueError, match="'bins' was not exported, as its graph gives"):
         export(kprep.Discretization([0.5, 2.0], name="bins"), path, [7.0])
     with pytest.raises(ValueError, match="'bins' was not exported"):

@@ -16,7 +16,7 @@ from onnx import helper
 from onnx.backend.test.case import node as node_cases
 
 import kprep.onnx
-from kprep.onnx.operators import OPERATORS
+from kprep.onnx.importing.operators import OPERATORS
 
 from helpers import ROOT
 

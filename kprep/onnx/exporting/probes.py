@@ -12,9 +12,8 @@ from kprep.columns import Column, cast_exact
 from kprep.columns.column import splits_of
 from kprep.columns.strings import as_text, object_array
 from kprep.columns.times import as_seconds
-from kprep.onnx.graph_builder import STRING
-from kprep.onnx.lower_fields import Feed
-from kprep.onnx.lower_lookups import is_text
+from kprep.onnx.exporting.fields import Feed, is_text
+from kprep.onnx.exporting.graph import STRING
 from kprep.shims.numpy import known_values
 
 # The size of an axis that the graph leaves open.

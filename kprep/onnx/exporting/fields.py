@@ -3,18 +3,21 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from kprep.columns import Shape
+from kprep.columns.strings import as_bytes
 from kprep.kernel.ids import DROPPED
 from kprep.kernel.layout import encoded_shape, is_single_column
 from kprep.kernel.ops import numpy_dtype
-from kprep.onnx.graph_builder import STRING, Graph, GraphOps, Tensor
+from kprep.onnx.exporting.graph import STRING, Graph, GraphOps, Tensor
 from kprep.size_limits import limits
+
+_MOST_PROBES = 256
 
 
 @dataclass(eq=False)
@@ -95,6 +98,21 @@ def read_feed(graph: Graph, feed: Feed) -> Field:
     if feed.is_list:
         return Field(values, shape, absent=marks, feeds=(feed,))
     return Field(values, shape, None if feed.dtype.kind == "f" else marks, feeds=(feed,))
+
+
+def spread(values: Sequence[Any]) -> list[Any]:
+    """All of a few values, or some of many with both ends among them."""
+    places = np.linspace(0, len(values) - 1, min(len(values), _MOST_PROBES))
+    return [values[round(place)] for place in places.tolist()]
+
+
+def is_text(token: str | bytes) -> bool:
+    """Whether it is valid UTF-8, as every string in ONNX is."""
+    try:
+        as_bytes(token).decode()
+    except UnicodeDecodeError:
+        return False
+    return True
 
 
 def either(*marks: Tensor | None) -> Tensor | None:
@@ -200,6 +218,13 @@ def encoded(
     if len(shape) != 2:
         vectors = vectors.reshape(x.shape(0, -1), depth)
     return Field(cast_exact(vectors, dtype), shape)
+
+
+def encoded_by(layer: Any, ids: Field) -> Field:
+    """Ids in the layer's output mode and dtype."""
+    dtype = held_dtype(ids.graph, layer._output_dtype)
+    idf = getattr(layer, "idf_weights", None)
+    return encoded(ids, layer.output_mode, layer._depth, dtype, idf)
 
 
 def padded(lists: Field, padding: Any, length: int | None = None) -> Field:

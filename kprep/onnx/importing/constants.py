@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kprep.onnx.arrays import as_tensor
 from kprep.onnx.dependencies import require_onnx
-from kprep.onnx.model_files import node_label, read_external_data, tensors_of
-from kprep.onnx.tensors import Sparse, read_attribute
+from kprep.onnx.importing.arrays import as_tensor
+from kprep.onnx.importing.files import node_label, read_external_data, tensors_of
+from kprep.onnx.importing.tensors import Sparse, read_attribute
 
 # The opset that brought each form, the kind of attribute that holds it, and its dtype.
 _FORMS: dict[str, tuple[int, str, Any]] = {

@@ -10,10 +10,10 @@ import tensorflow as tf
 from kprep.columns import Array
 from kprep.columns.strings import object_array
 from kprep.kernel.ops import ops_for
-from kprep.onnx.arrays import beside, is_traced, through_tf, within_limit
-from kprep.onnx.key_map import KeyMap
-from kprep.onnx.nodes import Node, Parameter, Run, Signature
-from kprep.onnx.patterns import Pattern
+from kprep.onnx.importing.arrays import beside, is_traced, through_tf, within_limit
+from kprep.onnx.importing.key_map import KeyMap
+from kprep.onnx.importing.nodes import Node, Parameter, Run, Signature
+from kprep.onnx.importing.patterns import Pattern
 
 # Never part of UTF-8, so it can mark places in a text.
 _CUT = b"\xff"

@@ -6,8 +6,8 @@ import string
 import numpy as np
 
 from kprep.kernel.text import Tokenizer, text_shape
-from kprep.onnx.graph_builder import STRING, Graph, Tensor
-from kprep.onnx.lower_fields import Field, padded
+from kprep.onnx.exporting.fields import Field, padded
+from kprep.onnx.exporting.graph import STRING, Graph, Tensor
 
 _OTHER_SPACES = "\t\n\v\f\r"
 

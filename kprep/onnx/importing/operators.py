@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from kprep.onnx import ops_cast, ops_math, ops_ml, ops_ngrams, ops_shape, ops_text
 from kprep.onnx.dependencies import require_onnx
-from kprep.onnx.nodes import Operator, Signature, standard_signature
-from kprep.onnx.tensors import damaged
+from kprep.onnx.importing import ops_cast, ops_math, ops_ml, ops_ngrams, ops_shape, ops_text
+from kprep.onnx.importing.nodes import Operator, Signature, standard_signature
+from kprep.onnx.importing.tensors import damaged
 
 OPERATORS: dict[str, dict[str, Operator]] = {
     "": {

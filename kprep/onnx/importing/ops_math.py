@@ -13,7 +13,7 @@ import tensorflow as tf
 from kprep.columns import Array
 from kprep.columns.numbers import is_float
 from kprep.kernel.ops import ops_for
-from kprep.onnx.arrays import (
+from kprep.onnx.importing.arrays import (
     beside,
     check_broadcast,
     checked_axis,
@@ -23,8 +23,8 @@ from kprep.onnx.arrays import (
     length_of,
     widened,
 )
-from kprep.onnx.nodes import Node, Operator, Run
-from kprep.onnx.ops_cast import cast
+from kprep.onnx.importing.nodes import Node, Operator, Run
+from kprep.onnx.importing.ops_cast import cast
 
 
 @dataclass(frozen=True)

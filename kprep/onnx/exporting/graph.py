@@ -52,10 +52,7 @@ class Tensor:
     __lt__ = _binary("Less", bool)
     __gt__ = _binary("Greater", bool)
     __ge__ = _binary("GreaterOrEqual", bool)
-    equals = _binary("Equal", bool)
-
-    def __eq__(self, other: Any) -> Any:
-        return self.equals(other)
+    __eq__: Any = _binary("Equal", bool)
 
     def __bool__(self) -> bool:
         raise TypeError("A graph's tensor has no value until the graph runs.")
@@ -136,7 +133,7 @@ class Graph:
         self._constants: dict[Any, Tensor] = {}
 
     def cannot(self, reason: str) -> ValueError:
-        return ValueError(f"{self.owner} cannot be exported to ONNX: {reason}")
+        return cannot_export(self.owner, reason)
 
     def fresh(self, dtype: Any) -> Tensor:
         return Tensor(self, f"kprep/{next(self._numbers)}", dtype)
@@ -261,6 +258,10 @@ class GraphOps:
     @staticmethod
     def shift_right(x: Tensor, bits: Any) -> Tensor:
         return x.apply("BitShift", x.graph.tensor(bits, x.dtype), direction="RIGHT")
+
+
+def cannot_export(owner: str, reason: str) -> ValueError:
+    return ValueError(f"{owner} cannot be exported to ONNX: {reason}")
 
 
 def element_type(dtype: Any) -> int:

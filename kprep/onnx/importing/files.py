@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kprep.onnx.dependencies import require_onnx
-from kprep.onnx.tensors import (
+from kprep.onnx.importing.tensors import (
     check_bytes,
     computable_type,
     damaged,

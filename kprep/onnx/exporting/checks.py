@@ -9,8 +9,8 @@ import numpy as np
 
 from kprep.columns import Column
 from kprep.onnx.dependencies import require_onnx, require_onnxruntime
-from kprep.onnx.lower_fields import Field, padding_for
-from kprep.onnx.probes import Batch
+from kprep.onnx.exporting.fields import Field, padding_for
+from kprep.onnx.exporting.probes import Batch
 from kprep.shims.numpy import known_values
 
 # Batches are cut so that their outputs hold about this many values.

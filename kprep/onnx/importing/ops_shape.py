@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from kprep.columns import Array
 from kprep.kernel.ops import ops_for
-from kprep.onnx.arrays import (
+from kprep.onnx.importing.arrays import (
     beside,
     check_broadcast,
     checked_axis,
@@ -18,7 +18,7 @@ from kprep.onnx.arrays import (
     length_of,
     within_limit,
 )
-from kprep.onnx.nodes import Node, Operator, Run
+from kprep.onnx.importing.nodes import Node, Operator, Run
 
 
 def take(x: Array, indices: Array, axis: int, from_end: bool) -> Array:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from kprep.columns import Array, CodedStrings, Column, Shape, as_table
 from kprep.columns.strings import as_bytes, object_array
 from kprep.kernel.ops import ops_for
-from kprep.onnx.program import Port, Program
+from kprep.onnx.importing.program import Port, Program
 from kprep.shims.convert import typed_column
 from kprep.shims.numpy import known_values
 

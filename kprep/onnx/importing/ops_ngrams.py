@@ -8,10 +8,10 @@ import tensorflow as tf
 from kprep.columns import Array
 from kprep.kernel.ids import DROPPED
 from kprep.kernel.ops import ops_for
-from kprep.onnx.arrays import beside, is_traced, within_limit
-from kprep.onnx.key_map import KeyMap
-from kprep.onnx.nodes import Node, Run
-from kprep.onnx.ops_ml import vectors
+from kprep.onnx.importing.arrays import beside, is_traced, within_limit
+from kprep.onnx.importing.key_map import KeyMap
+from kprep.onnx.importing.nodes import Node, Run
+from kprep.onnx.importing.ops_ml import vectors
 
 
 class _Grams:

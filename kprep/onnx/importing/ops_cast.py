@@ -6,10 +6,10 @@ import tensorflow as tf
 from kprep.columns import Array
 from kprep.columns.numbers import is_float
 from kprep.kernel.ops import ops_for
-from kprep.onnx.arrays import beside, dtype_of, is_traced, through_tf, widened
 from kprep.onnx.dependencies import require_onnx
-from kprep.onnx.nodes import Node, Operator, Run
-from kprep.onnx.tensors import computable_type
+from kprep.onnx.importing.arrays import beside, dtype_of, is_traced, through_tf, widened
+from kprep.onnx.importing.nodes import Node, Operator, Run
+from kprep.onnx.importing.tensors import computable_type
 
 _LARGEST_FLOAT8 = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
 _FOUR_BITS = {"int4": (-8, 7), "uint4": (0, 15)}

@@ -10,8 +10,8 @@ import numpy as np
 from kprep.columns import Array
 from kprep.kernel.live import Live
 from kprep.onnx.dependencies import require_onnx
-from kprep.onnx.model_files import node_label
-from kprep.onnx.tensors import dtype_name, numpy_type, read_attribute
+from kprep.onnx.importing.files import node_label
+from kprep.onnx.importing.tensors import dtype_name, numpy_type, read_attribute
 
 # Takes a node's inputs, with None for those left out, and gives its one output.
 Run: TypeAlias = Callable[..., Array]

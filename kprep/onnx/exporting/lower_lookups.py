@@ -1,42 +1,39 @@
 """The layers that hold a vocabulary, as graph nodes."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from kprep.columns.strings import as_bytes, object_array
+from kprep import layers
+from kprep.columns.strings import object_array
 from kprep.kernel.ids import DROPPED, REDUCING_MODES
 from kprep.kernel.tables import StringTable
-from kprep.onnx.graph_builder import ML, STRING, Tensor, tensor_proto
-from kprep.onnx.lower_fields import Field, as_integers, either, encoded, held_dtype, padded
-from kprep.onnx.lower_hashes import hash_bins
-from kprep.onnx.lower_text import tokenized
+from kprep.onnx.exporting.fields import (
+    Field,
+    as_integers,
+    either,
+    encoded_by,
+    is_text,
+    padded,
+    spread,
+)
+from kprep.onnx.exporting.graph import ML, STRING, Tensor, tensor_proto
+from kprep.onnx.exporting.hashes import hash_bins
+from kprep.onnx.exporting.lowering import lowers
+from kprep.onnx.exporting.text import tokenized
 
 _UNKNOWN = -2
-_MOST_PROBES = 256
 
 
-def encoded_by(layer: Any, ids: Field) -> Field:
-    """Ids in the layer's output mode and dtype."""
-    dtype = held_dtype(ids.graph, layer._output_dtype)
-    idf = getattr(layer, "idf_weights", None)
-    return encoded(ids, layer.output_mode, layer._depth, dtype, idf)
-
-
-def spread(values: Sequence[Any]) -> list[Any]:
-    """All of a few values, or some of many with both ends among them."""
-    places = np.linspace(0, len(values) - 1, min(len(values), _MOST_PROBES))
-    return [values[round(place)] for place in places.tolist()]
-
-
-def lookup(layer: Any, field: Field) -> Field:
+@lowers(layers.IntegerLookup, layers.StringLookup)
+def _lookup(layer: Any, field: Field) -> Field:
     layer._require_tokens()
     return _inverse(layer, field) if layer.invert else encoded_by(layer, _ids(layer, field))
 
 
-def text_vectorization(layer: Any, texts: Field) -> Field:
+@lowers(layers.TextVectorization)
+def _text_vectorization(layer: Any, texts: Field) -> Field:
     layer._require_tokens()
     words = [word for word in spread(layer.get_vocabulary(False)) if is_text(word)]
     sentences = [" ".join(words[start : start + 5]) for start in range(0, len(words), 3)]
@@ -54,15 +51,6 @@ def text_vectorization(layer: Any, texts: Field) -> Field:
     if layer.ragged:
         return encoded_by(layer, dataclasses.replace(grid, shape=(grid.shape[0], None)))
     return encoded_by(layer, dataclasses.replace(grid, absent=None))
-
-
-def is_text(token: str | bytes) -> bool:
-    """Whether it is valid UTF-8, as every string in ONNX is."""
-    try:
-        as_bytes(token).decode()
-    except UnicodeDecodeError:
-        return False
-    return True
 
 
 def _ids(layer: Any, field: Field) -> Field:

@@ -16,12 +16,12 @@ from kprep.kernel.ops import in_xla
 from kprep.layers import stored
 from kprep.layers.base import ExactTensor, PreprocessingLayer, register, torch_compile
 from kprep.layers.encoding import may_be_narrowed
-from kprep.onnx.arrays import as_tensor, dtype_of
-from kprep.onnx.feeds import by_name, fitted_shape, fitted_values, not_dense
-from kprep.onnx.model_files import make_self_contained, read_model
-from kprep.onnx.operators import check_supported
-from kprep.onnx.program import Program
-from kprep.onnx.tensors import NARROW_DTYPES, check_bytes, dtype_name
+from kprep.onnx.importing.arrays import as_tensor, dtype_of
+from kprep.onnx.importing.feeds import by_name, fitted_shape, fitted_values, not_dense
+from kprep.onnx.importing.files import make_self_contained, read_model
+from kprep.onnx.importing.operators import check_supported
+from kprep.onnx.importing.program import Program
+from kprep.onnx.importing.tensors import NARROW_DTYPES, check_bytes, dtype_name
 from kprep.shims import from_column, to_column
 
 

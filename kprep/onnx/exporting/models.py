@@ -15,10 +15,10 @@ from kprep.layers.scaling import ScalingLayer
 from kprep.model.graph import Step, Value, layers_within
 from kprep.model.preprocess import Preprocess, core_dtype
 from kprep.onnx.dependencies import require_onnx
-from kprep.onnx.export_plans import Plan, feed_of
-from kprep.onnx.graph_builder import OPSETS, Graph, Tensor
-from kprep.onnx.lower_fields import Field, cast_exact, held_dtype, padded
-from kprep.onnx.lower_layers import lower
+from kprep.onnx.exporting.fields import Field, cast_exact, held_dtype, padded
+from kprep.onnx.exporting.graph import OPSETS, Graph, Tensor, cannot_export
+from kprep.onnx.exporting.lowering import label_of, lower
+from kprep.onnx.exporting.plans import Plan, feed_of
 from kprep.shims import from_column
 
 # The package that Keras exports with on each backend, and the opset to ask it for.
@@ -120,15 +120,13 @@ class Core:
         for layer in layers_within(core):
             for name in _NOT_FOR_KERAS:
                 if isinstance(layer, getattr(keras.layers, name)):
-                    raise ValueError(
-                        f"{name} {layer.name!r} cannot be exported to ONNX: it is Keras's own. "
-                        f"Use kprep.{name}."
-                    )
+                    raise cannot_export(label_of(layer), f"it is Keras's own. Use kprep.{name}.")
             is_plain = isinstance(layer, ScalingLayer | Pipeline | FeatureSpace)
             if isinstance(layer, PreprocessingLayer) and not is_plain:
-                raise ValueError(
-                    f"{layer._label} cannot be exported to ONNX: it trains or comes after one of "
-                    "Keras's layers, whose export cannot hold it. Put it ahead of them."
+                raise cannot_export(
+                    label_of(layer),
+                    "it trains or comes after one of Keras's layers, whose export cannot hold it. "
+                    "Put it ahead of them.",
                 )
         inputs = [
             keras.Input(batch_shape=value.shape, dtype=core_dtype(value.dtype), name=f"core_{n}")

@@ -10,9 +10,9 @@ from kprep.columns.numbers import is_float
 from kprep.columns.strings import binary_array
 from kprep.kernel.ops import ops_for
 from kprep.kernel.tables import NOT_FOUND, IntegerTable, StringTable
-from kprep.onnx.arrays import beside, dtype_of
-from kprep.onnx.nodes import Node
-from kprep.onnx.tensors import dtype_name
+from kprep.onnx.importing.arrays import beside, dtype_of
+from kprep.onnx.importing.nodes import Node
+from kprep.onnx.importing.tensors import dtype_name
 
 _ANY_NAN = np.float64("nan").view(np.int64)
 

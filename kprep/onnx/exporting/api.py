@@ -10,13 +10,13 @@ import keras
 
 from kprep.columns import Column
 from kprep.model import split
-from kprep.onnx.export_checks import Comparison, dense_values
-from kprep.onnx.export_files import write_model
-from kprep.onnx.export_models import Core, host_plan
-from kprep.onnx.export_plans import Plan, layer_plan
-from kprep.onnx.graph_builder import Graph, value_info
-from kprep.onnx.lower_fields import Field, padded, padding_for, read_feed
-from kprep.onnx.probes import example_batch, unusual_batches, usual_batch
+from kprep.onnx.exporting.checks import Comparison, dense_values
+from kprep.onnx.exporting.fields import Field, padded, padding_for, read_feed
+from kprep.onnx.exporting.files import write_model
+from kprep.onnx.exporting.graph import Graph, value_info
+from kprep.onnx.exporting.models import Core, host_plan
+from kprep.onnx.exporting.plans import Plan, layer_plan
+from kprep.onnx.exporting.probes import example_batch, unusual_batches, usual_batch
 
 
 def export(

@@ -10,12 +10,18 @@ import tensorflow as tf
 
 from kprep.columns import Array, Shape
 from kprep.kernel.live import Live
-from kprep.onnx.arrays import as_tensor, dtype_of
-from kprep.onnx.constants import constant_value
-from kprep.onnx.model_files import node_label
-from kprep.onnx.nodes import Run, Signature, read_node
-from kprep.onnx.operators import OPERATORS, domain_of, is_constant, opsets_of, signature_of
-from kprep.onnx.tensors import (
+from kprep.onnx.importing.arrays import as_tensor, dtype_of
+from kprep.onnx.importing.constants import constant_value
+from kprep.onnx.importing.files import node_label
+from kprep.onnx.importing.nodes import Run, Signature, read_node
+from kprep.onnx.importing.operators import (
+    OPERATORS,
+    domain_of,
+    is_constant,
+    opsets_of,
+    signature_of,
+)
+from kprep.onnx.importing.tensors import (
     Sparse,
     computable_type,
     damaged,

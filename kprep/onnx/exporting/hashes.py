@@ -7,7 +7,7 @@ import numpy as np
 from kprep.kernel import fingerprint
 from kprep.kernel.fingerprint import _K0, _K1, _K2, _SIP_START, Text, U, _mix, _rotate, _sip_rounds
 from kprep.kernel.hashing import Salt
-from kprep.onnx.graph_builder import MICROSOFT, STRING, GraphOps, Tensor
+from kprep.onnx.exporting.graph import MICROSOFT, STRING, GraphOps, Tensor
 
 ops = GraphOps
 _BLOCK = 64

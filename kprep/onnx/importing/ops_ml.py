@@ -10,13 +10,13 @@ from kprep.columns.numbers import is_float
 from kprep.kernel.encode import encode_ids
 from kprep.kernel.ids import DROPPED
 from kprep.kernel.ops import ops_for
-from kprep.onnx.arrays import beside, checked_axis, dtype_of, is_traced, within_limit
-from kprep.onnx.key_map import KeyMap
-from kprep.onnx.nodes import Node, Operator, Run
-from kprep.onnx.ops_cast import cast
-from kprep.onnx.ops_math import absolute, largest, total
-from kprep.onnx.ops_shape import take
-from kprep.onnx.tensors import dtype_name
+from kprep.onnx.importing.arrays import beside, checked_axis, dtype_of, is_traced, within_limit
+from kprep.onnx.importing.key_map import KeyMap
+from kprep.onnx.importing.nodes import Node, Operator, Run
+from kprep.onnx.importing.ops_cast import cast
+from kprep.onnx.importing.ops_math import absolute, largest, total
+from kprep.onnx.importing.ops_shape import take
+from kprep.onnx.importing.tensors import dtype_name
 
 _FLOAT32 = np.dtype(np.float32)
 _UNUSED = b"_Unused"

@@ -11,9 +11,9 @@ from kprep.columns import Column, Shape, as_table
 from kprep.columns.features import FeatureSpec
 from kprep.kernel.ids import REDUCING_MODES
 from kprep.kernel.ops import numpy_dtype
-from kprep.onnx.graph_builder import STRING, Graph
-from kprep.onnx.lower_fields import Feed, Field
-from kprep.onnx.lower_layers import LOWERINGS, lower
+from kprep.onnx.exporting.fields import Feed, Field
+from kprep.onnx.exporting.graph import STRING, Graph
+from kprep.onnx.exporting.lowering import label_of, lower, lowering_of
 from kprep.shims import to_column
 
 
@@ -35,13 +35,12 @@ class Plan:
 
 
 def layer_plan(layer: Any, example: Any) -> Plan:
-    owner = f"{type(layer).__name__} {layer.name!r}"
+    owner = label_of(layer)
     chain = _chain(layer)
     first = chain[0]
+    # A layer with no lowering is refused ahead of any complaint about the example.
     for one in chain:
-        if type(one) not in LOWERINGS:
-            # Raises, and ahead of any complaint about the example.
-            lower(Graph(), one, None)
+        lowering_of(one, label_of(one))
     columns: list[Column] | None = None
     if isinstance(first, layers.FeatureSpace):
         first._require_adapted()

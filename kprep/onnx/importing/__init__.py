@@ -1,0 +1,1 @@
+"""ONNX preprocessing graphs to Keras layers."""
