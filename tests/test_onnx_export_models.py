@@ -15,8 +15,10 @@ import tensorflow as tf
 import torch
 
 import kprep
+from kprep.layers.encoding import EncodingLayer
 from kprep.onnx import export, external_tensor, value_infos
-from kprep.onnx.exporting.lowering import LOWERINGS
+from kprep.onnx.exporting.fields import as_integers, encoded_by
+from kprep.onnx.exporting.lowering import LOWERINGS, lowers
 
 from helpers import arr, run_python
 
@@ -139,6 +141,15 @@ def test_model_with_lists_moves_and_several_outputs(tmp_path):
     np.testing.assert_allclose(got["size_"], wanted["size"], atol=1e-5)
 
 
+@once
+def test_nested_outputs_each_get_a_name(tmp_path):
+    x = keras.Input((1,), name="x")
+    a, b, c = (keras.layers.Rescaling(scale)(x) for scale in (2, 3, 4))
+    export(kprep.Model(x, [[a, b], c]), tmp_path / "model.onnx")
+    got = results(tmp_path / "model.onnx", {"x": np.ones((1, 1), "float32")})
+    assert got == {"output_0.0": 2, "output_0.1": 3, "output_1": 4}
+
+
 @pytest.mark.only("jax")
 def test_model_names_the_converter_that_keras_lacks(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "jax2onnx", None)
@@ -183,6 +194,31 @@ def test_wrong_graph_raises_and_leaves_earlier_files_alone(tmp_path, monkeypatch
     with pytest.raises(ValueError, match="'bins' was not exported"):
         export(kprep.Discretization([0.5, 2.0], name="bins"), path)
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+class Parity(EncodingLayer):
+    _depth = 2
+
+    def __init__(self, output_mode="int", **kwargs):
+        super().__init__(output_mode, sparse=False, **kwargs)
+
+    def _ids(self, column):
+        return column.with_values(column.values % 2)
+
+
+@once
+def test_a_new_layer_needs_one_lowering(tmp_path, monkeypatch):
+    # So that it is unregistered afterwards.
+    monkeypatch.setitem(LOWERINGS, Parity, None)
+
+    @lowers(Parity)
+    def _parity(layer, field):
+        field = as_integers(field)
+        field.suggest(known=[2, 3], edges=[-1])
+        return encoded_by(layer, field.giving(field.values % 2))
+
+    export(Parity("count"), tmp_path / "layer.onnx")
+    assert results(tmp_path / "layer.onnx", {"input": [[4, -3, 7]]})["output"].tolist() == [[1, 2]]
 
 
 @once

@@ -185,6 +185,11 @@ def test_declared_sizes_are_limited_before_anything_is_read(folder, monkeypatch)
         load_from(folder, adding_c(initializer=tensors))
 
 
+def test_any_byte_but_zero_is_true():
+    node = constant_node(value=TensorProto(data_type=9, dims=[2], raw_data=b"\2\0"))
+    assert lists(tf.cast(kprep.onnx.constant(node), tf.int8)) == [1, 0]
+
+
 def test_a_file_that_is_cut_short_is_refused(tmp_path):
     whole = adding_c(initializer=[from_array(np.float32([1, 2]), "c")]).SerializeToString()
     for size in range(len(whole)):

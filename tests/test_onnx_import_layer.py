@@ -191,11 +191,11 @@ def test_bad_inputs_are_named(layer, rows, message):
 
 @pytest.mark.once
 def test_a_result_past_the_limit_is_refused(layer, monkeypatch):
-    monkeypatch.setattr(kprep.limits, "dense_bytes", 16)
-    with pytest.raises(ValueError, match="OneHotEncoder.*24 bytes are more than the 16"):
+    monkeypatch.setattr(kprep.limits, "dense_bytes", 23)
+    with pytest.raises(ValueError, match="OneHotEncoder.*24 bytes, more than the 23"):
         layer(ROWS)
     batches = tf.data.Dataset.from_tensor_slices(kprep.to_tf(ROWS)).batch(3).map(layer)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="bytes are more than the 16"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="bytes, more than the 23"):
         next(iter(batches))
 
 
@@ -270,6 +270,16 @@ def test_the_saved_graph_is_whole_and_checked(layer):
     ):
         with pytest.raises(ValueError, match=message):
             kprep.onnx.OnnxGraph.from_config({**config, **change})
+
+
+@pytest.mark.once
+def test_a_config_in_format_1_opens():
+    model = "CAo6IgoNCgF4EgF5IgNOZWc6ABIBZ1oJCgF4EgQKAggBYgMKAXlCBAoAEBU="
+    config = {"name": "negated", "model": model, "checksum": 319327762, "kprep_format": 1}
+    saved = {"class_name": "OnnxGraph", "registered_name": "kprep>OnnxGraph", "config": config}
+    assert lists(keras.saving.deserialize_keras_object({**saved, "module": "kprep.onnx"})([2])) == [
+        -2
+    ]
 
 
 @pytest.mark.once

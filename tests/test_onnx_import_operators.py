@@ -14,6 +14,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from onnx import helper
 from onnx.backend.test.case import node as node_cases
+from onnx.numpy_helper import from_array as tensor
 
 import kprep.onnx
 from kprep.onnx.importing.operators import OPERATORS
@@ -49,19 +50,17 @@ def one_node(op_type, *inputs, opset=None, shape=None, **attributes):
         "graph",
         [fed],
         [helper.make_empty_tensor_value_info("y")],
-        list(map(onnx.numpy_helper.from_array, constants, names[1:])),
+        list(map(tensor, constants, names[1:])),
     )
     opsets = {**OPSETS, domain: opset or OPSETS[domain]}
     imports = [helper.make_opsetid(*entry) for entry in opsets.items()]
     return helper.make_model(graph, ir_version=10, opset_imports=imports)
 
 
-def plain(tensor):
-    if tensor.dtype != tf.string:
-        return np.asarray(tensor.numpy())
-    return np.array([s.decode() for s in np.asarray(tensor, object).flat], object).reshape(
-        tensor.shape
-    )
+def plain(x):
+    if x.dtype != tf.string:
+        return np.asarray(x.numpy())
+    return np.array([s.decode() for s in np.asarray(x, object).flat], object).reshape(x.shape)
 
 
 def both_ways(model, *inputs):
@@ -216,7 +215,7 @@ NO_AXES = i64()
         (GRID**2, "ReduceSumSquare", [GRID], {"noop_with_empty_axes": 1}),
         (i64(2**62 + 2), "ReduceSum", [i64(2**62 + 1, 1)], {}),
         (i64([2**63 - 2], [-1]), "ReduceMean", [i64([2**63 - 1, 2**63 - 2], [-3, 0]), i64(1)], {}),
-        (f32([NAN], [NAN]), "ReduceMean", [EMPTY, i64(1)], {}),
+        (np.array([2**128 - 2**104], "f8"), "Clip", [np.array([1e300])], {"opset": 6}),
         (i64([2**63 - 1]), "ReduceMin", [EMPTY.astype("i8")], {}),
         (f32(NAN), "ReduceMax", [f32(1, NAN, 2)], {}),
         (f32(1, 2, NAN), "Clip", [f32(0, 3, NAN)], {"min": 1.0, "max": 2.0, "opset": 6}),
@@ -228,7 +227,7 @@ NO_AXES = i64()
             i64(2, 3, 4, -1),
             "LabelEncoder",
             [f32(1, NAN, -0.0, 7)],
-            {"keys_floats": [1.0, 1.0, NAN, 0.0], "values_int64s": [1, 2, 3, 4]},
+            {"keys_floats": [1.0, 1.0, NAN, 0.0], "values_int64s": [2, 2, 3, 4]},
         ),
     ],
 )
@@ -242,6 +241,9 @@ CASED = strings("ÉéİıΣß ΑΣ ᾳǅ\0Aa𐐀\uffff", "", "\ufeffplain")
 POOL = {"ngram_counts": [0, 2, 4], "pool_int64s": [5, 6, 5, 6, 5, 5, 2**62, 6, 5, 6]}
 GRAMS = {**POOL, "ngram_indexes": [4, 3, 0, 1, 2], "weights": [0.5, 2.0, 3.0, 5.0, 7.0]}
 GRAMS |= {"min_gram_length": 1, "max_gram_length": 3, "max_skip_count": 2}
+LONG_GRAM = {"ngram_counts": [0] * 33, "pool_int64s": [1] * 33, "max_gram_length": 33}
+LONG_GRAM |= {"ngram_indexes": [0], "weights": [1.0]}
+PLAIN_TOKENS = {"mark": 0, "mincharnum": 1, "pad_value": "#"}
 TOKENS = i64([5, 5, 2**62, 6, 5, 6, 6], [6, 1, 5, 1, 6, 5, 1])
 
 
@@ -252,7 +254,10 @@ TOKENS = i64([5, 5, 2**62, 6, 5, 6, 6], [6, 1, 5, 1, 6, 5, 1])
         ("ArgMax", [WITH_NAN], {"axis": 1, "select_last_index": 1}),
         ("Cast", [f32(1, 0.1, 1e20, NAN, INF, -INF, 123456789)], {"to": 8}),
         ("Cast", [strings("1e-5", "+INF", "-inf", "NaN")], {"to": 1}),
+        ("Cast", [f32(3e9, NAN, -1.5, 40_000)], {"to": 5}),
         ("Clip", [f32(INF, NAN, 1)], {}),
+        ("ReduceMean", [EMPTY, i64(1)], {}),
+        ("TfIdfVectorizer", [TOKENS], {**GRAMS, "mode": "TF", "max_skip_count": 20}),
         ("ArrayFeatureExtractor", [strings("a", "b"), i64([1], [0])], {}),
         ("Imputer", [WITH_NAN], {"imputed_value_floats": [7.0, 8, 9], "replaced_value_float": NAN}),
         ("Imputer", [i64([1, 2])], {"imputed_value_int64s": [2**62], "replaced_value_int64": 2}),
@@ -299,7 +304,7 @@ def test_agrees_with_onnxruntime(op_type, inputs, attributes):
 )
 def test_tokenizer_agrees_with_onnxruntime(attributes):
     x = strings(["abab", "abc-- -.. Éé"], ["", "a\nab\nA] -a.b"])
-    model = one_node("Tokenizer", x, **{"mark": 0, "mincharnum": 1, "pad_value": "#", **attributes})
+    model = one_node("Tokenizer", x, **{**PLAIN_TOKENS, **attributes})
     session, runs = onnxruntime.InferenceSession(model.SerializeToString()), both_ways(model, x)
 
     @given(st.lists(st.text("abAéÉ-.] \n\0😀", max_size=12) | st.text(), min_size=1, max_size=6))
@@ -345,6 +350,31 @@ def test_bad_values_name_the_node(op_type, inputs, attributes, message):
         ("Less", [strings("a"), strings("b")], {}, TypeError, "cannot be string"),
         ("Add", [GRID], {}, ValueError, r"takes \['A', 'B'\]"),
         ("Add", [GRID, GRID], {"broadcast": 1, "axis": 0, "opset": 6}, ValueError, "opset 7"),
+        ("ArgMax", [GRID], {"keepdims": 2}, ValueError, "keepdims is 2. Use 0 or 1"),
+        ("Reshape", [GRID, i64(2**62, 2**62, -1)], {}, ValueError, "does not fit"),
+        ("ConstantOfShape", [i64(1)], {"value": tensor(strings("a"))}, ValueError, "real number"),
+        *[
+            ("LabelEncoder", [i64(1)], {"keys_int64s": [1, 1], **attributes}, error, message)
+            for attributes, error, message in (
+                ({"values_floats": [NAN, 2.0]}, ValueError, "several values for the key 1"),
+                ({"values_tensor": tensor(np.ones(2, bool))}, TypeError, "values of bool"),
+                ({"values_tensor": tensor(np.ones(2)), "default_float": 5.0}, TypeError, "fit"),
+            )
+        ],
+        *[
+            ("TfIdfVectorizer", [TOKENS], {**GRAMS, "mode": "IDF", **changes}, ValueError, message)
+            for changes, message in (({"weights": [INF] * 5}, "finite"), (LONG_GRAM, "33-grams"))
+        ],
+        *[
+            ("Tokenizer", [CASED], {**PLAIN_TOKENS, **attributes}, ValueError, message)
+            for attributes, message in (
+                ({"tokenexp": "(?<=a)b"}, "not valid in RE2"),
+                ({"tokenexp": "a*(?i)*"}, r"stray \*"),
+                ({"tokenexp": "(ab|cd|ef){1000}"}, "over 4,096 parts"),
+                ({"tokenexp": "(" * 60 + "a" + ")" * 60}, "over 50 nested groups"),
+                ({"tokenexp": "a+", "mincharnum": 256}, "mincharnum of 1 to 255"),
+            )
+        ],
         ("ReduceSum", [GRID], {"axes": [0]}, ValueError, "attribute 'axes'"),
         ("ReduceSum", [GRID, i64(2)], {}, ValueError, "Axis 2 is outside rank 2"),
         ("ReduceMax", [GRID, i64(1, -1)], {}, ValueError, "repeat"),
@@ -360,18 +390,21 @@ def test_bad_values_name_the_node(op_type, inputs, attributes, message):
             ValueError,
             "part",
         ),
-        (
-            "Tokenizer",
-            [CASED],
-            {"mark": 0, "mincharnum": 1, "pad_value": "#", "tokenexp": "(?<=a)b"},
-            ValueError,
-            "not valid in RE2",
-        ),
     ],
 )
 def test_bad_nodes_fail_at_load(op_type, inputs, attributes, error, message):
     with pytest.raises(error, match=rf"node 'step' \({op_type}\).*{message}"):
         kprep.onnx.load(one_node(op_type, *inputs, shape=[None] * inputs[0].ndim, **attributes))
+
+
+def test_axes_that_are_fed_may_not_repeat():
+    model = one_node("ReduceSum", GRID, i64(1, -1))
+    model.graph.ClearField("initializer")
+    model.graph.input.append(helper.make_tensor_value_info("x1", onnx.TensorProto.INT64, [2]))
+    for run in both_ways(model, GRID, i64(0, 1)):
+        assert run(GRID, i64(0, -1)).tolist() == [[10]]
+        with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match="repeat"):
+            run(GRID, i64(1, -1))
 
 
 def test_shapes_that_do_not_broadcast_are_named():

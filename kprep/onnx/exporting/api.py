@@ -8,15 +8,14 @@ from typing import Any
 
 import keras
 
-from kprep.columns import Column
 from kprep.model import split
-from kprep.onnx.exporting.checks import Comparison, dense_values
+from kprep.onnx.exporting.checks import Comparison
 from kprep.onnx.exporting.fields import Field, padded, padding_for, read_feed
 from kprep.onnx.exporting.files import write_model
 from kprep.onnx.exporting.graph import Graph, value_info
 from kprep.onnx.exporting.models import Core, host_plan
 from kprep.onnx.exporting.plans import Plan, layer_plan
-from kprep.onnx.exporting.probes import example_batch, unusual_batches, usual_batch
+from kprep.onnx.exporting.probes import Batch, example_batch, unusual_batches, usual_batch
 
 
 def export(
@@ -63,11 +62,13 @@ def export(
     with tempfile.TemporaryDirectory(prefix=".kprep-", dir=target.parent) as folder:
         draft = Path(folder, target.name)
         files = write_model(_model(graph, plan, outputs), draft)
-        _check_preprocessing(Comparison(draft, outputs, plan.run, plan.owner), plan)
+        _check(Comparison(draft, outputs, plan.run, plan.owner), plan, unusual_batches(plan.feeds))
         if core is not None:
             outputs = core.join(graph, list(outputs.values()))
             files = write_model(_model(graph, plan, outputs), draft)
-            _check_whole(draft, outputs, plan, core)
+            # The preprocessing has met the unusual values, which a network need not survive.
+            whole = Comparison(draft, outputs, core.after(plan.run), plan.owner, is_network=True)
+            _check(whole, plan)
         for file in files:
             file.replace(target.with_name(file.name))
 
@@ -104,8 +105,7 @@ def _model(graph: Graph, plan: Plan, outputs: dict[str, Field]) -> Any:
         if field.absent is not None:
             field = padded(field, padding_for(field.values.dtype))
         graph.rename(field.values, name)
-        first = "batch" if field.shape and field.shape[0] is None else None
-        shape = [first, *field.shape[1:]] if first else field.shape
+        shape = ["batch", *field.shape[1:]] if field.shape[:1] == (None,) else field.shape
         infos.append(value_info(name, field.values.dtype, shape))
     model = graph.model(inputs, infos)
     # The graph may go on to be joined to a core, which has outputs of its own.
@@ -113,32 +113,13 @@ def _model(graph: Graph, plan: Plan, outputs: dict[str, Field]) -> Any:
     return model
 
 
-def _check_preprocessing(comparison: Comparison, plan: Plan) -> None:
+def _check(comparison: Comparison, plan: Plan, unusual: Iterable[Batch] = ()) -> None:
     if plan.example is not None:
         comparison.agree_on(example_batch(plan.feeds, plan.example), may_refuse=False)
     usual = usual_batch(plan.feeds)
-    for batch in (usual, usual[:1], *unusual_batches(plan.feeds)):
+    for batch in (usual, usual[:1], *unusual):
         comparison.agree_on(batch)
     comparison.agree_on_no_rows(usual)
-    _require_rows(comparison, plan)
-
-
-def _check_whole(path: Path, outputs: dict[str, Field], plan: Plan, core: Core) -> None:
-    def run(columns: list[Column]) -> list[Column]:
-        return core.run([Column(dense_values(column)) for column in plan.run(columns)])
-
-    comparison = Comparison(path, outputs, run, plan.owner, is_network=True)
-    if plan.example is not None:
-        comparison.agree_on(example_batch(plan.feeds, plan.example), may_refuse=False)
-    # The preprocessing has met the extreme values, which a network need not survive.
-    usual = usual_batch(plan.feeds)
-    for batch in (usual, usual[:1]):
-        comparison.agree_on(batch)
-    comparison.agree_on_no_rows(usual)
-    _require_rows(comparison, plan)
-
-
-def _require_rows(comparison: Comparison, plan: Plan) -> None:
     if not comparison.rows_compared:
         raise ValueError(
             f"{plan.owner} was not exported, as it refused every probe and so its graph is "

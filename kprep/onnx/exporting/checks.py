@@ -3,15 +3,18 @@
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from kprep.columns import Column
 from kprep.onnx.dependencies import require_onnx, require_onnxruntime
 from kprep.onnx.exporting.fields import Field, padding_for
-from kprep.onnx.exporting.probes import Batch
+from kprep.onnx.exporting.probes import Batch, as_grid
 from kprep.shims.numpy import known_values
+
+# Gives a graph's outputs from the layer itself, given a column for each input.
+Run: TypeAlias = Callable[[list[Column]], list[Column]]
 
 # Batches are cut so that their outputs hold about this many values.
 _MOST_VALUES = 2**22
@@ -19,7 +22,7 @@ _FATAL_ONLY = 4
 
 
 class Comparison:
-    """A graph beside `run`, which gives its outputs as columns.
+    """A graph beside the layer or model that it came from.
 
     Args:
         is_network: Whether the outputs come from Keras's layers, whose long sums each runtime
@@ -30,7 +33,7 @@ class Comparison:
         self,
         path: Path,
         outputs: Mapping[str, Field],
-        run: Callable[[list[Column]], list[Column]],
+        run: Run,
         owner: str,
         is_network: bool = False,
     ) -> None:
@@ -144,11 +147,7 @@ def dense_values(column: Column) -> np.ndarray:
         return dense
     if not column.splits:
         return values
-    lengths = np.diff(column.splits[0])
-    is_item = np.arange(lengths.max(initial=0)) < lengths[:, None]
-    grid = np.full(is_item.shape + values.shape[1:], padding_for(values.dtype), values.dtype)
-    grid[is_item] = values
-    return grid
+    return as_grid(values, column.splits[0], padding_for(values.dtype))
 
 
 def _shown(batch: Batch) -> str:

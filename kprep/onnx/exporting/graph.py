@@ -103,6 +103,7 @@ class Tensor:
         return self.apply("Slice", self.graph.vector([start]), self.graph.vector([end]), [axis])
 
     def take(self, indices: Any, axis: int = 0) -> "Tensor":
+        """Of strings, only on the last axis: onnxruntime drops some of those on any other."""
         return self.apply("Gather", indices, axis=axis)
 
     def sum(self, axis: int) -> "Tensor":

@@ -15,6 +15,7 @@ from kprep.layers.scaling import ScalingLayer
 from kprep.model.graph import Step, Value, layers_within
 from kprep.model.preprocess import Preprocess, core_dtype
 from kprep.onnx.dependencies import require_onnx
+from kprep.onnx.exporting.checks import Run, dense_values
 from kprep.onnx.exporting.fields import Field, cast_exact, held_dtype, padded
 from kprep.onnx.exporting.graph import OPSETS, Graph, Tensor, cannot_export
 from kprep.onnx.exporting.lowering import label_of, lower
@@ -135,17 +136,22 @@ class Core:
         outputs = core(preprocess.pack(inputs))
         self._inputs, self._outputs = inputs, keras.tree.flatten(outputs)
         self._model = keras.Model(_one_or_all(inputs), _one_or_all(self._outputs))
-        paths = [path for path, _ in keras.tree.flatten_with_path(outputs)]
+        paths = [".".join(map(str, path)) for path, _ in keras.tree.flatten_with_path(outputs)]
         if isinstance(outputs, dict):
-            self._names = [".".join(map(str, path)) for path in paths]
+            self._names = paths
         else:
-            self._names = ["output"] if len(paths) == 1 else [f"output_{p[0]}" for p in paths]
+            self._names = ["output"] if len(paths) == 1 else [f"output_{path}" for path in paths]
 
-    def run(self, columns: list[Column]) -> list[Column]:
-        backend = keras.backend.backend()
-        tensors = [from_column(column, backend) for column in columns]
-        results = keras.tree.flatten(self._model(_one_or_all(tensors), training=False))
-        return [Column(keras.ops.convert_to_numpy(result)) for result in results]
+    def after(self, preprocess: Run) -> Run:
+        """Runs the whole model, given a function that runs its preprocessing."""
+
+        def run(columns: list[Column]) -> list[Column]:
+            dense = (Column(dense_values(column)) for column in preprocess(columns))
+            tensors = [from_column(column, keras.backend.backend()) for column in dense]
+            results = keras.tree.flatten(self._model(_one_or_all(tensors), training=False))
+            return [Column(keras.ops.convert_to_numpy(result)) for result in results]
+
+        return run
 
     def join(self, graph: Graph, fields: list[Field]) -> dict[str, Field]:
         """Adds the core's nodes after `fields`, and gives the model's outputs by name."""

@@ -11,6 +11,7 @@ from kprep.columns import Column, Shape, as_table
 from kprep.columns.features import FeatureSpec
 from kprep.kernel.ids import REDUCING_MODES
 from kprep.kernel.ops import numpy_dtype
+from kprep.onnx.exporting.checks import Run
 from kprep.onnx.exporting.fields import Feed, Field
 from kprep.onnx.exporting.graph import STRING, Graph
 from kprep.onnx.exporting.lowering import label_of, lower, lowering_of
@@ -31,7 +32,7 @@ class Plan:
     feeds: list[Feed]
     example: list[Column] | None
     lower: Callable[[Graph, list[Field]], dict[str, Field]]
-    run: Callable[[list[Column]], list[Column]]
+    run: Run
 
 
 def layer_plan(layer: Any, example: Any) -> Plan:

@@ -25,19 +25,8 @@ _INTEGERS: list[Any] = [
     *(sign * (10**power - less) for power in range(1, 19) for sign, less in ((1, 0), (-1, 1))),
 ]
 _FLOATS: list[Any] = [
-    0.0,
-    -0.0,
-    1.0,
-    -1.0,
-    0.1,
-    2.5,
-    1e-30,
-    1e6,
-    -1e30,
-    2.0**63,
-    math.inf,
-    -math.inf,
-    math.nan,
+    *(0.0, -0.0, 1.0, -1.0, 0.1, 2.5, 1e-30, 1e6, -1e30, 2.0**63),
+    *(math.inf, -math.inf, math.nan),
 ]
 _STRINGS: list[Any] = [
     *("", " ", "None", "a\0", "\0b", "Éß İ", "日本語\u00a0\u3000", "😀\U0010ffff", "\x1c\x7f\x85"),
@@ -80,7 +69,7 @@ class Batch:
                 continue
             values = values.copy()
             if marks.any():
-                values[marks] = {"O": "", "f": np.nan}.get(feed.dtype.kind, 0)
+                values[marks] = _blank(feed.dtype)
             columns.append(Column(values, owner, marks if marks.any() else None))
         return columns
 
@@ -164,7 +153,7 @@ def _as_fed(feed: Feed, column: Column) -> tuple[np.ndarray, np.ndarray]:
             f"{owner} has a missing value, which {feed.dtype} input cannot hold. Pass "
             f"nullable=[{feed.name!r}] to add an input that marks them."
         )
-    fed = np.full(values.shape, {"O": "", "f": np.nan}.get(feed.dtype.kind, 0), feed.dtype)
+    fed = np.full(values.shape, _blank(feed.dtype), feed.dtype)
     present = values[~marks]
     if feed.dtype == STRING:
         fed[~marks] = object_array(list(map(as_text, present)))
@@ -174,9 +163,19 @@ def _as_fed(feed: Feed, column: Column) -> tuple[np.ndarray, np.ndarray]:
         fed[~marks] = cast_exact(present, feed.dtype, owner)
     if not column.splits:
         return fed, marks
-    lengths = np.diff(column.splits[0])
+    splits = column.splits[0]
+    return as_grid(fed, splits, _blank(feed.dtype)), as_grid(marks, splits, True)
+
+
+def as_grid(items: np.ndarray, splits: np.ndarray, padding: Any) -> np.ndarray:
+    """Lists as rows, padded on the right."""
+    lengths = np.diff(splits)
     is_item = np.arange(lengths.max(initial=0)) < lengths[:, None]
-    grid = np.full(is_item.shape, "" if feed.dtype == STRING else 0, feed.dtype)
-    gaps = ~is_item
-    grid[is_item], gaps[is_item] = fed, marks
-    return grid, gaps
+    grid = np.full(is_item.shape + items.shape[1:], padding, items.dtype)
+    grid[is_item] = items
+    return grid
+
+
+def _blank(dtype: np.dtype) -> Any:
+    """What holds the place of a missing value."""
+    return {"O": "", "f": np.nan}.get(dtype.kind, 0)

@@ -14,7 +14,7 @@ _OTHER_SPACES = "\t\n\v\f\r"
 
 def tokenized(texts: Field, tokenizer: Tokenizer) -> Field:
     graph = texts.graph
-    _check(graph, tokenizer)
+    _check_tokenizer(graph, tokenizer)
     if not texts.is_strings:
         raise graph.cannot(f"it takes strings, but its input holds {texts.values.dtype}.")
     steps = str(tokenizer.standardize)
@@ -38,7 +38,7 @@ def tokenized(texts: Field, tokenizer: Tokenizer) -> Field:
     return tokens if tokenizer.ngrams is None else _ngrams(tokens, tokenizer.ngrams)
 
 
-def _check(graph: Graph, tokenizer: Tokenizer) -> None:
+def _check_tokenizer(graph: Graph, tokenizer: Tokenizer) -> None:
     for name in ("standardize", "split"):
         if callable(getattr(tokenizer, name)):
             raise graph.cannot(

@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from kprep.onnx.dependencies import require_onnx
+from kprep.onnx.importing.sizes import cell_count
 from kprep.onnx.importing.tensors import (
     check_bytes,
+    checked_shape,
     computable_type,
     damaged,
-    element_count,
     stored_bytes,
 )
 
 
 def read_model(source: Any) -> tuple[Any, Path | None]:
     """A `ModelProto` that is ours to change, and the folder that it came from."""
-    onnx = require_onnx()
-    model, folder, what = onnx.ModelProto(), None, "The ONNX model"
+    model, folder, what = require_onnx().ModelProto(), None, "The ONNX model"
     if isinstance(source, str | os.PathLike):
         path = Path(source)
         folder, what = path.parent, f"The ONNX model {str(path)!r}"
@@ -29,20 +29,21 @@ def read_model(source: Any) -> tuple[Any, Path | None]:
             raise ValueError(f"{what} is not a regular file. Pass the path of an .onnx file.")
         check_bytes(size, what)
         source = path.read_bytes()
-    if isinstance(source, onnx.ModelProto):
-        model.CopyFrom(source)
-    elif isinstance(source, bytes):
-        from google.protobuf.message import DecodeError
-
-        try:
-            model.ParseFromString(source)
-        except DecodeError:
-            raise damaged(what, "it is cut short, or not in ONNX's binary format") from None
-    else:
+    if not isinstance(source, bytes | type(model)):
         raise TypeError(
             f"kprep.onnx.load got {type(source).__name__}. Pass a path, an onnx.ModelProto, or "
             "the bytes of one."
         )
+    from google.protobuf.message import Error
+
+    try:
+        # A message is parsed anew too, as only the parser bounds how deeply it nests.
+        data = source if isinstance(source, bytes) else source.SerializeToString()
+        check_bytes(len(data), what)
+        model.ParseFromString(data)
+    except Error:
+        reason = "it is cut short, nested too deeply, or not in ONNX's binary format"
+        raise damaged(what, reason) from None
     if not model.graph.output or not model.opset_import:
         raise damaged(what, "it lacks a graph with outputs, or the opsets that the graph uses")
     return model, folder
@@ -60,7 +61,7 @@ def make_self_contained(model: Any, folder: str | os.PathLike[str] | None) -> No
         is_sparse = isinstance(tensor, require_onnx().SparseTensorProto)
         dtype = computable_type((tensor.values if is_sparse else tensor).data_type, what)
         # Operators take a sparse tensor in its dense form.
-        size = element_count(tensor.dims, what) * dtype.itemsize
+        size = cell_count(checked_shape(tensor.dims, what)) * dtype.itemsize
         if is_sparse:
             size += sum(stored_bytes(part, what) for part in _parts(tensor))
         check_bytes(size, f"{what} of shape {list(tensor.dims)}")

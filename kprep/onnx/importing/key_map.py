@@ -12,18 +12,24 @@ from kprep.kernel.ops import ops_for
 from kprep.kernel.tables import NOT_FOUND, IntegerTable, StringTable
 from kprep.onnx.importing.arrays import beside, dtype_of
 from kprep.onnx.importing.nodes import Node
+from kprep.onnx.importing.sizes import picked
 from kprep.onnx.importing.tensors import dtype_name
 
 _ANY_NAN = np.float64("nan").view(np.int64)
 
 
 class KeyMap:
-    """Gives each element's value, or `default`. Of equal keys, the last counts."""
+    """Gives each element's value, or `default`. Of equal keys, the last counts.
+
+    Attributes:
+        count: The number of distinct keys.
+    """
 
     def __init__(self, node: Node, keys: np.ndarray, values: np.ndarray, default: Any) -> None:
         self._dtype = keys.dtype
         positions = {key: position for position, key in enumerate(_comparable(keys).tolist())}
         distinct = list(positions)
+        self.count = len(distinct)
         is_strings = keys.dtype.kind == "O"
         self._table = StringTable("utf-8") if is_strings else IntegerTable()
         self._table.assign(binary_array(distinct) if is_strings else pa.array(distinct, pa.int64()))
@@ -40,7 +46,7 @@ class KeyMap:
         if dtype != self._dtype and not dtype.kind == self._dtype.kind == "i":
             raise TypeError(f"Its keys are {dtype_name(self._dtype)}. Cast the input to that.")
         found = self._table.find(_comparable(ops.reshape(x, [-1])), "It")
-        values = ops.gather(beside(x, self._values), found - NOT_FOUND)
+        values = picked(lambda table: ops.gather(table, found - NOT_FOUND), beside(x, self._values))
         return ops.reshape(values, ops.shape(x))
 
 

@@ -56,7 +56,7 @@ class OnnxGraph(PreprocessingLayer):
     """
 
     def __init__(
-        self, model: Any, base_dir: str | os.PathLike[str] | None = None, **kwargs: Any
+        self, model: Any, *, base_dir: str | os.PathLike[str] | None = None, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
         proto, folder = read_model(model)

@@ -77,6 +77,13 @@ class Node:
     def get(self, name: str, default: Any = None) -> Any:
         return self.attributes.get(name, default)
 
+    def flag(self, name: str, default: bool = False) -> bool:
+        value = self.get(name, default)
+        # onnxruntime reads any other number as true for some attributes, and false for others.
+        if value not in (0, 1):
+            raise ValueError(f"Its {name} is {value}. Use 0 or 1.")
+        return bool(value)
+
     def choice(self, name: str, choices: tuple[str, ...]) -> str:
         """A string attribute, for which the first choice is the default."""
         value: str = self.get(name, choices[0].encode()).decode(errors="replace")

@@ -44,8 +44,7 @@ def opsets_of(model: Any) -> dict[str, int]:
 def signature_of(node: Any, opsets: dict[str, int]) -> Signature | None:
     """None if the node's operator is not supported in the model's opset."""
     domain = domain_of(node)
-    is_listed = is_constant(node) or node.op_type in OPERATORS.get(domain, ())
-    if not is_listed or domain not in opsets:
+    if not _is_listed(node) or domain not in opsets:
         return None
     if domain == "com.microsoft":
         return ops_text.TOKENIZER if opsets[domain] == 1 else None
@@ -67,13 +66,16 @@ def check_supported(model: Any) -> None:
         if (domain, node.op_type) in own:
             found.add(f"{name} (the model's own function)")
         elif signature_of(node, opsets) is None:
-            is_listed = is_constant(node) or node.op_type in OPERATORS.get(domain, ())
-            found.add(f"{name} (in opset {opsets.get(domain)})" if is_listed else name)
+            found.add(f"{name} (in opset {opsets.get(domain)})" if _is_listed(node) else name)
     if found:
         raise ValueError(
             f"kprep.onnx.load does not support these operators: {', '.join(sorted(found))}. "
             "Export only the preprocessing steps, or cut the graph with onnx.utils.extract_model."
         )
+
+
+def _is_listed(node: Any) -> bool:
+    return is_constant(node) or node.op_type in OPERATORS.get(domain_of(node), ())
 
 
 def _all_nodes(graph: Any) -> Iterator[Any]:

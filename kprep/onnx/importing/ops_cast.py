@@ -9,6 +9,7 @@ from kprep.kernel.ops import ops_for
 from kprep.onnx.dependencies import require_onnx
 from kprep.onnx.importing.arrays import beside, dtype_of, is_traced, through_tf, widened
 from kprep.onnx.importing.nodes import Node, Operator, Run
+from kprep.onnx.importing.sizes import within_limit
 from kprep.onnx.importing.tensors import computable_type
 
 _LARGEST_FLOAT8 = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
@@ -37,7 +38,7 @@ def cast(x: Array, dtype: np.dtype, saturate: bool = True) -> Array:
         if dtype.name in _FOUR_BITS:
             # A float out of range gives 0, as ONNX's own cases expect. Only integers wrap.
             low, high = _FOUR_BITS[dtype.name]
-            x = ops.where((x >= low) & (x <= high), x, np.int64(0))
+            x = ops.where((x >= low) & (x <= high), x, ops.zeros_like(x))
     if dtype.name in _FOUR_BITS:
         x = ops.cast(x, np.int32)
     return ops.cast(x, dtype)
@@ -48,7 +49,7 @@ def _truncated(x: Array, dtype: np.dtype) -> Array:
     which skl2onnx's encoders would take for a category.
     """
     ops = ops_for(x)
-    via = dtype if dtype in (np.int32, np.uint64) else np.dtype(np.int64)
+    via = np.int32 if dtype.itemsize < 4 else np.int64 if dtype == np.uint32 else dtype
     low, end = (
         beside(x, float(n), dtype_of(x)) for n in (np.iinfo(via).min, np.iinfo(via).max + 1)
     )
@@ -78,7 +79,14 @@ def _cast(node: Node) -> Run:
     dtype = computable_type(target, "Its target")
     if dtype.kind == "c":
         raise TypeError(f"ONNX has no cast to {dtype}. Use a real dtype.")
-    return lambda x: cast(x, dtype, bool(node.get("saturate", 1)))
+    saturate = node.flag("saturate", True)
+
+    def run(x: Array) -> Array:
+        if dtype.kind == "O":
+            x = within_limit(ops_for(x).shape(x), dtype, x)
+        return cast(x, dtype, saturate)
+
+    return run
 
 
 OPERATORS: dict[str, Operator] = {"Cast": _cast}

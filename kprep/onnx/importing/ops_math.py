@@ -15,16 +15,15 @@ from kprep.columns.numbers import is_float
 from kprep.kernel.ops import ops_for
 from kprep.onnx.importing.arrays import (
     beside,
-    check_broadcast,
     checked_axis,
     dtype_of,
     is_traced,
-    known,
-    length_of,
     widened,
 )
 from kprep.onnx.importing.nodes import Node, Operator, Run
 from kprep.onnx.importing.ops_cast import cast
+from kprep.onnx.importing.sizes import broadcastable
+from kprep.onnx.importing.steering import one_for_each_axis
 
 
 @dataclass(frozen=True)
@@ -36,16 +35,14 @@ class Elementwise:
     is_test: bool = False
 
     def __call__(self, node: Node) -> Run:
-        if node.get("broadcast") and "axis" in node.attributes:
+        if node.flag("broadcast") and "axis" in node.attributes:
             raise ValueError("It broadcasts along an axis. Export with opset 7 or later.")
         return self.run
 
     def run(self, *operands: Array) -> Array:
         dtype = np.dtype(bool) if self.is_test else dtype_of(operands[0])
-        if len(operands) > 1:
-            check_broadcast(operands, dtype)
         function = self.on_traced if is_traced(operands[0]) else self.on_known
-        return cast(function(*map(widened, operands)), dtype)
+        return cast(function(*map(widened, broadcastable(operands, dtype))), dtype)
 
 
 @dataclass(frozen=True)
@@ -55,23 +52,31 @@ class Reduction:
     fold: Callable[[Array, Any, bool], Array]
 
     def __call__(self, node: Node) -> Run:
-        keepdims, none_means_none = bool(node.get("keepdims", 1)), node.get("noop_with_empty_axes")
+        keepdims, none_means_none = node.flag("keepdims", True), node.flag("noop_with_empty_axes")
 
         def run(x: Array, axes: Array | None = None) -> Array:
-            axes = node.get("axes") if axes is None else axes
-            rank, count = len(x.shape), 0 if axes is None else length_of(axes, "axes")
-            if not count:
-                axes = () if none_means_none else tuple(range(rank))
-            elif (listed := known(axes)) is not None:
-                axes = tuple(checked_axis(axis, x) for axis in listed.tolist())
-                if len(set(axes)) < count:
-                    raise ValueError(f"Its axes {listed.tolist()} repeat. Name each once.")
+            axes = node.get("axes", np.zeros(0, np.int64)) if axes is None else axes
+            axes = one_for_each_axis(axes, "axes")
+            rank, count = len(x.shape), axes.shape[0]
+            when_empty = () if none_means_none else tuple(range(rank))
+            axes = _distinct(axes, x) if count else when_empty
             result = self.fold(widened(x), axes, keepdims)
             if is_traced(axes):
                 result = tf.ensure_shape(result, [None] * (rank if keepdims else rank - count))
             return cast(result, dtype_of(x))
 
         return run
+
+
+def _distinct(axes: Array, x: Array) -> Any:
+    if is_traced(axes):
+        places = axes % max(len(x.shape), 1)
+        repeats = tf.math.count_nonzero(places[:, None] == places, 1) > 1
+        return ops_for(axes).refuse(repeats, axes, "Its axes repeat {}. Name each once.", then=axes)
+    places = tuple(checked_axis(axis, x) for axis in axes.tolist())
+    if len(set(places)) < len(places):
+        raise ValueError(f"Its axes {axes.tolist()} repeat. Name each once.")
+    return places
 
 
 def total(x: Array, axes: Any, keepdims: bool) -> Array:
@@ -103,12 +108,13 @@ def _multiplied(x: Array, axes: Any, keepdims: bool) -> Array:
 def _mean(x: Array, axes: Any, keepdims: bool) -> Array:
     ops, sums = ops_for(x), total(x, axes, keepdims)
     sizes = [tf.size(each, tf.int64) if is_traced(x) else each.size for each in (x, sums)]
-    count = sizes[0] // ops.maximum(sizes[1], 1)
+    # ONNX leaves the mean of nothing open, and onnxruntime gives 0.
+    count = ops.maximum(sizes[0] // ops.maximum(sizes[1], 1), 1)
     if is_float(dtype_of(x)):
         return sums / ops.cast(count, dtype_of(x))
     # The sum may not fit, so quotients and remainders are added apart.
     wide = np.uint64 if dtype_of(x).kind == "u" else np.int64
-    x, count = ops.cast(x, wide), ops.cast(ops.maximum(count, 1), wide)
+    x, count = ops.cast(x, wide), ops.cast(count, wide)
     rest = total(x % count, axes, keepdims)
     floor = total(x // count, axes, keepdims) + rest // count
     return floor + ops.cast((floor < 0) & (rest % count != 0), wide)
@@ -146,7 +152,8 @@ def _clip(node: Node) -> Run:
     def run(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
         dtype, ops, x = dtype_of(x), ops_for(x), widened(x)
         # A bound that is left out is the last finite value, so infinities are clipped too.
-        kind = tf.as_dtype(dtype)
+        # In version 6 it is float32's, whatever the dtype.
+        kind = tf.as_dtype(np.float32 if node.version == 6 else dtype)
         bounds = []
         for name, bound, default in (("min", low, kind.min), ("max", high, kind.max)):
             if bound is None:
@@ -161,7 +168,7 @@ def _clip(node: Node) -> Run:
 
 
 def _arg_max(node: Node) -> Run:
-    keepdims, takes_last = bool(node.get("keepdims", 1)), node.get("select_last_index")
+    keepdims, takes_last = node.flag("keepdims", True), node.flag("select_last_index")
 
     def run(x: Array) -> Array:
         ops, axis, x = ops_for(x), checked_axis(node.get("axis", 0), x), widened(x)

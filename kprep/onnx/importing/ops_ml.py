@@ -9,17 +9,25 @@ from kprep.columns import Array, Column, cast_exact
 from kprep.columns.numbers import is_float
 from kprep.kernel.encode import encode_ids
 from kprep.kernel.ids import DROPPED
-from kprep.kernel.ops import ops_for
-from kprep.onnx.importing.arrays import beside, checked_axis, dtype_of, is_traced, within_limit
+from kprep.kernel.ops import NumpyOps, ops_for
+from kprep.onnx.importing.arrays import beside, checked_axis, dtype_of, is_traced
 from kprep.onnx.importing.key_map import KeyMap
 from kprep.onnx.importing.nodes import Node, Operator, Run
 from kprep.onnx.importing.ops_cast import cast
 from kprep.onnx.importing.ops_math import absolute, largest, total
 from kprep.onnx.importing.ops_shape import take
+from kprep.onnx.importing.sizes import within_limit
 from kprep.onnx.importing.tensors import dtype_name
 
 _FLOAT32 = np.dtype(np.float32)
 _UNUSED = b"_Unused"
+_LABEL_DTYPES = ("string", "int16", "int32", "int64", "float32", "float64")
+# By the kind of the values: the attribute for their default, its dtype, and its own default.
+_DEFAULT_LABELS = {
+    "O": ("default_string", object, _UNUSED),
+    "f": ("default_float", np.float32, -0.0),
+    "i": ("default_int64", np.int64, -1),
+}
 
 
 def vectors(ids: Array, mode: str, depth: int) -> Array:
@@ -116,12 +124,13 @@ def _for_each_column(x: Array, values: np.ndarray, what: str) -> tuple[Array, Ar
 def _one_hot_encoder(node: Node) -> Run:
     categories = node.one_of("cats_int64s", "cats_strings")
     find = KeyMap.of_positions(node, categories, DROPPED)
+    takes_unknown = node.flag("zeros", True)
 
     def run(x: Array) -> Array:
         ops = ops_for(x)
         is_number = dtype_of(x).kind != "O" and categories.dtype.kind != "O"
         ids = find(cast(x, categories.dtype) if is_number else x)
-        if not node.get("zeros", 1):
+        if not takes_unknown:
             message = 'It has no category {}. Fit the encoder with handle_unknown="ignore".'
             ids = ops.refuse(ids == DROPPED, x, message, then=ids)
         hot = vectors(ops.reshape(ids, [-1, 1]), "multi_hot", len(categories))
@@ -137,14 +146,23 @@ def _label_encoder(node: Node) -> Run:
         node.one_of(*(f"{side}_{kind}" for kind in ("strings", "int64s", "floats", "tensor")))
         for side in ("keys", "values")
     )
+    for array in (keys, values):
+        if dtype_name(array.dtype) not in _LABEL_DTYPES:
+            raise TypeError(f"It has keys or values of {array.dtype}. Use one of {_LABEL_DTYPES}.")
     if keys.ndim != 1 or keys.shape != values.shape:
         raise ValueError(
             f"It has keys of shape {keys.shape} and values of shape {values.shape}. Give one "
             "value for each key."
         )
-    # Only version 4 says which of two equal keys counts. Before it, onnxruntime takes the first.
-    order = slice(None, None, 1 if node.version >= 4 else -1)
-    return KeyMap(node, keys[order], values[order], _default_label(node, values.dtype))
+    # Of equal keys onnxruntime takes the first. Version 4 says the last, so there they must agree.
+    default = _default_label(node, values.dtype)
+    find = KeyMap(node, keys[::-1], values[::-1], default)
+    if node.version >= 4 and find.count < len(keys):
+        found = find(keys)
+        # Both are NaN where neither equals itself.
+        differs = (found != values) & ((found == found) | (values == values))
+        NumpyOps.refuse(differs, keys, "It has several values for the key {}. Keep one.", None)
+    return find
 
 
 def _default_label(node: Node, dtype: np.dtype) -> Any:
@@ -153,11 +171,11 @@ def _default_label(node: Node, dtype: np.dtype) -> Any:
         if tensor.size != 1 or tensor.dtype != dtype:
             raise TypeError(f"Its default_tensor does not fit. Make it one {dtype_name(dtype)}.")
         return tensor.item()
-    if dtype.kind == "O":
-        return node.get("default_string", _UNUSED)
-    if is_float(dtype):
-        return node.get("default_float", -0.0)
-    return cast_exact(np.array(node.get("default_int64", -1)), dtype, "It").item()
+    name, own_dtype, fallback = _DEFAULT_LABELS[dtype.kind]
+    if name in node.attributes and dtype != own_dtype:
+        # onnxruntime would ignore it.
+        raise TypeError(f"Its {name} does not fit values of {dtype}. Use default_tensor.")
+    return node.get(name, fallback)
 
 
 def _class_encoder(node: Node) -> Run:

@@ -8,10 +8,14 @@ import tensorflow as tf
 from kprep.columns import Array
 from kprep.kernel.ids import DROPPED
 from kprep.kernel.ops import ops_for
-from kprep.onnx.importing.arrays import beside, is_traced, within_limit
+from kprep.onnx.importing.arrays import beside, is_traced
 from kprep.onnx.importing.key_map import KeyMap
 from kprep.onnx.importing.nodes import Node, Run
 from kprep.onnx.importing.ops_ml import vectors
+from kprep.onnx.importing.sizes import within_limit
+
+# Each token of an n-gram takes a table of its own.
+_LONGEST = 32
 
 
 class _Grams:
@@ -19,6 +23,8 @@ class _Grams:
 
     def __init__(self, node: Node, grams: np.ndarray, columns: np.ndarray, words: int) -> None:
         length, self._words = grams.shape[1], words
+        if length > _LONGEST:
+            raise ValueError(f"Its pool has {length}-grams. Keep to {_LONGEST} tokens or fewer.")
         self._steps = []
         codes = grams[:, 0]
         for place in range(1, length):
@@ -36,15 +42,17 @@ class _Grams:
         rows, length = ops.shape(ids)
         codes = ids
         if self._steps:
-            strides = beside(ids, np.arange(1, skips + 2))[:, None]
+            # A stride past the row's end finds nothing.
+            count = 1 + (skips and (tf.minimum if is_traced(length) else min)(length, skips))
+            codes = within_limit([rows, count, length], np.int64, ids)[:, None]
+            strides = ops.range(count)[:, None] + 1
             padded = ops.concat([ids, -ops.ones_like(ids[:, :1])], 1)
-            codes = within_limit([rows, skips + 1, length], np.int64, ids)[:, None]
             for place, step in enumerate(self._steps, 1):
                 places = ops.minimum(ops.range(length) + strides * place, length)
                 after = tf.gather(padded, places, axis=1) if is_traced(ids) else padded[:, places]
                 # A code of -1 makes the sum negative by itself.
                 codes = step(ops.where(after < 0, after, codes * self._words + after))
-            codes = ops.reshape(codes, [rows, (skips + 1) * length])
+            codes = ops.reshape(codes, [rows, count * length])
         return ops.gather(beside(ids, self._columns), codes + 1)
 
 
@@ -59,7 +67,8 @@ def tf_idf_vectorizer(node: Node) -> Run:
         )
     depth = int(columns.max()) + 1
     within_limit([depth], np.float32, columns)
-    weights = None if mode == "TF" else _column_weights(node.get("weights", ()), columns, depth)
+    weights = () if mode == "TF" else node.get("weights", ())
+    weigh = _weigher(weights, columns, depth) if len(weights) else None
     pool = node.one_of("pool_int64s", "pool_strings")
     find = KeyMap.of_positions(node, pool)
     lengths = [
@@ -67,7 +76,6 @@ def tf_idf_vectorizer(node: Node) -> Run:
         for grams, own in _by_length(find(pool), node.get("ngram_counts"), columns)
         if shortest <= grams.shape[1] <= longest
     ]
-    within_limit([skips + 1], np.int64, columns)
 
     def run(x: Array) -> Array:
         if len(x.shape) not in (1, 2):
@@ -76,24 +84,33 @@ def tf_idf_vectorizer(node: Node) -> Run:
         found = [grams.find(ids, skips) for grams in lengths]
         lit = ops_for(x).concat(found or [ids[:, :0]], 1)
         counts = vectors(lit, "multi_hot" if mode == "IDF" else "count", depth)
-        if weights is not None:
-            counts = counts * beside(x, weights)
+        if weigh is not None:
+            counts = weigh(counts)
         return counts[0] if len(x.shape) == 1 else counts
 
     return run
 
 
-def _column_weights(weights: np.ndarray, columns: np.ndarray, depth: int) -> np.ndarray | None:
-    """The weight of each output column, from that of each n-gram in the pool."""
-    if not len(weights):
-        return None
-    if len(weights) != len(columns):
-        raise ValueError(f"It has {len(weights)} weights. Give one for each of {len(columns)}.")
-    by_column = np.zeros(depth, np.float32)
-    by_column[columns] = weights
-    if not np.array_equal(by_column[columns], weights, equal_nan=True):
+def _weigher(weights: np.ndarray, columns: np.ndarray, depth: int) -> Run:
+    """Multiplies each output column by the weight of its n-grams."""
+    if len(weights) != len(columns) or not np.isfinite(weights).all():
+        raise ValueError(
+            f"It has {len(weights)} weights. Give a finite one for each of {len(columns)} n-grams."
+        )
+    used, firsts, places = np.unique(columns, return_index=True, return_inverse=True)
+    factors = weights[firsts]
+    if (factors[places] != weights).any():
         raise ValueError("N-grams that share a column differ in weight. Give each its own column.")
-    return by_column
+
+    # Spread out only for a call, as one large index in a small file can make `depth` huge.
+    def weigh(counts: Array) -> Array:
+        if is_traced(counts):
+            return counts * tf.scatter_nd(used[:, None], factors, np.array([depth]))
+        by_column = np.zeros(depth, np.float32)
+        by_column[used] = factors
+        return counts * by_column
+
+    return weigh
 
 
 def _by_length(
@@ -104,7 +121,7 @@ def _by_length(
     counts, spare = np.divmod(sizes, np.arange(1, len(starts) + 1))
     if (starts < 0).any() or (sizes < 0).any() or spare.any() or counts.sum() != len(columns):
         raise ValueError(
-            f"Its ngram_counts {starts.tolist()} do not part a pool of {len(pool)} into the "
+            f"Its ngram_counts {starts} do not part a pool of {len(pool)} into the "
             f"{len(columns)} n-grams of ngram_indexes. Export the model again."
         )
     ends = np.cumsum(counts)

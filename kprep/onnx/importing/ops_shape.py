@@ -8,25 +8,18 @@ import tensorflow as tf
 
 from kprep.columns import Array
 from kprep.kernel.ops import ops_for
-from kprep.onnx.importing.arrays import (
-    beside,
-    check_broadcast,
-    checked_axis,
-    dtype_of,
-    is_traced,
-    known,
-    length_of,
-    within_limit,
-)
+from kprep.onnx.importing.arrays import beside, checked_axis, dtype_of, is_traced
 from kprep.onnx.importing.nodes import Node, Operator, Run
+from kprep.onnx.importing.sizes import broadcastable, cell_count, picked, within_limit
+from kprep.onnx.importing.steering import one_for_each_axis, resolved
 
 
 def take(x: Array, indices: Array, axis: int, from_end: bool) -> Array:
     """Selects along `axis`. With `from_end`, negative indices count back."""
     sizes = ops_for(x).shape(x)
-    size, listed = sizes[axis], known(indices)
-    if listed is not None and isinstance(size, int):
-        indices = listed
+    size, indices = sizes[axis], resolved(indices)
+    if is_traced(size):
+        indices = tf.convert_to_tensor(indices)
     ops = ops_for(indices)
     indices = ops.cast(indices, np.int64)
     outside = (indices >= size) | (indices < (-size if from_end else 0))
@@ -35,7 +28,9 @@ def take(x: Array, indices: Array, axis: int, from_end: bool) -> Array:
     indices = ops.where(indices < 0, indices + size, indices)
     if is_traced(indices) or indices.size > size:
         x = within_limit([*sizes[:axis], *ops.shape(indices), *sizes[axis + 1 :]], dtype_of(x), x)
-    return tf.gather(x, indices, axis=axis) if is_traced(x) else x.take(indices, axis)
+    if not is_traced(x):
+        return x.take(indices, axis)
+    return picked(lambda source: tf.gather(source, indices, axis=axis), x)
 
 
 def _gather(node: Node) -> Run:
@@ -51,9 +46,11 @@ def _concat(node: Node) -> Run:
             if other != axis
         ):
             raise ValueError(f"The shapes may differ only on axis {axis}. Check the row counts.")
-        count = sum(math.prod(size or 0 for size in part.shape) for part in parts)
-        within_limit([count], dtype_of(parts[0]), parts[0])
-        return ops_for(parts[0]).concat(parts, axis)
+        ops = ops_for(parts[0])
+        sizes = ops.shape(parts[0])
+        sizes[axis] = sum(part.shape[axis] or ops.shape(part)[axis] for part in parts)
+        first = within_limit(sizes, dtype_of(parts[0]), parts[0])
+        return picked(lambda *sources: ops.concat(sources, axis), first, *parts[1:])
 
     return run
 
@@ -71,14 +68,13 @@ def _flatten(node: Node) -> Run:
 
 
 def _reshape(node: Node) -> Run:
-    zero_copies = not node.get("allowzero")
+    zero_copies = not node.flag("allowzero")
 
     def run(x: Array, shape: Array | None = None) -> Array:
-        shape = node.one_of("shape") if shape is None else shape
-        rank, listed = length_of(shape, "shape"), known(shape)
-        if listed is not None:
-            ops = ops_for(x)
-            return ops.reshape(x, _resolved(listed.tolist(), ops.shape(x), zero_copies))
+        shape = one_for_each_axis(node.one_of("shape") if shape is None else shape, "shape")
+        ops, rank = ops_for(x), shape.shape[0]
+        if not is_traced(shape):
+            return ops.reshape(x, _new_sizes(shape.tolist(), ops.shape(x), zero_copies))
         if zero_copies:
             own = tf.pad(tf.shape(x, tf.int64), [[0, rank]])[:rank]
             shape = tf.where(shape == 0, own, shape)
@@ -87,10 +83,11 @@ def _reshape(node: Node) -> Run:
     return run
 
 
-def _resolved(wanted: list[int], sizes: list[Any], zero_copies: bool) -> list[Any]:
+def _new_sizes(wanted: list[int], sizes: list[Any], zero_copies: bool) -> list[Any]:
     copied = {axis for axis, size in enumerate(wanted) if size == 0 and zero_copies}
     misfit = ValueError(f"The input does not fit shape {wanted}. Check its number of columns.")
-    if wanted.count(-1) > 1 or min(wanted, default=0) < -1 or max(copied, default=-1) >= len(sizes):
+    is_shape = wanted.count(-1) < 2 and min(wanted, default=0) >= -1 and cell_count(wanted) < 2**63
+    if not is_shape or max(copied, default=-1) >= len(sizes):
         raise misfit
     result = [sizes[axis] if axis in copied else size for axis, size in enumerate(wanted)]
     # Leaving copied axes out, -1 is known for a batch that is empty or of unknown size.
@@ -106,8 +103,8 @@ def _resolved(wanted: list[int], sizes: list[Any], zero_copies: bool) -> list[An
 
 
 def _where(condition: Array, a: Array, b: Array) -> Array:
-    check_broadcast([condition, a, b], dtype_of(a))
-    return ops_for(a).where(condition, a, b)
+    condition, a, b = broadcastable([condition, a, b], dtype_of(a))
+    return picked(lambda a, b: ops_for(a).where(condition, a, b), a, b)
 
 
 def _shape(node: Node) -> Run:
@@ -122,14 +119,14 @@ def _shape(node: Node) -> Run:
 
 def _constant_of_shape(node: Node) -> Run:
     value = node.get("value", np.zeros(1, np.float32))
-    if value.size != 1:
-        raise ValueError(f"Its value has shape {value.shape}. Give it one element.")
+    if value.size != 1 or value.dtype.kind in "Oc":
+        raise ValueError(f"Its value is {value.dtype} {value.shape}. Make it one real number.")
 
     def run(shape: Array) -> Array:
-        rank, listed = length_of(shape, "shape"), known(shape)
-        sizes = tf.unstack(shape, rank) if listed is None else listed.tolist()
-        fill = within_limit(sizes, value.dtype, beside(shape, value.reshape(())))
-        return tf.fill(shape, fill) if is_traced(shape) else np.full(sizes, fill)
+        fill, shape = beside(shape, value.reshape(())), one_for_each_axis(shape, "shape")
+        sizes = tf.unstack(shape) if is_traced(shape) else shape.tolist()
+        fill = within_limit(sizes, value.dtype, fill)
+        return tf.fill(shape, fill) if is_traced(fill) else np.full(sizes, fill)
 
     return run
 

@@ -10,15 +10,19 @@ import tensorflow as tf
 from kprep.columns import Array
 from kprep.columns.strings import object_array
 from kprep.kernel.ops import ops_for
-from kprep.onnx.importing.arrays import beside, is_traced, through_tf, within_limit
+from kprep.onnx.importing.arrays import beside, is_traced, through_tf
+from kprep.onnx.importing.automaton import Automaton
 from kprep.onnx.importing.key_map import KeyMap
 from kprep.onnx.importing.nodes import Node, Parameter, Run, Signature
 from kprep.onnx.importing.patterns import Pattern
+from kprep.onnx.importing.sizes import picked, within_limit
 
 # Never part of UTF-8, so it can mark places in a text.
 _CUT = b"\xff"
 # No code point past these has a case.
 _CASED_POINTS = 0x20000
+# A match that is too short is searched again from each of its characters.
+_LARGEST_MINCHARNUM = 255
 
 # The onnx package has no schema for onnxruntime's own operators.
 TOKENIZER = Signature(
@@ -45,7 +49,7 @@ def string_normalizer(node: Node) -> Run:
     change = None if action == "NONE" else _case_changer(node, action == "UPPER", is_ascii)
     stopwords, fold, find = node.get("stopwords", ()), None, None
     if len(stopwords):
-        fold = None if node.get("is_case_sensitive") else _case_changer(node, False, is_ascii)
+        fold = None if node.flag("is_case_sensitive") else _case_changer(node, False, is_ascii)
         find = KeyMap.of_positions(node, fold(_checked_text(stopwords)) if fold else stopwords)
 
     def run(x: Array) -> Array:
@@ -135,13 +139,18 @@ def _cut(texts: Array, pattern: str, keeps_matches: bool) -> tuple[Array, Array]
 
 
 def tokenizer(node: Node) -> Run:
-    least, mark = node.get("mincharnum"), int(bool(node.get("mark")))
+    least, mark = node.get("mincharnum"), int(node.flag("mark"))
     separators, expression = list(node.get("separators", ())), node.get("tokenexp")
-    if bool(separators) == bool(expression) or least < 1:
-        raise ValueError("Set one of separators and tokenexp, and a mincharnum of 1 or more.")
+    if bool(separators) == bool(expression) or not 1 <= least <= _LARGEST_MINCHARNUM:
+        raise ValueError(
+            f"Set one of separators and tokenexp, and a mincharnum of 1 to {_LARGEST_MINCHARNUM}."
+        )
     if expression == b"." or separators == [b""]:
         separators, expression = [], b"(?s)."
-    patterns = [Pattern(source.decode()) for source in separators or [expression]]
+    splitters = [
+        _splitter(Pattern(source.decode()), bool(separators), least)
+        for source in separators or [expression]
+    ]
     specials = object_array([node.get("pad_value"), b"\x02", b"\x03"])
 
     def run(x: Array) -> Array:
@@ -151,8 +160,8 @@ def tokenizer(node: Node) -> Run:
         tokens = _checked_text(ops.reshape(x, [-1]))
         count = ops.shape(tokens)[0]
         rows = ops.range(count)
-        for pattern in patterns:
-            tokens, parents = _tokens(tokens, pattern, bool(separators), least)
+        for split in splitters:
+            tokens, parents = split(tokens)
             rows = ops.gather(rows, parents)
         splits = ops.search(rows, ops.range(count + 1) - 1)
         lengths = splits[1:] - splits[:-1]
@@ -165,37 +174,42 @@ def tokenizer(node: Node) -> Run:
         if mark:
             picks = ops.where(places == lengths, np.int64(2), picks)
             picks = ops.where(places < 0, np.int64(1), picks)
-        grid = ops.gather(ops.concat([beside(x, specials), tokens], 0), picks)
+        choices = ops.concat([beside(x, specials), tokens], 0)
+        grid = picked(lambda source: ops.gather(source, picks), choices)
         return ops.reshape(grid, [*ops.shape(x), width])
 
     return run
 
 
-def _tokens(texts: Array, pattern: Pattern, separates: bool, least: int) -> tuple[Array, Array]:
-    """Tokens of at least `least` characters, and the position of the text that each is from."""
+def _splitter(
+    pattern: Pattern, separates: bool, least: int
+) -> Callable[[Array], tuple[Array, Array]]:
+    """Gives tokens of at least `least` characters, and the position of each one's text."""
+
+    def in_tensorflow(texts: Array) -> tuple[Array, Array]:
+        pieces, places = _cut(texts, pattern.source, keeps_matches=not separates)
+        keep = through_tf(lambda x: tf.strings.length(x, unit="UTF8_CHAR"), pieces) >= least
+        if not separates:
+            keep &= places[:, 1] % 2 == 1
+        ops = ops_for(pieces)
+        return ops.select(pieces, keep), ops.select(places[:, 0], keep)
+
     # After a short match the search goes on from its second character, and not from its end.
     same_steps = not pattern.may_be_empty if separates else least <= 2
-    if not (pattern.first_is_longest and same_steps):
-        search = functools.partial(_search, pattern=pattern, separates=separates, least=least)
-        if not is_traced(texts):
-            return search(texts)
-        found = tf.numpy_function(search, [texts], [tf.string, tf.int64], stateful=False)
-        return tf.ensure_shape(found[0], [None]), tf.ensure_shape(found[1], [None])
-    pieces, places = _cut(texts, pattern.source, keeps_matches=not separates)
-    keep = through_tf(lambda x: tf.strings.length(x, unit="UTF8_CHAR"), pieces) >= min(least, 2**30)
-    if not separates:
-        keep &= places[:, 1] % 2 == 1
-    ops = ops_for(pieces)
-    return ops.select(pieces, keep), ops.select(places[:, 0], keep)
+    if pattern.first_is_longest and same_steps:
+        return in_tensorflow
+    automaton = Automaton(pattern.root)
 
+    def in_python(texts: Array) -> tuple[Array, Array]:
+        if is_traced(texts):
+            found = tf.numpy_function(in_python, [texts], [tf.string, tf.int64], stateful=False)
+            return tf.ensure_shape(found[0], [None]), tf.ensure_shape(found[1], [None])
+        tokens, parents = [], []
+        for position, text in enumerate(map(bytes.decode, texts)):
+            for token in automaton.gaps(text) if separates else automaton.matches(text, least):
+                if len(token) >= least:
+                    tokens.append(token.encode())
+                    parents.append(position)
+        return object_array(tokens), np.array(parents, np.int64)
 
-def _search(
-    texts: np.ndarray, pattern: Pattern, separates: bool, least: int
-) -> tuple[np.ndarray, np.ndarray]:
-    tokens, parents = [], []
-    for position, text in enumerate(map(bytes.decode, texts)):
-        for token in pattern.gaps(text) if separates else pattern.matches(text, least):
-            if len(token) >= least:
-                tokens.append(token.encode())
-                parents.append(position)
-    return object_array(tokens), np.array(parents, np.int64)
+    return in_python

@@ -21,8 +21,10 @@ from kprep.onnx.importing.operators import (
     opsets_of,
     signature_of,
 )
+from kprep.onnx.importing.sizes import bytes_of, check_held
 from kprep.onnx.importing.tensors import (
     Sparse,
+    checked_shape,
     computable_type,
     damaged,
     dtype_name,
@@ -60,6 +62,18 @@ class _Step:
     run: Run
     spent: list[str] = field(default_factory=list)
     sound: set[tuple[Any, ...]] = field(default_factory=set)
+
+    def apply(self, operands: list[Array | None], is_traced: bool) -> Array:
+        dtypes = tuple(None if x is None else dtype_of(x) for x in operands)
+        if dtypes not in self.sound:
+            self.signature.check_dtypes(dtypes)
+            self.sound.add(dtypes)
+        if is_traced:
+            with tf.name_scope(self.scope):
+                return self.run(*operands)
+        result = self.run(*operands)
+        # NumPy gives a scalar as the bare value.
+        return np.asarray(result, object if isinstance(result, bytes) else None)
 
 
 class Program:
@@ -139,36 +153,30 @@ class Program:
 
     def run(self, feeds: dict[str, Array]) -> dict[str, Array]:
         """Takes and gives NumPy arrays, or tf tensors while TensorFlow traces."""
-        if tf.executing_eagerly():
-            values = {**self._constants, **feeds}
-            # Overflow and NaN are results here, as they are in any ONNX runtime.
-            with np.errstate(all="ignore"):
-                for step in self._steps:
-                    result = self._run_step(step, values)
-                    is_string = isinstance(result, bytes)
-                    values[step.output] = np.asarray(result, object if is_string else None)
-        else:
+        is_traced = not tf.executing_eagerly()
+        if is_traced:
             values = {name: as_tensor(x) for name, x in feeds.items()}
             values.update((name, self._traced_constant(name)) for name in self._constants)
+        else:
+            values = {**self._constants, **feeds}
+        sizes: dict[str, int] = {}
+        held = 0
+        # Overflow and NaN are results here, as they are in any ONNX runtime.
+        with np.errstate(all="ignore"):
             for step in self._steps:
-                with tf.name_scope(step.scope):
-                    values[step.output] = self._run_step(step, values)
+                operands = [values[name] if name else None for name in step.inputs]
+                try:
+                    result = values[step.output] = step.apply(operands, is_traced)
+                    sizes[step.output] = bytes_of(result)
+                    held += sizes[step.output]
+                    for name in step.spent:
+                        held -= sizes.pop(name, 0)
+                        del values[name]
+                    check_held(held)
+                except _FAILURES as error:
+                    context = f"{self._owner} failed at {step.label}, given {_described(operands)}"
+                    raise _reworded(error, context) from None
         return {name: self._checked_output(name, values[name]) for name in self.outputs}
-
-    def _run_step(self, step: _Step, values: dict[str, Array]) -> Array:
-        operands = [values[name] if name else None for name in step.inputs]
-        dtypes = tuple(None if x is None else dtype_of(x) for x in operands)
-        try:
-            if dtypes not in step.sound:
-                step.signature.check_dtypes(dtypes)
-                step.sound.add(dtypes)
-            result = step.run(*operands)
-        except _FAILURES as error:
-            context = f"{self._owner} failed at {step.label}, given {_described(operands)}"
-            raise _reworded(error, context) from None
-        for name in step.spent:
-            values.pop(name, None)
-        return result
 
     def _traced_constant(self, name: str) -> tf.Tensor:
         array = self._constants[name]
@@ -195,9 +203,12 @@ class Program:
     def infer(self, shapes: dict[str, Shape]) -> dict[str, tf.TensorSpec]:
         """The outputs for inputs of these shapes. Raises what tracing can find wrong."""
         specs = [tf.TensorSpec(shapes[name], port.dtype) for name, port in self.inputs.items()]
-        found = {}
+        found: dict[str, tf.TensorSpec] = {}
 
         def trace(*tensors: tf.Tensor) -> None:
+            # tf.function traces a second time if the first made variables.
+            if found:
+                return
             for name, x in self.run(dict(zip(self.inputs, tensors, strict=True))).items():
                 found[name] = tf.TensorSpec(x.shape, x.dtype)
 
@@ -211,9 +222,11 @@ def _port(info: Any, what: str) -> Port:
         raise TypeError(f"{what} has a {kind}. Export the model with dense tensors only.")
     declared = info.type.tensor_type
     dtype = computable_type(declared.elem_type, what) if declared.elem_type else None
+    dims = declared.shape.dim
+    # Some converters write -1 for a size that is not known.
+    checked_shape([max(dim.dim_value, 0) for dim in dims], what)
     sizes = tuple(
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None
-        for dim in declared.shape.dim
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None for dim in dims
     )
     return Port(dtype, sizes if declared.HasField("shape") else None)
 

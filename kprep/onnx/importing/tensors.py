@@ -8,6 +8,7 @@ import numpy as np
 
 from kprep.columns.strings import object_array
 from kprep.onnx.dependencies import require_onnx
+from kprep.onnx.importing.sizes import MOST_AXES, cell_count
 from kprep.size_limits import limits
 
 # An imported layer keeps its model as one protobuf message, which can be no larger.
@@ -35,16 +36,12 @@ def damaged(what: str, reason: str) -> ValueError:
     return ValueError(f"{what} is damaged: {reason}. Restore the model or export it again.")
 
 
-def most_bytes() -> int:
-    return min(_PROTOBUF_BYTES, limits.dense_bytes)
-
-
 def check_bytes(size: int, what: str) -> None:
-    if size > most_bytes():
+    most = min(_PROTOBUF_BYTES, limits.dense_bytes)
+    if size > most:
         raise ValueError(
-            f"{what} takes {size:,} bytes, past the limit of {most_bytes():,}: the lesser of "
-            "2 GiB and kprep.limits.dense_bytes. If the model is sound, split it, or raise "
-            "that setting."
+            f"{what} takes {size:,} bytes, past the limit of {most:,}: the lesser of 2 GiB and "
+            "kprep.limits.dense_bytes. If the model is sound, split it, or raise that setting."
         )
 
 
@@ -70,12 +67,12 @@ def computable_type(data_type: int, what: str) -> np.dtype:
     return dtype
 
 
-def element_count(dims: Any, what: str) -> int:
-    if len(dims) > 32:
+def checked_shape(dims: Any, what: str) -> tuple[int, ...]:
+    if len(dims) > MOST_AXES:
         raise damaged(what, f"it has {len(dims):,} axes")
-    if any(size < 0 for size in dims):
+    if any(size < 0 for size in dims) or cell_count(dims) >= 2**63:
         raise damaged(what, f"its shape is {list(dims)}")
-    return math.prod(dims)
+    return tuple(dims)
 
 
 def stored_bytes(tensor: Any, what: str) -> int:
@@ -83,7 +80,7 @@ def stored_bytes(tensor: Any, what: str) -> int:
     dtype = numpy_type(tensor.data_type, what)
     packed = {"int2": 2, "int4": 4, "float4": 4, "float6": 6}
     bits = packed.get(dtype.name.removeprefix("u").partition("_")[0], 8 * dtype.itemsize)
-    return (element_count(tensor.dims, what) * bits + 7) // 8
+    return (math.prod(checked_shape(tensor.dims, what)) * bits + 7) // 8
 
 
 def read_tensor(tensor: Any, what: str) -> np.ndarray:
@@ -99,15 +96,17 @@ def read_tensor(tensor: Any, what: str) -> np.ndarray:
             return object_array(list(tensor.string_data)).reshape(shape)
         if tensor.HasField("raw_data") and len(tensor.raw_data) != size:
             raise ValueError(f"it has {len(tensor.raw_data):,} bytes, not {size:,}")
-        return np.asarray(onnx.numpy_helper.to_array(tensor))
+        array = np.asarray(onnx.numpy_helper.to_array(tensor))
     except (ValueError, TypeError, IndexError) as error:
         raise damaged(what, f"its data does not fill shape {list(shape)} ({error})") from None
+    # NumPy and TensorFlow disagree on a boolean whose byte is neither 0 nor 1.
+    return np.asarray(array.view(np.uint8) != 0) if array.dtype == bool else array
 
 
 def read_sparse(sparse: Any, what: str) -> Sparse:
-    values, shape = read_tensor(sparse.values, what), tuple(sparse.dims)
-    count = element_count(shape, what)
-    if not shape or count >= 2**63:
+    values, shape = read_tensor(sparse.values, what), checked_shape(sparse.dims, what)
+    count = math.prod(shape)
+    if not shape:
         raise damaged(what, f"a sparse tensor cannot have shape {list(shape)}")
     has_indices = sparse.HasField("indices")
     indices = read_tensor(sparse.indices, what) if has_indices else np.zeros(0, np.int64)

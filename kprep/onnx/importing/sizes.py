@@ -1,0 +1,97 @@
+"""Keeps a graph's results within `kprep.limits.dense_bytes`. A few nodes can ask for any size."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kprep.columns import Array
+from kprep.kernel.ops import ops_for
+from kprep.onnx.importing.arrays import dtype_of, is_traced
+from kprep.size_limits import limits
+
+MOST_AXES = 32
+# About what a string takes beside its text.
+_STRING_BYTES = 32
+
+
+def item_bytes(dtype: Any) -> int:
+    """At least 4, as operators widen narrower types while they work."""
+    dtype = np.dtype(dtype)
+    return _STRING_BYTES if dtype.kind == "O" else max(dtype.itemsize, 4)
+
+
+def cell_count(sizes: Iterable[int | None]) -> int:
+    """An unknown axis counts as 1. So does an empty one, which a reduction would make 1."""
+    return math.prod(max(size or 1, 1) for size in sizes)
+
+
+def bytes_of(x: Array) -> int:
+    """What a value takes, as far as that is known."""
+    if len(x.shape) > MOST_AXES:
+        raise ValueError(f"The result has {len(x.shape)} axes. Use at most {MOST_AXES}.")
+    dtype = dtype_of(x)
+    text = sum(map(len, x.flat)) if dtype.kind == "O" and not is_traced(x) else 0
+    return cell_count(x.shape) * item_bytes(dtype) + text
+
+
+def check_held(size: int) -> None:
+    if size > limits.dense_bytes:
+        raise ValueError(f"The graph would then hold {size:,} {_past_the_limit()}")
+
+
+def within_limit(sizes: Sequence[Any], dtype: Any, then: Array) -> Array:
+    """Gives `then`, unless a result of these sizes would be too large."""
+    size = cell_count(int(n) for n in sizes if not is_traced(n)) * item_bytes(dtype)
+    if size > limits.dense_bytes:
+        raise ValueError(f"The result would take {size:,} {_past_the_limit()}")
+    unknown = [tf.maximum(tf.cast(n, tf.float64), 1) for n in sizes if is_traced(n)]
+    return _asserted(math.prod(unknown, start=float(size)), then) if unknown else then
+
+
+def picked(pick: Callable[..., Array], first: Array, *others: Array) -> Array:
+    """`pick` of the sources, whose values it may repeat.
+
+    NumPy refers to a string each time, but a graph copies it, so there the lengths go first.
+    """
+    if is_traced(first) and first.dtype == tf.string:
+        lengths = pick(*map(tf.strings.length, (first, *others)))
+        first = _asserted(tf.reduce_sum(tf.cast(lengths, tf.float64)), first)
+    return pick(first, *others)
+
+
+def broadcastable(operands: Sequence[Array], dtype: np.dtype) -> list[Array]:
+    """The operands, unless their shapes do not broadcast, or do to too large a result."""
+    rank = max(len(x.shape) for x in operands)
+    shapes = [[1] * (rank - len(x.shape)) + list(x.shape) for x in operands]
+    merged = []
+    for along in zip(*shapes, strict=True):
+        stated = set(along) - {1, None}
+        if len(stated) > 1:
+            raise ValueError("The shapes do not broadcast. Each axis needs equal sizes, or 1.")
+        merged.append(stated.pop() if stated else None if None in along else 1)
+    may_cross = merged.count(None) > 1 and sum(None in shape for shape in shapes) > 1
+    if merged in shapes and not may_cross:
+        # The result is no larger than an operand.
+        return list(operands)
+    if None in merged:
+        actual = [[1] * (rank - len(x.shape)) + ops_for(x).shape(x) for x in operands]
+        greatest = tf.reduce_max([tf.convert_to_tensor(sizes, tf.int64) for sizes in actual], 0)
+        merged = [greatest[axis] if size is None else size for axis, size in enumerate(merged)]
+    return [within_limit(merged, dtype, operands[0]), *operands[1:]]
+
+
+def _asserted(size: tf.Tensor, then: Array) -> tf.Tensor:
+    data = ["The result would take", size, _past_the_limit()]
+    check = tf.raw_ops.Assert(condition=size <= limits.dense_bytes, data=data)
+    with tf.control_dependencies([check]):
+        return tf.identity(then)
+
+
+def _past_the_limit() -> str:
+    return (
+        f"bytes, more than the {limits.dense_bytes:,} of kprep.limits.dense_bytes. Use smaller "
+        "batches, or raise that limit."
+    )
