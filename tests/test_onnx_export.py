@@ -335,6 +335,14 @@ class Doubled(kprep.Hashing):
         (lambda **n: kprep.Hashing(3, output_mode="one_hot", **n), [[1], []], "each item"),
         (lambda **n: kprep.Hashing(3, **n), np.array([1], "uint64"), "uint64"),
         (lambda **n: kprep.Hashing(2**40, None, None, "count", True, **n), [[1]], "dense"),
+        (lambda **n: kprep.Hashing(2**28, output_mode="one_hot", **n), [[1] * 64], "dense"),
+        (
+            lambda **n: kprep.TextVectorization(
+                vocabulary=["a"], output_sequence_length=2**40, **n
+            ),
+            None,
+            "dense",
+        ),
         (lambda **n: kprep.Rescaling(2, dtype="bfloat16", **n), None, "bfloat16"),
         (lambda **n: kprep.HashedCrossing(3, **n), None, "example"),
         (lambda **n: kprep.IntegerLookup(vocabulary=[1], **n), ["a"], "strings"),

@@ -242,7 +242,8 @@ def test_external_tensor_is_read_by_onnx(tmp_path):
     assert onnx.numpy_helper.to_array(tensor, str(tmp_path)).tolist() == [[1, 2]]
     full = external_tensor("x", 1, [], "x.bin", 0, 4, "ab", tmp_path)
     assert [entry.value for entry in full.external_data] == ["x.bin", "0", "4", "ab", str(tmp_path)]
-    for bad in ((8, [1], "x"), (1, [-1], "x"), (1, [1], "../x"), (1, [1], "/x"), (1, [1], "x", -1)):
+    places = (["../x"], ["/x"], ["x", -1], ["x", 0, 4, b"ab"])
+    for bad in ((8, [1], "x"), (1, [-1], "x"), *((1, [1], *place) for place in places)):
         with pytest.raises(ValueError, match="external_tensor 'x'"):
             external_tensor("x", *bad)
 

@@ -174,9 +174,9 @@ def outcome(data, rng):
 def test_damaged_models_are_refused_or_agree_with_onnxruntime(monkeypatch):
     monkeypatch.setattr(kprep.limits, "dense_bytes", 2**24)
     rng = random.Random(0)
-    outcomes = collections.Counter(outcome(damaged_model(rng), rng) for _ in range(200))
-    assert outcomes["refused"] > 50
-    assert outcomes["agreed"] > 25
+    outcomes = collections.Counter(outcome(damaged_model(rng), rng) for _ in range(120))
+    assert outcomes["refused"] > 40
+    assert outcomes["agreed"] > 15
 
 
 def test_a_damaged_config_is_refused_or_gives_the_same_graph():

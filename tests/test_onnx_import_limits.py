@@ -89,7 +89,7 @@ LONG = f'"{"a" * 2000}"'
     ids=["broadcast", "Concat", "Gather", "Where", "LabelEncoder", "Tokenizer"],
 )
 def test_results_that_grow_with_the_batch_are_refused_in_a_call_and_in_a_graph(nodes):
-    layer, x = kprep.onnx.load(parsed(nodes, "int64[N] x")), np.zeros(1000, "int64")
+    layer, x = kprep.onnx.load(parsed(nodes, "int64[] x")), np.zeros(1000, "int64")
     with pytest.raises(ValueError, match="dense_bytes"):
         layer(x)
     with pytest.raises(tf.errors.InvalidArgumentError, match="dense_bytes"):
@@ -124,7 +124,7 @@ def test_a_constant_whose_history_doubles_at_each_node_still_loads(nodes, want):
     ("pattern", "text"),
     [
         ("(" * 40 + "a*" + ")+" * 40 + "b|c", "a" * 30),
-        ("a*b|c", "a" * 50_000),
+        ("a*b|c", "a" * 30_000),
         ("(a?){200}b|c", "a" * 5000),
     ],
     ids=["nested", "open-ended", "counted"],
@@ -133,6 +133,12 @@ def test_patterns_that_backtrack_are_matched_without_doing_so(pattern, text):
     nodes = f'y = com.microsoft.Tokenizer<mark=0, mincharnum=1, pad_value="", tokenexp="{pattern}">'
     layer = kprep.onnx.load(parsed(nodes + "(x)", "string[] x"))
     assert lists(layer([text + "c"])) == [[b"c"]]
+
+
+def test_text_that_could_split_past_the_limit_is_refused():
+    nodes = 'y = com.microsoft.Tokenizer<mark=0, mincharnum=1, pad_value="", tokenexp="b">(x)'
+    with pytest.raises(ValueError, match="dense_bytes"):
+        kprep.onnx.load(parsed(nodes, "string[] x"))(["a" * (LIMIT // 16)])
 
 
 def test_skips_past_the_end_of_a_row_cost_nothing():

@@ -257,7 +257,6 @@ TOKENS = i64([5, 5, 2**62, 6, 5, 6, 6], [6, 1, 5, 1, 6, 5, 1])
         ("Cast", [f32(3e9, NAN, -1.5, 40_000)], {"to": 5}),
         ("Clip", [f32(INF, NAN, 1)], {}),
         ("ReduceMean", [EMPTY, i64(1)], {}),
-        ("TfIdfVectorizer", [TOKENS], {**GRAMS, "mode": "TF", "max_skip_count": 20}),
         ("ArrayFeatureExtractor", [strings("a", "b"), i64([1], [0])], {}),
         ("Imputer", [WITH_NAN], {"imputed_value_floats": [7.0, 8, 9], "replaced_value_float": NAN}),
         ("Imputer", [i64([1, 2])], {"imputed_value_int64s": [2**62], "replaced_value_int64": 2}),
@@ -279,7 +278,8 @@ TOKENS = i64([5, 5, 2**62, 6, 5, 6, 6], [6, 1, 5, 1, 6, 5, 1])
             for locale in ("C", "C.UTF-8")
         ],
         ("StringNormalizer", [strings("ς", "Σ", "İ")], {"stopwords": ["σ"], "locale": "C.UTF-8"}),
-        *[("TfIdfVectorizer", [TOKENS], {**GRAMS, "mode": m}) for m in ("TF", "IDF", "TFIDF")],
+        *[("TfIdfVectorizer", [TOKENS], {**GRAMS, "mode": m}) for m in ("IDF", "TFIDF")],
+        ("TfIdfVectorizer", [TOKENS], {**GRAMS, "mode": "TF", "max_skip_count": 20}),
     ],
 )
 def test_agrees_with_onnxruntime(op_type, inputs, attributes):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -180,6 +181,15 @@ def cast_exact(values: Tensor, dtype: np.dtype) -> Tensor:
     return values.graph.refuse((ids < low) | (ids > high), problem, ids).cast(dtype)
 
 
+def check_width(field: Field) -> None:
+    width = math.prod(size for size in field.shape if size is not None)
+    if width * field.values.dtype.itemsize > limits.dense_bytes:
+        raise field.graph.cannot(
+            f"its output is dense there, and one row of {width:,} values is more than "
+            'kprep.limits.dense_bytes. Use output_mode="int", shorter rows, or a higher limit.'
+        )
+
+
 def encoded(
     ids: Field, output_mode: str, depth: int, dtype: np.dtype, idf: np.ndarray | None = None
 ) -> Field:
@@ -187,11 +197,6 @@ def encoded(
     graph, x = ids.graph, ids.values
     if output_mode == "int":
         return ids.giving(cast_exact(x, dtype))
-    if depth * dtype.itemsize > limits.dense_bytes:
-        raise graph.cannot(
-            f"its output is dense there, and one row of {depth:,} values is more than "
-            'kprep.limits.dense_bytes. Use output_mode="int", or raise that limit.'
-        )
     if ids.absent is not None:
         x = ids.absent.where(DROPPED, x)
     if output_mode == "one_hot" and not is_single_column(ids.shape):

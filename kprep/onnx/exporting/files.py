@@ -52,6 +52,8 @@ def external_tensor(
             f"{owner} got dims={dims}, offset={offset} and length={length}. Pass integers of 0 or "
             "more."
         )
+    if not isinstance(checksum, str | None):
+        raise ValueError(f"{owner} got checksum={checksum!r}. Pass the digest in hexadecimal.")
     location = os.fspath(location)
     forms = (PurePosixPath(location), PureWindowsPath(location))
     if not location or any(form.anchor or ".." in form.parts for form in forms):

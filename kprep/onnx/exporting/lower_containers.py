@@ -10,6 +10,7 @@ from kprep.layers.encoding import EncodingLayer
 from kprep.onnx.exporting.fields import (
     Field,
     cast_exact,
+    check_width,
     checked_ids,
     encoded,
     held_dtype,
@@ -46,6 +47,7 @@ def _feature_space(space: Any, fields: dict[str, Field]) -> Any:
         if output.encoding:
             ids = result.giving(result.values.cast(np.int64))
             outputs[output.name] = encoded(ids, output.encoding, encoder.depth(output), dtype)
+            check_width(outputs[output.name])
         elif space.output_mode == "concat":
             if len(result.shape) != 2 or result.shape[1] is None or result.is_strings:
                 raise graph.cannot('it has no fixed width. Encode it, or use output_mode="dict".')

@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import keras
+
+from kprep.onnx.exporting.fields import check_width
 from kprep.onnx.exporting.graph import Graph, cannot_export
 
 # Takes a layer and its inputs, and gives its outputs, with a `Field` in place of each tensor.
@@ -26,8 +29,11 @@ def lowers(*kinds: type) -> Callable[[Lowering], Lowering]:
 def lower(graph: Graph, layer: Any, inputs: Any) -> Any:
     """Adds a layer's nodes."""
     outer = graph.owner
-    graph.owner = label_of(layer) + (outer and f" in {outer}")
-    result = lowering_of(layer, graph.owner)(layer, inputs)
+    owner = graph.owner = label_of(layer) + (outer and f" in {outer}")
+    result = lowering_of(layer, owner)(layer, inputs)
+    graph.owner = owner
+    for field in keras.tree.flatten(result):
+        check_width(field)
     graph.owner = outer
     return result
 

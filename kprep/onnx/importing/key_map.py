@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import tensorflow as tf
 
 from kprep.columns import Array
 from kprep.columns.numbers import is_float
 from kprep.columns.strings import binary_array
 from kprep.kernel.ops import ops_for
 from kprep.kernel.tables import NOT_FOUND, IntegerTable, StringTable
-from kprep.onnx.importing.arrays import beside, dtype_of
+from kprep.onnx.importing.arrays import beside, dtype_of, is_traced
 from kprep.onnx.importing.nodes import Node
 from kprep.onnx.importing.sizes import picked
 from kprep.onnx.importing.tensors import dtype_name
@@ -47,7 +48,9 @@ class KeyMap:
             raise TypeError(f"Its keys are {dtype_name(self._dtype)}. Cast the input to that.")
         found = self._table.find(_comparable(ops.reshape(x, [-1])), "It")
         values = picked(lambda table: ops.gather(table, found - NOT_FOUND), beside(x, self._values))
-        return ops.reshape(values, ops.shape(x))
+        return (
+            tf.reshape(values, tf.shape(x, tf.int64)) if is_traced(x) else values.reshape(x.shape)
+        )
 
 
 def _comparable(x: Array) -> Array:

@@ -70,6 +70,8 @@ class Reduction:
 
 def _distinct(axes: Array, x: Array) -> Any:
     if is_traced(axes):
+        if axes.shape[0] == 1:
+            return axes
         places = axes % max(len(x.shape), 1)
         repeats = tf.math.count_nonzero(places[:, None] == places, 1) > 1
         return ops_for(axes).refuse(repeats, axes, "Its axes repeat {}. Name each once.", then=axes)

@@ -43,7 +43,8 @@ class _Grams:
         codes = ids
         if self._steps:
             # A stride past the row's end finds nothing.
-            count = 1 + (skips and (tf.minimum if is_traced(length) else min)(length, skips))
+            least = tf.minimum if is_traced(length) else min
+            count = least(length, skips) + 1 if skips else 1
             codes = within_limit([rows, count, length], np.int64, ids)[:, None]
             strides = ops.range(count)[:, None] + 1
             padded = ops.concat([ids, -ops.ones_like(ids[:, :1])], 1)
@@ -67,8 +68,8 @@ def tf_idf_vectorizer(node: Node) -> Run:
         )
     depth = int(columns.max()) + 1
     within_limit([depth], np.float32, columns)
-    weights = () if mode == "TF" else node.get("weights", ())
-    weigh = _weigher(weights, columns, depth) if len(weights) else None
+    weights = node.get("weights", ())
+    weigh = _weigher(weights, columns, depth) if len(weights) and mode != "TF" else None
     pool = node.one_of("pool_int64s", "pool_strings")
     find = KeyMap.of_positions(node, pool)
     lengths = [

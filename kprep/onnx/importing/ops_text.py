@@ -90,10 +90,7 @@ def _case_changer(node: Node, to_upper: bool, is_ascii: bool) -> Callable[[Array
             pieces, places = _cut(texts, r"[^\x00-\x7f]", keeps_matches=True)
             changed = find(pieces)
             pieces = tf.where(changed == b"", pieces, changed)
-            rows = tf.RaggedTensor.from_value_rowids(
-                pieces, places[:, 0], tf.size(texts, tf.int64), validate=False
-            )
-            texts = tf.strings.reduce_join(rows, 1)
+            texts = tf.strings.unsorted_segment_join(pieces, places[:, 0], tf.size(texts))
         return tf.strings.upper(texts) if to_upper else tf.strings.lower(texts)
 
     return change
@@ -113,9 +110,12 @@ def _case_table(to_upper: bool) -> dict[int, int]:
 
 
 def _checked_text(texts: Array) -> Array:
+    # Each byte may become a string of its own.
     if is_traced(texts):
-        shown = tf.strings.unicode_transcode(texts, "UTF-8", "UTF-8")
+        size = tf.reduce_sum(tf.cast(tf.strings.length(texts), tf.int64))
+        shown = tf.strings.unicode_transcode(within_limit([size], object, texts), "UTF-8", "UTF-8")
     else:
+        within_limit([sum(map(len, texts))], object, texts)
         shown = object_array([text.decode(errors="replace").encode() for text in texts])
     broken = shown != texts
     # Python cannot decode a TensorFlow error that quotes the broken bytes themselves.

@@ -1,5 +1,6 @@
 """A checked graph, which runs on known values or adds itself to a tf graph."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -34,6 +35,10 @@ from kprep.onnx.importing.tensors import (
 
 _MODEL = "The ONNX model"
 _FAILURES = (ValueError, TypeError, OverflowError, tf.errors.InvalidArgumentError)
+
+
+class _Inferred(Exception):
+    """Ends a trace early. tf.function would build a function from it, and then trace again."""
 
 
 @dataclass(frozen=True)
@@ -203,16 +208,15 @@ class Program:
     def infer(self, shapes: dict[str, Shape]) -> dict[str, tf.TensorSpec]:
         """The outputs for inputs of these shapes. Raises what tracing can find wrong."""
         specs = [tf.TensorSpec(shapes[name], port.dtype) for name, port in self.inputs.items()]
-        found: dict[str, tf.TensorSpec] = {}
+        found = {}
 
         def trace(*tensors: tf.Tensor) -> None:
-            # tf.function traces a second time if the first made variables.
-            if found:
-                return
             for name, x in self.run(dict(zip(self.inputs, tensors, strict=True))).items():
                 found[name] = tf.TensorSpec(x.shape, x.dtype)
+            raise _Inferred
 
-        tf.function(trace, autograph=False).get_concrete_function(*specs)
+        with contextlib.suppress(_Inferred):
+            tf.function(trace, autograph=False).get_concrete_function(*specs)
         return found
 
 
