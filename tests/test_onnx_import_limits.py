@@ -79,6 +79,9 @@ LONG = f'"{"a" * 2000}"'
     "nodes",
     [
         ints("s", -1, 1) + "a = Reshape(x, s) y = Add(a, x)",
+        ints("s", -1, 1)
+        + ints("t", -1, 1000)
+        + "a = Reshape(x, s) b = Reshape(x, t) y = Add(a, b)",
         "a0 = Neg(x) " + chain("a{j} = Concat<axis = 0>(a{i}, a{i})", 8) + "y = Neg(a8)",
         f"t = Constant<value_strings = [{LONG}]>() y = Gather(t, x)",
         f"t = Constant<value_string = {LONG}>() c = Equal(x, x) y = Where(c, t, t)",
@@ -86,7 +89,15 @@ LONG = f'"{"a" * 2000}"'
         f'a = Cast<to = 8>(x) t = Constant<value_strings = ["b c"]>() b = Concat<axis = 0>(a, t) '
         f'y = com.microsoft.Tokenizer<mark=0, mincharnum=1, pad_value={LONG}, separators=[" "]>(b)',
     ],
-    ids=["broadcast", "Concat", "Gather", "Where", "LabelEncoder", "Tokenizer"],
+    ids=[
+        "two open axes",
+        "one open axis",
+        "Concat",
+        "Gather",
+        "Where",
+        "LabelEncoder",
+        "Tokenizer",
+    ],
 )
 def test_results_that_grow_with_the_batch_are_refused_in_a_call_and_in_a_graph(nodes):
     layer, x = kprep.onnx.load(parsed(nodes, "int64[] x")), np.zeros(1000, "int64")

@@ -72,9 +72,10 @@ def broadcastable(operands: Sequence[Array], dtype: np.dtype) -> list[Array]:
         if len(stated) > 1:
             raise ValueError("The shapes do not broadcast. Each axis needs equal sizes, or 1.")
         merged.append(stated.pop() if stated else None if None in along else 1)
-    may_cross = merged.count(None) > 1 and sum(None in shape for shape in shapes) > 1
-    if merged in shapes and not may_cross:
-        # The result is no larger than an operand.
+    open_shapes = [shape for shape in shapes if None in shape]
+    agree = all(shape == merged for shape in open_shapes) and merged.count(None) < 2
+    if merged in shapes and (len(open_shapes) < 2 or agree):
+        # The result is no larger than an operand, whatever the unknown sizes are.
         return list(operands)
     if None in merged:
         actual = [[1] * (rank - len(x.shape)) + ops_for(x).shape(x) for x in operands]
