@@ -37,12 +37,12 @@ class Boundaries:
         else:
             form = "float64" if dtype.itemsize == 8 else "float32"
             values = ops.cast(values, form)
-        return ops.search(self.live.beside(values, form, lambda: self._edges(form)), values)
+        return ops.search(self.live.beside(values, form, lambda: self.edges(form)), values)
 
     def count(self, beside: Array) -> Array:
         return self.live.beside(beside, "count", lambda: np.array([len(self.numbers)], np.int64))[0]
 
-    def _edges(self, form: str) -> np.ndarray:
+    def edges(self, form: str) -> np.ndarray:
         if form == "float32":
             with np.errstate(over="ignore"):
                 return np.array(self.numbers, np.float64).astype(np.float32)

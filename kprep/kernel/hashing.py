@@ -48,13 +48,13 @@ def hash_column(
         column, broken = as_integers(column)
         ops = ops_for(column.values)
         if is_bool:
-            ids = ops.gather(_known_bins(("false", "true"), bins, salt), column.values)
+            ids = ops.gather(known_bins(("false", "true"), bins, salt), column.values)
         else:
             ids = hash_integers(column.values, bins, salt, dtype)
         if has_mask:
             ids = ops.where(_is_mask(column, mask_value), np.int64(0), ids + 1)
     if column.missing is not None:
-        missing_bin = np.int64(0) if has_mask else _known_bins(("",), bins, salt)[0]
+        missing_bin = np.int64(0) if has_mask else known_bins(("",), bins, salt)[0]
         ids = ops_for(ids).where(column.missing, missing_bin, ids)
     return column.with_values(drop_where(broken, ids), column.missing)
 
@@ -97,7 +97,7 @@ def _compiled(bins: int, salt: Salt, is_short: bool, dtype: str) -> Blockwise:
 
 
 @functools.lru_cache(maxsize=256)
-def _known_bins(strings: tuple[str, ...], bins: int, salt: Salt) -> np.ndarray:
+def known_bins(strings: tuple[str, ...], bins: int, salt: Salt) -> np.ndarray:
     with tf.init_scope():
         return np.array(tf.get_static_value(hash_strings(list(strings), bins, salt)))
 
