@@ -1,14 +1,18 @@
 """Runs the notebooks, and every Python example in the README and the docs."""
 
+import inspect
+import operator
 import re
 
 import nbclient
 import nbformat
 import pytest
 
+import kprep
+
 from helpers import BACKENDS, ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
@@ -46,3 +50,19 @@ def test_notebook_runs(path, tmp_path, monkeypatch):
         notebook, timeout=900, startup_timeout=300, resources={"metadata": {"path": tmp_path}}
     ).execute()
     assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
+
+
+@pytest.mark.once
+def test_the_api_page_has_every_public_name_with_its_real_arguments():
+    rows = dict(re.findall(r"^\| `([\w.]+)(\(.*?\))?` \|", (ROOT / "docs/api.md").read_text(), re.M))
+    modules = {name: getattr(kprep, name) for name in ("onnx", "ray", "stats")}
+    public = set(kprep.__all__) - {"layers", *modules}
+    public |= {f"{name}.{one}" for name, module in modules.items() for one in module.__all__}
+    assert public <= set(rows)
+    for name, arguments in rows.items():
+        if name != "limits":
+            found = operator.attrgetter(name)(kprep)
+            signature = inspect.signature(found.__init__ if inspect.isclass(found) else found)
+            parameters = [p for p in signature.parameters.values() if p.name != "self"]
+            plain = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+            assert arguments == str(plain), name
