@@ -7,7 +7,6 @@ import keras
 
 from kprep.columns import Column, Shape
 from kprep.layers.base import PreprocessingLayer, register, runs_on_columns
-from kprep.shims import from_column
 
 
 @register
@@ -48,11 +47,9 @@ class Pipeline(PreprocessingLayer):
         # A backend's own tensor may be traced or carry a gradient, which a column would lose.
         stays_on_host = not keras.ops.is_tensor(_first(inputs))
         for layer, following in zip(layers, [*layers[1:], None], strict=True):
-            if stays_on_host and runs_on_columns(layer) and runs_on_columns(following):
+            if stays_on_host and _chains(layer) and _chains(following):
                 x = layer._on_columns([layer._read(feature) for feature in layer._features(x)])
                 continue
-            if isinstance(x, Column) and not runs_on_columns(layer):
-                x = from_column(x, self._backend)
             x = layer(x, training=training)
             stays_on_host = False
         return x
@@ -86,6 +83,13 @@ class Pipeline(PreprocessingLayer):
     def from_config(cls, config: dict[str, Any]) -> Any:
         layers = [keras.saving.deserialize_keras_object(layer) for layer in config["layers"]]
         return super().from_config({**config, "layers": layers})
+
+
+def _chains(layer: Any) -> bool:
+    """Whether it maps columns to a column, as a layer that reads a table by name does not."""
+    if isinstance(layer, Pipeline):
+        return runs_on_columns(layer) and all(map(_chains, layer.layers))
+    return runs_on_columns(layer) and type(layer)._on_columns is not PreprocessingLayer._on_columns
 
 
 def _first(inputs: Any) -> Any:
