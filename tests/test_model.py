@@ -13,7 +13,7 @@ import torch
 
 import kprep
 from kprep import FeatureSpace
-from kprep.model import feeds
+from kprep.model import batching, feeds
 
 from helpers import BACKEND, Batches, adapted, arr, in_tf_data, lists
 
@@ -118,7 +118,8 @@ def test_chunks_are_shuffled_anew_each_epoch_with_their_labels(monkeypatch):
     )["x"]
     orders = []
     for _ in range(2):
-        batches = [(arr(x[feeds.ENCODED][0])[:, 0], arr(y)) for x, y in dataset]
+        elements = map(dataset.__getitem__, range(4)) if BACKEND == "jax" else dataset
+        batches = [(arr(x[batching.ENCODED][0])[:, 0], arr(y)) for x, y in elements]
         x, y = map(np.concatenate, zip(*batches, strict=True))
         assert (x == 2 * y).all()
         assert sorted(y) == list(range(100))
@@ -326,3 +327,106 @@ def test_records_with_a_label_column():
     close(model.evaluate(iter([records[:2], records[2:]]), "late", verbose=0), want)
     history = model.fit(records, "late", validation_data=records, verbose=0).history
     close(history["val_loss"], model.evaluate(table, labels, verbose=0)[:1])
+
+
+def summing(inputs):
+    """A model whose prediction is the sum of its input."""
+    dense = keras.layers.Dense(1, kernel_initializer="ones")
+    model = kprep.Sequential([*inputs, kprep.Rescaling(1), dense])
+    model.compile(keras.optimizers.SGD(0.0), "mae", jit_compile=JIT)
+    return model
+
+
+@pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame, pyarrow.dataset.dataset])
+def test_a_label_column_is_no_part_of_a_table_read_as_one_matrix(make):
+    table = {"a": [1.0, 2.0], "y": [5.0, 5.0], "b": [4.0, 3.0]}
+    data = make(pa.table(table) if make is pyarrow.dataset.dataset else table)
+    assert summing([]).evaluate(data, "y", verbose=0) == 0
+
+
+def test_wide_integer_labels_are_not_wrapped():
+    loss = summing([keras.Input((1,))]).evaluate([0.0], [2**40], verbose=0)
+    assert loss == 2**40
+
+
+def test_a_streams_later_labels_are_never_cut_to_its_first_dtype():
+    class Unsized:
+        def __iter__(self):
+            return iter([([0.0], [1]), ([0.0], [1.5])])
+
+    model = summing([keras.Input((1,))])
+    if BACKEND == "torch":
+        assert model.evaluate(Unsized(), verbose=0) == 1.25
+    else:
+        with pytest.raises(tf.errors.InvalidArgumentError, match="first batch set the dtype"):
+            model.evaluate(Unsized(), verbose=0)
+
+
+def test_a_py_dataset_may_shuffle_its_arrays_in_place():
+    x, y = np.arange(12.0)[:, None], np.arange(12, dtype="float32")
+
+    class Reversing(Batches):
+        def on_epoch_end(self):
+            x[:], y[:] = x[::-1].copy(), y[::-1].copy()
+
+    data = Reversing([(x[at : at + 2], y[at : at + 2]) for at in range(0, 12, 2)])
+    history = summing([keras.Input((1,))]).fit(data, epochs=3, verbose=0).history
+    assert history["loss"] == [0, 0, 0]
+
+
+def test_a_stream_is_started_once_for_one_pass():
+    starts = []
+
+    class Counted:
+        def __iter__(self):
+            starts.append(1)
+            return iter([np.ones((2, 1))] * 3)
+
+    preprocess, _ = kprep.split(summing([keras.Input((1,))]))
+    assert sum(1 for _ in feeds.Feed(preprocess).arguments(Counted())["x"]) == 3
+    assert starts == [1]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("records", [[{"a": "x"}, {"a": "y"}], [{"a": "x"}, {"b": 1}, {"a": "y"}]])
+def test_a_loaders_short_batch_of_records_is_not_a_labelled_pair(records):
+    space = adapted(FeatureSpace({"a": "string_categorical"}), Batches([records]))
+    assert space.preprocessors["a"].get_vocabulary(False) == ["y", "x"]
+
+
+@pytest.mark.once
+def test_a_flipped_sign_is_refused_in_a_graph():
+    ids = keras.Input((1,), dtype="uint64")
+    preprocess, _ = kprep.split(keras.Model(ids, keras.ops.cast(ids, "float32")))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="uint64 cannot hold"):
+        in_tf_data(preprocess, np.int64([[-1]]))
+
+
+def test_an_op_that_moves_values_between_rows_stays_in_the_core():
+    ids = keras.Input((2,), dtype="int32")
+    model = kprep.Model(ids, kprep.Rescaling(1)(keras.ops.expand_dims(ids, 0)))
+    assert lists(model([[1, 2], [3, 4], [5, 6]])) == [[[1, 2], [3, 4], [5, 6]]]
+
+
+@pytest.mark.once
+def test_columns_may_be_named_like_the_keys_of_a_config(tmp_path):
+    table = {"class_name": ["a", "b"], "config": [1.5, 2.5], "module": ["keras", "x"]}
+    space = FeatureSpace.from_data(table)
+    functional = kprep.Model(space.get_inputs(), space.get_encoded_features())
+    for model in (functional, kprep.Sequential([space])):
+        want = model(table)
+        model.save(tmp_path / "model.keras")
+        for load in (keras.saving.load_model, kprep.load_model):
+            close(load(tmp_path / "model.keras")(table), want)
+
+
+def test_a_pipeline_may_start_with_a_feature_space():
+    layers = [FeatureSpace({"a": "float", "b": "float"}), kprep.Rescaling(2)]
+    assert lists(kprep.Pipeline(layers)({"b": [1.0], "a": [3.0]})) == [[6, 2]]
+
+
+def test_a_model_encodes_no_more_at_once_than_the_limit_allows(monkeypatch):
+    monkeypatch.setattr(kprep.limits, "dense_bytes", 2 * 100 * 4)
+    model = kprep.Sequential([keras.Input((1,), dtype="int64"), kprep.CategoryEncoding(100)])
+    model.compile(jit_compile=JIT)
+    assert model.predict(np.arange(9), batch_size=2, verbose=0).argmax(1).tolist() == [*range(9)]

@@ -1,15 +1,17 @@
 """Named features, read from a table, a dict of columns, a list of records or one record."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from kprep.columns.column import Column, Shape
+from kprep.columns.column import Column, Shape, splits_of
 from kprep.columns.python import is_missing
 from kprep.columns.read import read_column
+from kprep.columns.sources import check_columns
 from kprep.columns.tables import Table, as_table
 
 Reader = Callable[[Any, str], Column]
@@ -98,6 +100,19 @@ def named_columns(data: Any, owner: str) -> Mapping[Any, Any] | None:
     return as_table(data)
 
 
+def without_columns(data: Any, names: Collection[str]) -> Any:
+    """A table or a dict less the named columns. Anything else is given back."""
+    if isinstance(data, Mapping):
+        return {name: column for name, column in data.items() if name not in names}
+    table = as_table(data) if names else None
+    if table is None:
+        return data
+    kept = [position for position, name in enumerate(table.names) if name not in names]
+    if hasattr(data, "iloc"):
+        return data.iloc[:, kept]
+    return pa.table([table.fetch(at) for at in kept], [table.names[at] for at in kept])
+
+
 def _from_records(records: Sequence[Any], owner: str) -> Table:
     if not all(isinstance(record, Mapping) for record in records):
         raise TypeError(f"{owner} got records beside other things. Make every row a dict.")
@@ -118,12 +133,7 @@ def read_features(
             f"{owner} got a {type(data).__name__}. Pass a DataFrame, an Arrow table, a dict of "
             "columns, a list of records or one record."
         )
-    absent = [spec.name for spec in specs if spec.name not in table]
-    if absent:
-        raise ValueError(
-            f"{owner} found no column {', '.join(map(repr, absent))}. "
-            f"The columns are {list(table)}."
-        )
+    check_columns([spec.name for spec in specs], table, owner)
     columns = [read(table[spec.name], f"{owner}, column {spec.name!r},") for spec in specs]
     is_record = not isinstance(table, Table) and _is_record(columns, specs)
     if is_record:
@@ -183,5 +193,5 @@ def take_rows(column: Column, rows: np.ndarray) -> Column:
 def _items_of(edges: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The positions of the items in `rows`, and their new row splits."""
     lengths = edges[rows + 1] - edges[rows]
-    splits = np.concatenate([[0], np.cumsum(lengths)])
+    splits = splits_of(lengths)
     return np.arange(splits[-1]) + np.repeat(edges[rows] - splits[:-1], lengths), splits

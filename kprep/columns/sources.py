@@ -1,7 +1,7 @@
 """Tables too large for memory, read a batch at a time: Arrow's datasets and Ray's."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,7 @@ def row_count(source: Any) -> int | None:
     return files.row_count(source)
 
 
-def check_columns(wanted: Iterable[Any], present: Sequence[Any], owner: str) -> None:
+def check_columns(wanted: Iterable[Any], present: Collection[Any], owner: str) -> None:
     absent = [name for name in wanted if name not in present]
     if absent:
         raise ValueError(

@@ -1,8 +1,10 @@
 """Encoded batches, made in the background and handed to Keras in a form that it can restart."""
 
+import itertools
 import queue
+import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,36 +12,142 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from kprep.columns import Column, Shape
+from kprep.columns import Column, Shape, cast_exact
+from kprep.columns.features import take_rows
 from kprep.shims import from_column, shim
 
+# Marks input that has been through `Preprocess`.
+ENCODED = "kprep_encoded"
 _AHEAD = 4
 _END = object()
 
 
 @dataclass
 class Batch:
+    """Rows of a model's input, raw or encoded, with their labels and weights."""
+
     columns: list[Column]
     y: Any
     weights: Any
 
+    def __len__(self) -> int:
+        return self.columns[0].shape[0] or 0
 
-def sliced(chunk: Batch, size: int) -> Iterator[Batch]:
-    """Cuts a chunk into batches. Its sparse columns are in row order."""
-    count = chunk.columns[0].shape[0] or 0
-    for start in range(0, count, size):
-        rows = slice(start, min(start + size, count))
-        y, weights = (_sliced_targets(nest, rows) for nest in (chunk.y, chunk.weights))
-        yield Batch([_sliced_column(column, rows) for column in chunk.columns], y, weights)
+    def take(self, rows: np.ndarray) -> "Batch":
+        columns = [take_rows(column, rows) for column in self.columns]
+        return Batch(columns, _targets_of(self.y, rows), _targets_of(self.weights, rows))
+
+    def cut(self, size: int | None) -> Iterator["Batch"]:
+        """Encoded rows in batches that share their memory. Sparse columns are in row order."""
+        if size is None:
+            yield self
+            return
+        for start in range(0, len(self), size):
+            rows = slice(start, min(start + size, len(self)))
+            columns = [_sliced(column, rows) for column in self.columns]
+            yield Batch(columns, _targets_of(self.y, rows), _targets_of(self.weights, rows))
+
+    def packed(self, backend: str | None = None) -> tuple[Any, ...]:
+        """The `(x, y, sample_weight)` that Keras takes, less what is absent."""
+        x = {ENCODED: tuple(_as_tensor(column, backend) for column in self.columns)}
+        if self.weights is not None:
+            return x, self.y, self.weights
+        return (x,) if self.y is None else (x, self.y)
 
 
-def _sliced_targets(nest: Any, rows: slice) -> Any:
+@dataclass
+class Stream:
+    """Encoded data that can be read any number of times.
+
+    Attributes:
+        start: Starts a pass over its chunks.
+        count: The number of batches in a pass, if it is known.
+        batch_size: What to cut each chunk into. None if the chunks are batches.
+    """
+
+    start: Callable[[], Iterator[Batch]]
+    count: int | None
+    owner: str
+    batch_size: int | None = None
+
+    def for_keras(self, shapes: Sequence[Shape]) -> Any:
+        """The kind of dataset that the backend reads most cheaply, for inputs of `shapes`."""
+        backend = keras.backend.backend()
+        if backend == "torch":
+            return shim("torch").loader(self.in_background, self.count)
+        if backend == "jax" and self.count:
+            return _InOrder(self)
+        return self._as_tf_data(shapes)
+
+    def in_background(self) -> Generator[tuple[Any, ...], None, None]:
+        for chunk in prefetched(self.start, waits=True):
+            yield from (batch.packed() for batch in chunk.cut(self.batch_size))
+
+    def _as_tf_data(self, shapes: Sequence[Shape]) -> tf.data.Dataset:
+        def one_pass() -> Iterator[tuple[Any, ...]]:
+            for chunk in self.start():
+                yield from (batch.packed("tensorflow") for batch in chunk.cut(self.batch_size))
+
+        elements = one_pass()
+        first = next(elements, None)
+        if first is None:
+            raise ValueError(f"{self.owner} got a stream with no batches. Pass data that has some.")
+        # The pass that shows the signature goes on as the first.
+        begun = [itertools.chain([first], elements)]
+        x_specs = {ENCODED: tuple(map(_spec, first[0][ENCODED], shapes))}
+        target_specs = tf.nest.map_structure(
+            lambda a: _spec(a, (None,) * a.ndim if a.ndim > 2 else a.shape), first[1:]
+        )
+        owner = f"{self.owner}, whose first batch set the dtype of its labels and weights,"
+
+        def typed(target: np.ndarray, spec: tf.TensorSpec) -> np.ndarray:
+            # TensorFlow would cut a later batch's fractions without a word.
+            return cast_exact(target, spec.dtype.as_numpy_dtype, owner)
+
+        def generate() -> Iterator[tuple[Any, ...]]:
+            for x, *targets in begun.pop() if begun else one_pass():
+                yield x, *tf.nest.map_structure(typed, tuple(targets), target_specs)
+
+        signature = (x_specs, *target_specs)
+        dataset = tf.data.Dataset.from_generator(generate, output_signature=signature)
+        if self.count is not None:
+            dataset = dataset.apply(tf.data.experimental.assert_cardinality(self.count))
+        return dataset.prefetch(_AHEAD)
+
+
+class _InOrder(keras.utils.PyDataset):
+    """Unless it shuffles, Keras asks for rising indices, so an earlier one starts a new pass."""
+
+    def __init__(self, stream: Stream) -> None:
+        super().__init__()
+        self._stream = stream
+        self._batches = stream.in_background()
+        self._next = 0
+
+    def __len__(self) -> int:
+        return self._stream.count or 0
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        if index < self._next:
+            self._batches.close()
+            self._batches, self._next = self._stream.in_background(), 0
+        batch = next(itertools.islice(self._batches, index - self._next, None), None)
+        if batch is None:
+            raise ValueError(
+                f"{self._stream.owner} got a stream that ended before the {len(self)} batches "
+                "that it has by its length. Mend its __len__."
+            )
+        self._next = index + 1
+        return batch
+
+
+def _targets_of(nest: Any, rows: slice | np.ndarray) -> Any:
     if nest is None or isinstance(nest, np.ndarray):
         return None if nest is None else nest[rows]
-    return keras.tree.map_structure(lambda part: _sliced_targets(part, rows), nest)
+    return keras.tree.map_structure(lambda part: _targets_of(part, rows), nest)
 
 
-def _sliced_column(column: Column, rows: slice) -> Column:
+def _sliced(column: Column, rows: slice) -> Column:
     if column.indices is None:
         return column.with_values(column.values[rows])
     first, end = np.searchsorted(column.indices[:, 0], [rows.start, rows.stop])
@@ -49,8 +157,10 @@ def _sliced_column(column: Column, rows: slice) -> Column:
     return Column(column.values[first:end], column.owner, indices=indices, dense_shape=shape)
 
 
-def as_tensor(column: Column, backend: str | None = None) -> Any:
+def _as_tensor(column: Column, backend: str | None) -> Any:
     """A NumPy array, which every backend takes, or the sparse tensor of `backend`."""
+    if isinstance(column.values, tf.Tensor):
+        return from_column(column, "tensorflow")
     if column.indices is None:
         return from_column(column, "numpy")
     if keras.backend.backend() == "jax":
@@ -67,8 +177,13 @@ def as_tensor(column: Column, backend: str | None = None) -> Any:
     return from_column(column, backend or keras.backend.backend())
 
 
-def prefetched(start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
-    """The items of `start()`, made by a thread that stays a few ahead."""
+def prefetched(start: Callable[[], Iterator[Any]], waits: bool) -> Iterator[Any]:
+    """The items of `start()`, made by a thread that stays a few ahead.
+
+    Args:
+        waits: Whether a pass that is left early waits for its thread, so that the next pass has
+            the source to itself.
+    """
     ready: queue.Queue[Any] = queue.Queue(_AHEAD)
     is_abandoned = threading.Event()
 
@@ -82,7 +197,8 @@ def prefetched(start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         except BaseException as error:
             ready.put(error)
 
-    threading.Thread(target=produce, daemon=True, name="kprep-prefetch").start()
+    thread = threading.Thread(target=produce, daemon=True, name="kprep-prefetch")
+    thread.start()
     try:
         while (item := ready.get()) is not _END:
             if isinstance(item, BaseException):
@@ -93,36 +209,9 @@ def prefetched(start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         # Room for the producer's last puts, so that it ends.
         while not ready.empty():
             ready.get_nowait()
-
-
-def as_dataset(
-    batches: Callable[[], Iterator[Batch]],
-    pack: Callable[[Batch, Callable[[Column], Any]], tuple[Any, ...]],
-    shapes: Sequence[Shape],
-    count: int | None,
-    owner: str,
-) -> Any:
-    """A torch `DataLoader` or a tf.data dataset, which starts `batches` anew for each pass."""
-    if keras.backend.backend() == "torch":
-        return shim("torch").loader(
-            lambda: prefetched(lambda: (pack(b, as_tensor) for b in batches())), count
-        )
-
-    def elements() -> Iterator[Any]:
-        return (pack(batch, lambda column: as_tensor(column, "tensorflow")) for batch in batches())
-
-    first = next(elements(), None)
-    if first is None:
-        raise ValueError(f"{owner} got a stream with no batches. Pass data that has some.")
-    x, *targets = first
-    x_specs = {key: tuple(map(_spec, tensors, shapes)) for key, tensors in x.items()}
-    target_specs = tf.nest.map_structure(
-        lambda a: _spec(a, (None,) * a.ndim if a.ndim > 2 else a.shape), targets
-    )
-    dataset = tf.data.Dataset.from_generator(elements, output_signature=(x_specs, *target_specs))
-    if count is not None:
-        dataset = dataset.apply(tf.data.experimental.assert_cardinality(count))
-    return dataset.prefetch(_AHEAD)
+        # The garbage collector may end a pass from any thread, or as Python exits.
+        if waits and thread is not threading.current_thread() and not sys.is_finalizing():
+            thread.join()
 
 
 def _spec(tensor: Any, shape: Shape) -> Any:

@@ -70,7 +70,7 @@ def _partition(graph: Graph) -> tuple[list[Step], list[Step]]:
             )
         else:
             is_needed = bool(leads_to_ours.intersection(step.writes))
-            is_suited = is_needed and only_moves_values(operation, step.writes[0].shape)
+            is_suited = is_needed and only_moves_values(step)
         if is_suited:
             leads_to_ours.update(step.reads)
         suited.append(is_suited)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,39 +11,19 @@ import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Column
-from kprep.columns.features import take_rows
-from kprep.columns.sources import is_table_source, row_count, table_batches
-from kprep.model.batching import Batch, as_dataset, as_tensor, prefetched, sliced
+from kprep.columns.features import without_columns
+from kprep.columns.sources import check_batch_size, is_table_source, row_count, table_batches
+from kprep.model.batching import Batch, Stream, prefetched
 from kprep.model.preprocess import Preprocess
-from kprep.model.targets import class_weights, read_targets
-from kprep.shims import from_column
-from kprep.shims.batches import is_py_dataset, is_stream
+from kprep.model.targets import class_weights, column_names, read_targets
+from kprep.shims.batches import is_loader, is_py_dataset, is_stream, length_of, parts_of
 from kprep.shims.numpy import known_values
+from kprep.size_limits import limits
 
-# Marks input that has been through `Preprocess`.
-ENCODED = "kprep_encoded"
 # Data in memory is encoded once if the result is no larger than this, else chunk by chunk.
 MOST_BYTES_AT_ONCE = 2**29
 _CHUNK_BYTES = 2**24
 _SAMPLE_ROWS = 256
-
-
-@dataclass
-class Rows:
-    """Raw data in memory, with its labels and weights."""
-
-    columns: list[Column]
-    y: Any
-    weights: Any
-
-    def __len__(self) -> int:
-        return self.columns[0].shape[0] or 0
-
-    def take(self, rows: np.ndarray) -> "Rows":
-        targets = keras.tree.map_structure(
-            lambda a: None if a is None else a[rows], (self.y, self.weights)
-        )
-        return Rows([take_rows(column, rows) for column in self.columns], *targets)
 
 
 @dataclass
@@ -55,85 +35,91 @@ class Feed:
     shuffle: bool = False
     class_weight: Any = None
 
-    def rows(self, x: Any, y: Any = None, weights: Any = None) -> Rows:
-        owner = self.preprocess.owner
-        columns = [_sliceable(column) for column in self.preprocess.read(x)]
-        count = columns[0].shape[0] or 0
-        y = read_targets(y, x, count, f"{owner}, y,")
-        weights = read_targets(weights, x, count, f"{owner}, sample_weight,")
-        return self.weighted(Rows(columns, y, weights))
-
-    def weighted(self, rows: Rows) -> Rows:
-        if self.class_weight is None:
-            return rows
-        return Rows(rows.columns, rows.y, class_weights(rows.y, self.class_weight, rows.weights))
-
     def arguments(self, x: Any, y: Any = None, weights: Any = None) -> dict[str, Any]:
-        if isinstance(x, Rows):
-            return self._in_memory(x)
-        if not is_streamed(x):
-            return self._in_memory(self.rows(x, y, weights))
+        owner = self.preprocess.owner
+        if not is_stream(x):
+            return self.in_memory(self.rows(x, y, weights))
         if not all(target is None or isinstance(target, str) for target in (y, weights)):
             raise ValueError(
-                f"{self.preprocess.owner} got y or sample_weight beside a stream of batches. Put "
-                "them in the batches, as (x, y) or (x, y, sample_weight), or name their column."
+                f"{owner} got y or sample_weight beside a stream of batches. Put them in the "
+                "batches, as (x, y) or (x, y, sample_weight), or name their column."
             )
         if isinstance(x, tf.data.Dataset) and self._can_map(y, weights):
             return {"x": x.map(self._in_graph, tf.data.AUTOTUNE).prefetch(2)}
         elements, count = self._elements(x, y, weights)
 
+        def encoded(element: Any) -> Batch:
+            raw, labels, given = _unpacked(element, is_loader(x))
+            rows = self._weighted(self.rows(raw, y or labels, weights or given))
+            # Copied, as the source may change its arrays while this batch waits its turn.
+            return self._encoded(rows if is_table_source(x) else rows.take(np.arange(len(rows))))
+
         def batches() -> Iterator[Batch]:
-            for element in elements():
-                raw, labels, given = _unpacked(element)
-                yield self.batch(self.rows(raw, y or labels, weights or given))
+            made = map(encoded, elements())
+            return _last_after_the_end(made) if is_py_dataset(x) else made
 
         if isinstance(x, Iterator):
-            return {"x": (self._packed(batch, as_tensor) for batch in prefetched(batches))}
-        return {"x": self._dataset(batches, count)}
+            return {"x": (batch.packed() for batch in prefetched(batches, waits=False))}
+        return {"x": self._for_keras(Stream(batches, count, owner))}
 
-    def batch(self, rows: Rows) -> Batch:
-        return Batch(self.preprocess.encode(rows.columns), rows.y, rows.weights)
+    def rows(self, x: Any, y: Any = None, weights: Any = None) -> Batch:
+        """Raw data in memory, read but not yet encoded."""
+        preprocess, features = self.preprocess, x
+        if not preprocess.is_named:
+            # The whole table is its one input, which the labels must not join.
+            names = set(column_names((y, weights))) - {preprocess.specs[0].name}
+            features = without_columns(x, names)
+        columns = [_sliceable(column) for column in preprocess.read(features)]
+        count = columns[0].shape[0] or 0
+        y = read_targets(y, x, count, f"{preprocess.owner}, y,")
+        weights = read_targets(weights, x, count, f"{preprocess.owner}, sample_weight,")
+        return Batch(columns, y, weights)
 
     def one_batch(self, x: Any, y: Any = None, weights: Any = None) -> tuple[Any, ...]:
-        return self._packed(self.batch(self.rows(x, y, weights)), as_tensor)
+        return self._encoded(self._weighted(self.rows(x, y, weights))).packed()
 
-    @staticmethod
-    def _packed(batch: Batch, convert: Callable[[Column], Any]) -> tuple[Any, ...]:
-        x = {ENCODED: tuple(map(convert, batch.columns))}
-        if batch.weights is not None:
-            return x, batch.y, batch.weights
-        return (x,) if batch.y is None else (x, batch.y)
-
-    def _dataset(self, batches: Callable[[], Iterator[Batch]], count: int | None) -> Any:
-        shapes = [value.shape for value in self.preprocess.outputs.values()]
-        return as_dataset(batches, self._packed, shapes, count, self.preprocess.owner)
-
-    def _in_memory(self, rows: Rows) -> dict[str, Any]:
-        count, size = len(rows), self.batch_size or 32
+    def in_memory(self, rows: Batch) -> dict[str, Any]:
+        """As `arguments`, for what `rows` gave."""
+        rows, count, size = self._weighted(rows), len(rows), self._size
         if not count:
             raise ValueError(f"{self.preprocess.owner} got no rows. Pass data that has some.")
-        sample = np.linspace(0, count - 1, min(count, _SAMPLE_ROWS)).astype(np.int64)
-        probe = self.batch(rows if count <= _SAMPLE_ROWS else rows.take(sample))
+        # No more than a batch, which may be all that memory holds.
+        sample = np.linspace(0, count - 1, min(count, size, _SAMPLE_ROWS)).astype(np.int64)
+        probe = self._encoded(rows if count == len(sample) else rows.take(sample))
         row_bytes = max(1, sum(map(_bytes_of, probe.columns)) // len(sample))
-        if all(c.is_dense for c in probe.columns) and count * row_bytes <= MOST_BYTES_AT_ONCE:
-            whole = probe if count <= _SAMPLE_ROWS else self.batch(rows)
-            x, *targets = self._packed(whole, as_tensor)
-            named = dict(zip(("y", "sample_weight"), targets, strict=False))
-            return {"x": x, **named, "batch_size": size}
+        is_small = count * row_bytes <= min(MOST_BYTES_AT_ONCE, limits.dense_bytes)
+        if is_small and all(column.is_dense for column in probe.columns):
+            whole = probe if count == len(sample) else self._encoded(rows)
+            named = zip(("x", "y", "sample_weight"), whole.packed(), strict=False)
+            return {**dict(named), "batch_size": size}
 
-        chunk = size * max(1, _CHUNK_BYTES // (row_bytes * size))
+        step = size * max(1, min(_CHUNK_BYTES, limits.dense_bytes) // (row_bytes * size))
         seeds = _seeds()
 
-        def batches() -> Iterator[Batch]:
-            order = (
-                np.random.default_rng(next(seeds)).permutation(count)
-                if self.shuffle
-                else np.arange(count)
-            )
-            for start in range(0, count, chunk):
-                yield from sliced(self.batch(rows.take(order[start : start + chunk])), size)
+        def chunks() -> Iterator[Batch]:
+            order = _order(count, next(seeds) if self.shuffle else None)
+            for start in range(0, count, step):
+                yield self._encoded(rows.take(order[start : start + step]))
 
-        return {"x": self._dataset(batches, math.ceil(count / size))}
+        stream = Stream(chunks, math.ceil(count / size), self.preprocess.owner, size)
+        return {"x": self._for_keras(stream)}
+
+    @property
+    def _size(self) -> int:
+        size = 32 if self.batch_size is None else self.batch_size
+        check_batch_size(size, self.preprocess.owner)
+        return size
+
+    def _weighted(self, rows: Batch) -> Batch:
+        if self.class_weight is None:
+            return rows
+        return Batch(rows.columns, rows.y, class_weights(rows.y, self.class_weight, rows.weights))
+
+    def _encoded(self, rows: Batch) -> Batch:
+        return Batch(self.preprocess.encode(rows.columns), rows.y, rows.weights)
+
+    def _for_keras(self, stream: Stream) -> Any:
+        return stream.for_keras([value.shape for value in self.preprocess.outputs.values()])
 
     def _can_map(self, y: Any, weights: Any) -> bool:
         """Keras makes tf.data's sparse tensors dense for torch, and recompiles for each on jax."""
@@ -143,69 +129,64 @@ class Feed:
 
     @tf.autograph.experimental.do_not_convert
     def _in_graph(self, *element: Any) -> Any:
-        x, y, weights = _unpacked(element)
-        batch = Batch(self.preprocess.encode(self.preprocess.read(x)), y, weights)
-        return self._packed(batch, lambda column: from_column(column, "tensorflow"))
+        x, y, weights = _unpacked(element, from_loader=False)
+        return self._encoded(Batch(self.preprocess.read(x), y, weights)).packed()
 
-    def _elements(self, x: Any, y: Any, weights: Any) -> tuple[Callable[[], Any], int | None]:
+    def _elements(
+        self, x: Any, y: str | None, weights: str | None
+    ) -> tuple[Callable[[], Iterable[Any]], int | None]:
         """A function that starts a pass over a stream, and the number of its batches."""
         if is_table_source(x):
-            size, seeds, count = self.batch_size or 32, _seeds(), row_count(x)
-            wanted = [spec.name for spec in self.preprocess.specs] + [n for n in (y, weights) if n]
-            names = list(dict.fromkeys(wanted)) if self.preprocess.is_named else None
+            size, seeds, count = self._size, _seeds(), row_count(x)
+            wanted = [spec.name for spec in self.preprocess.specs] + column_names((y, weights))
+            names = wanted if self.preprocess.is_named else None
             return (
                 lambda: table_batches(x, size, names, self.shuffle, next(seeds)),
                 None if count is None else math.ceil(count / size),
             )
         if is_py_dataset(x):
             seeds = _seeds()
-            return lambda: _epoch_of(x, next(seeds) if self.shuffle else None), x.num_batches
-        if isinstance(x, tf.data.Dataset):
-            return lambda: x, int(x.cardinality()) if x.cardinality() >= 0 else None
-        try:
-            return lambda: x, len(x)
-        except TypeError:
-            return lambda: x, None
-
-
-def is_streamed(x: Any) -> bool:
-    return isinstance(x, tf.data.Dataset) or is_table_source(x) or is_stream(x)
+            return lambda: _epoch_of(x, next(seeds) if self.shuffle else None), length_of(x)
+        return lambda: x, length_of(x)
 
 
 def first_batch(x: Any) -> tuple[Any, Any]:
     """The raw input of the first batch, and `x` as it was before that was read."""
-    if not is_streamed(x):
+    if not is_stream(x):
         return x, x
-    if is_table_source(x):
-        return next(table_batches(x, 1)), x
-    first = x[0] if is_py_dataset(x) else next(iter(x))
-    return _unpacked(first)[0], itertools.chain([first], x) if isinstance(x, Iterator) else x
+    if is_py_dataset(x):
+        first = x[0]
+    else:
+        first = next(table_batches(x, 1) if is_table_source(x) else iter(x), None)
+    if first is None:
+        raise ValueError("The model got a stream with no batches. Pass data that has some.")
+    raw, _, _ = _unpacked(first, is_loader(x))
+    return raw, itertools.chain([first], x) if isinstance(x, Iterator) else x
 
 
-def _unpacked(element: Any) -> tuple[Any, Any, Any]:
-    """As in Keras, a tuple is `(x, y, sample_weight)`. So is the list that a DataLoader makes."""
-    if not isinstance(element, tuple | list) or not 1 <= len(element) <= 3:
-        return element, None, None
-    first, last = element[0], element[-1]
-    if isinstance(element, list):
-        is_rows = not (isinstance(last, Mapping) or len(getattr(last, "shape", ())) > 0)
-        is_records = (
-            isinstance(first, Mapping) and isinstance(last, Mapping) and first.keys() & last
-        )
-        if is_rows or (is_records and len(element) > 1):
-            return element, None, None
-    x, y, weights = (*element, None, None)[:3]
+def _unpacked(element: Any, from_loader: bool) -> tuple[Any, Any, Any]:
+    parts = parts_of(element, from_loader)
+    x, y, weights = (*parts, None, None)[:3] if len(parts) <= 3 else (element, None, None)
     return x, y, weights
 
 
 def _epoch_of(dataset: Any, seed: int | None) -> Iterator[Any]:
-    count = dataset.num_batches
-    order: Any = itertools.count() if count is None else range(count)
-    if seed is not None and count is not None:
-        order = np.random.default_rng(seed).permutation(count).tolist()
     dataset.on_epoch_begin()
+    count = length_of(dataset)
+    order = itertools.count() if count is None else _order(count, seed).tolist()
     yield from map(dataset.__getitem__, order)
     dataset.on_epoch_end()
+
+
+def _last_after_the_end(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Keras starts the next pass once it has the last batch, by when this one must have ended."""
+    for batch, _ in itertools.pairwise(itertools.chain(batches, [None])):
+        assert batch is not None
+        yield batch
+
+
+def _order(count: int, seed: int | None) -> np.ndarray:
+    return np.arange(count) if seed is None else np.random.default_rng(seed).permutation(count)
 
 
 def _seeds() -> Iterator[int]:

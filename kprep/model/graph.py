@@ -72,11 +72,7 @@ def values_in(nest: Any) -> list[Value]:
 def filled_in(nest: Any, known: dict[Value, Any]) -> Any:
     if isinstance(nest, Value):
         return known[nest]
-    if isinstance(nest, dict):
-        return {key: filled_in(part, known) for key, part in nest.items()}
-    if type(nest) in (list, tuple):
-        return type(nest)(filled_in(part, known) for part in nest)
-    return nest
+    return keras.tree.map_structure(lambda x: known[x] if isinstance(x, Value) else x, nest)
 
 
 def symbolic_ends(model: Any) -> tuple[Any, Any] | None:

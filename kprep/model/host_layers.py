@@ -5,31 +5,40 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from kprep.columns import Column
+from kprep.columns import Column, Shape
+from kprep.columns.layout import cells_in_row
 from kprep.columns.numbers import exact_floats
 from kprep.kernel.ops import NumpyOps, ops_for
+from kprep.model.graph import Step
 from kprep.shims.numpy import known_values
 
 _RESHAPING = (keras.layers.Reshape, keras.layers.Flatten)
 _RESHAPING_OPS = ("Reshape", "Squeeze", "ExpandDims")
 
 
-def only_moves_values(operation: Any, shape: tuple[int | None, ...]) -> bool:
-    """Whether `move` can do what `operation` does, which gives `shape`."""
-    if type(operation) in (keras.layers.Identity, keras.layers.Concatenate):
+def only_moves_values(step: Step) -> bool:
+    """Whether `move` can do this step, and each row's values stay in their row."""
+    operation = step.operation
+    if type(operation) is keras.layers.Identity:
         return True
-    is_op = (
-        not isinstance(operation, keras.layers.Layer) and type(operation).__name__ in _RESHAPING_OPS
-    )
+    if type(operation) is keras.layers.Concatenate:
+        return bool(operation.axis % len(step.writes[0].shape))
+    is_layer = isinstance(operation, keras.layers.Layer)
+    if type(operation) not in _RESHAPING and (
+        is_layer or type(operation).__name__ not in _RESHAPING_OPS
+    ):
+        return False
+    before, after = step.reads[0].shape, step.writes[0].shape
     is_transposing = getattr(operation, "data_format", None) == "channels_first"
-    return (
-        (type(operation) in _RESHAPING or is_op)
-        and not is_transposing
-        and shape[1:].count(None) < 2
-    )
+    keeps_rows = is_layer or (before[:1] == after[:1] and _cells(before) == _cells(after))
+    return keeps_rows and not is_transposing and after[1:].count(None) < 2
 
 
-def move(operation: Any, inputs: Any, shape: tuple[int | None, ...]) -> Column:
+def _cells(shape: Shape) -> int | None:
+    return None if None in shape[1:] else cells_in_row(shape)
+
+
+def move(operation: Any, inputs: Any, shape: Shape) -> Column:
     if isinstance(operation, keras.layers.Identity):
         return inputs
     label = f"{type(operation).__name__} {operation.name!r}"

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 
 from kprep.columns import Column, as_table
+from kprep.columns.features import without_columns
 from kprep.layers import FeatureSpace, HashedCrossing
 from kprep.layers.base import PreprocessingLayer, register
 from kprep.model.cut import split_graph
@@ -12,6 +13,7 @@ from kprep.model.feeds import first_batch
 from kprep.model.graph import layers_within, symbolic_ends
 from kprep.model.preprocess import Preprocess
 from kprep.model.raw_input import Parts, RawInput
+from kprep.model.targets import column_names
 from kprep.shims import to_column
 
 
@@ -36,6 +38,38 @@ class Model(RawInput, keras.Model):
 
     def _parts(self, x: Any = None) -> tuple[Preprocess, Any]:
         return self._halves.preprocess, self._halves.core
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        with keras.saving.custom_object_scope({_Pairs.__name__: _Pairs}):
+            return super().from_config(_escaped(config), custom_objects)
+
+
+class _Pairs:
+    """Gives a plain dict when Keras reads it from a config."""
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        return dict(keras.saving.deserialize_keras_object(config["pairs"]))
+
+
+def _escaped(config: dict[str, Any]) -> dict[str, Any]:
+    """Keras takes any dict with "class_name" and "config" for an object, even one of columns."""
+
+    def escaped(saved: Any) -> Any:
+        if isinstance(saved, list | tuple):
+            return type(saved)(map(escaped, saved))
+        if not isinstance(saved, dict) or isinstance(saved.get("class_name"), str):
+            return saved
+        parts = {key: escaped(part) for key, part in saved.items()}
+        if not {"class_name", "config"} <= parts.keys():
+            return parts
+        return {"class_name": _Pairs.__name__, "config": {"pairs": list(parts.items())}}
+
+    if "layers" not in config:
+        return config
+    layers = [{**one, "inbound_nodes": escaped(one["inbound_nodes"])} for one in config["layers"]]
+    return {**config, "layers": layers}
 
 
 @register
@@ -96,10 +130,10 @@ class Sequential(RawInput, keras.Sequential):
             self.built = True
         return halves.preprocess, halves.core
 
-    def _with_known_input(self, x: Any) -> Any:
+    def _with_known_input(self, x: Any, *targets: Any) -> Any:
         if self._known_inputs() is None:
             sample, x = first_batch(x)
-            self._parts(sample)
+            self._parts(without_columns(sample, column_names(targets)))
         return x
 
     def _inputs_for(self, x: Any) -> Any:

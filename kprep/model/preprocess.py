@@ -1,5 +1,6 @@
 """The part of a model that runs on the host, ahead of the compiled step."""
 
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,12 +17,18 @@ from kprep.columns.features import (
     read_features,
 )
 from kprep.columns.numbers import exact_floats, is_float
-from kprep.kernel.ops import numpy_dtype, ops_for
+from kprep.kernel.ops import numpy_dtype
 from kprep.kernel.text import fit_to_length
 from kprep.layers.base import PreprocessingLayer
 from kprep.model import host_layers
 from kprep.model.graph import Graph, Step, Value, layers_within, values_in
 from kprep.shims import from_column, shim, to_kernel_column
+from kprep.shims.convert import cast_in_graph
+
+_WIDTH_HINT = (
+    "Keras's own layers get 32 bits on this backend: map wide ids with IntegerLookup or Hashing, "
+    'or keep 64 with keras.config.set_x64_mode("explicit_x64") or, on jax, JAX_ENABLE_X64=1.'
+)
 
 
 class Preprocess:
@@ -31,10 +38,7 @@ class Preprocess:
     does: a table, a dict, records, or an array for each input. It gives one tensor, or a dict of
     them by the names of the core's inputs.
 
-    Attributes:
-        specs: The raw inputs, in the order in which Keras flattens them.
-        steps: The layers that it runs.
-        outputs: What it gives, by name.
+    Only calling it is public. Its other members serve `kprep.Model` and export, and may change.
     """
 
     def __init__(
@@ -42,6 +46,7 @@ class Preprocess:
     ) -> None:
         self._structure = graph.inputs
         self._inputs = values_in(graph.inputs)
+        # In the order in which Keras flattens the inputs.
         self.specs = [
             FeatureSpec(name, value.dtype, value.shape[1:])
             for name, value in zip(graph.input_names, self._inputs, strict=True)
@@ -83,11 +88,7 @@ class Preprocess:
         """A column for each raw input."""
         specs = self.specs
         table = data if isinstance(data, Mapping) else named_columns(data, self.owner)
-        if (
-            self._is_flat_dict(table)
-            if self.is_named
-            else table is not None and specs[0].name in table
-        ):
+        if self._reads_by_name(table):
             columns = list(read_features(data, specs, self.owner, to_kernel_column)[0].values())
         else:
             columns = [
@@ -97,7 +98,9 @@ class Preprocess:
             check_same_rows({s.name: c for s, c in zip(specs, columns, strict=True)}, self.owner)
         return [_checked(spec, column) for spec, column in zip(specs, columns, strict=True)]
 
-    def _is_flat_dict(self, table: Any) -> bool:
+    def _reads_by_name(self, table: Any) -> bool:
+        if not self.is_named:
+            return table is not None and self.specs[0].name in table
         is_nested = isinstance(self._structure, dict) and len(self._structure) < len(self.specs)
         return not is_nested and (table is not None or isinstance(self._structure, dict))
 
@@ -142,7 +145,9 @@ class Preprocess:
         dtype = numpy_dtype(core_dtype(value.dtype))
         values = column.values
         if isinstance(values, tf.Tensor):
-            return column.with_values(_cast_in_graph(values, dtype, column.owner))
+            if values.dtype != dtype:
+                values = cast_in_graph(values, tf.as_dtype(dtype), column.owner)
+            return column.with_values(values)
         if column.missing is not None and not is_float(values.dtype) and is_float(dtype):
             values = np.where(column.missing, np.nan, exact_floats(values, column.owner))
         elif column.missing is not None and value in self._inputs and not is_float(dtype):
@@ -155,12 +160,6 @@ class Preprocess:
             if dtype != np.int32 or core_dtype("int64") == "int64":
                 raise
             raise ValueError(f"{error} {_WIDTH_HINT}") from None
-
-
-_WIDTH_HINT = (
-    "Keras's own layers get 32 bits on this backend: map wide ids with IntegerLookup or Hashing, "
-    'or keep 64 with keras.config.set_x64_mode("explicit_x64") or, on jax, JAX_ENABLE_X64=1.'
-)
 
 
 def core_dtype(dtype: str) -> str:
@@ -192,18 +191,10 @@ def _parts_like(structure: Any, data: Any) -> list[Any]:
     if isinstance(structure, Value):
         return [data]
     if isinstance(structure, dict):
-        pairs = [(structure[key], data[key]) for key in sorted(structure)]
+        keys = structure if isinstance(structure, OrderedDict) else sorted(structure)
+        pairs = [(structure[key], data[key]) for key in keys]
     elif isinstance(data, list | tuple):
         pairs = list(zip(structure, data, strict=True))
     else:
         raise TypeError
     return [part for pair in pairs for part in _parts_like(*pair)]
-
-
-def _cast_in_graph(values: tf.Tensor, dtype: np.dtype, owner: str) -> tf.Tensor:
-    cast = tf.cast(values, dtype)
-    if is_float(dtype) or cast.dtype == values.dtype:
-        return cast
-    changed = tf.cast(cast, values.dtype) != values
-    message = f"{owner} got {{}}, which {dtype} cannot hold. {_WIDTH_HINT}"
-    return ops_for(values).refuse(changed, values, message, then=cast)

@@ -15,9 +15,11 @@ import numpy as np
 from kprep.layers.base import is_symbolic, torch_compile
 from kprep.layers.encoding import is_jax_tracer
 from kprep.model import export
-from kprep.model.feeds import ENCODED, Feed, is_streamed
+from kprep.model.batching import ENCODED
+from kprep.model.feeds import Feed
 from kprep.model.graph import layers_within
 from kprep.model.preprocess import Preprocess
+from kprep.shims.batches import is_stream
 
 _KERAS_JIT = keras.Model.jit_compile
 
@@ -44,8 +46,11 @@ class RawInput(_Base):
         """The two halves. `x` is raw input, for a model that does not know its own yet."""
         raise NotImplementedError
 
-    def _with_known_input(self, x: Any) -> Any:
-        """Lets a model that does not know its input learn it from `x`, and gives `x` back."""
+    def _with_known_input(self, x: Any, *targets: Any) -> Any:
+        """Lets a model that does not know its input learn it from `x`, and gives `x` back.
+
+        The columns that `targets` name are no part of that input.
+        """
         return x
 
     def _host_layers(self) -> list[Any]:
@@ -135,11 +140,11 @@ class RawInput(_Base):
         validation_freq: Any = 1,
     ) -> Any:
         """As in Keras, on raw data. `y` and `sample_weight` may also name a column of `x`."""
-        x = self._with_known_input(x)
+        x = self._with_known_input(x, y, sample_weight)
         preprocess, _ = self._parts()
         train = Feed(preprocess, batch_size, bool(shuffle), class_weight)
         held_out = Feed(preprocess, validation_batch_size or batch_size)
-        validation = None
+        data = validation = None
         if validation_data is not None:
             is_records = isinstance(validation_data, list) and isinstance(y, str)
             is_packed = isinstance(validation_data, tuple | list) and not is_records
@@ -148,16 +153,16 @@ class RawInput(_Base):
                 parts = (*parts, y)
             validation = held_out.arguments(*parts)
         elif validation_split:
-            if is_streamed(x) or not 0 < validation_split < 1:
+            if is_stream(x) or not 0 < validation_split < 1:
                 raise ValueError(
                     f"{preprocess.owner} got validation_split={validation_split}, which must be "
                     "between 0 and 1, and needs data in memory. For a stream, pass validation_data."
                 )
             rows = held_out.rows(x, y, sample_weight)
             cut = int(len(rows) * (1 - validation_split))
-            validation = held_out.arguments(rows.take(np.arange(cut, len(rows))))
-            x = train.weighted(rows.take(np.arange(cut)))
-        data = train.arguments(x, y, sample_weight)
+            validation = held_out.in_memory(rows.take(np.arange(cut, len(rows))))
+            data = train.in_memory(rows.take(np.arange(cut)))
+        data = data or train.arguments(x, y, sample_weight)
         return super().fit(
             **data,
             epochs=epochs,
@@ -189,7 +194,7 @@ class RawInput(_Base):
         data = {"x": x, "y": y, "sample_weight": sample_weight, "batch_size": batch_size}
         # Only Keras's own `fit` passes more, along with data that is encoded already.
         if not kwargs:
-            x = self._with_known_input(x)
+            x = self._with_known_input(x, y, sample_weight)
             data = Feed(self._parts()[0], batch_size).arguments(x, y, sample_weight)
         options = {"verbose": verbose, "steps": steps, "callbacks": callbacks}
         return super().evaluate(**data, **options, return_dict=return_dict, **kwargs)
@@ -215,13 +220,15 @@ class RawInput(_Base):
         class_weight: Any = None,
         return_dict: bool = False,
     ) -> Any:
-        batch = Feed(self._parts(x)[0], class_weight=class_weight).one_batch(x, y, sample_weight)
+        x = self._with_known_input(x, y, sample_weight)
+        batch = Feed(self._parts()[0], class_weight=class_weight).one_batch(x, y, sample_weight)
         return super().train_on_batch(*batch, return_dict=return_dict)
 
     def test_on_batch(
         self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
     ) -> Any:
-        batch = Feed(self._parts(x)[0]).one_batch(x, y, sample_weight)
+        x = self._with_known_input(x, y, sample_weight)
+        batch = Feed(self._parts()[0]).one_batch(x, y, sample_weight)
         return super().test_on_batch(*batch, return_dict=return_dict)
 
     def predict_on_batch(self, x: Any) -> Any:

@@ -8,7 +8,10 @@ import numpy as np
 
 from kprep.columns.features import evened, named_columns
 from kprep.columns.sources import check_columns
+from kprep.model.preprocess import core_dtype
 from kprep.shims import to_column
+
+_MOST_OUTPUTS = 256
 
 
 def read_targets(given: Any, x: Any, rows: int, owner: str) -> Any:
@@ -17,7 +20,7 @@ def read_targets(given: Any, x: Any, rows: int, owner: str) -> Any:
         return None
     if isinstance(given, str):
         table = named_columns(x, owner) or {}
-        check_columns([given], list(table), owner)
+        check_columns([given], table, owner)
         given = table[given]
     if isinstance(given, Mapping):
         return {key: read_targets(part, x, rows, owner) for key, part in given.items()}
@@ -33,10 +36,23 @@ def read_targets(given: Any, x: Any, rows: int, owner: str) -> Any:
     values = np.atleast_1d(column.values)
     if len(values) != rows:
         raise ValueError(f"{owner} has {len(values)} rows, but x has {rows}. Give them the same.")
-    is_float = values.dtype.kind in "bf"
-    return values.astype(
-        keras.config.floatx() if is_float else values.dtype, copy=not values.flags.writeable
-    )
+    dtype = np.dtype(core_dtype(values.dtype.name))
+    if dtype.kind in "bf" or (dtype != values.dtype and (values.astype(dtype) != values).any()):
+        # Keras would wrap such an integer, and its losses read every label as a float.
+        dtype = np.dtype(keras.config.floatx())
+    return values.astype(dtype, copy=not values.flags.writeable)
+
+
+def column_names(targets: Any) -> list[str]:
+    """The columns that `read_targets` would read for a nest of targets."""
+    if isinstance(targets, str):
+        return [targets]
+    if isinstance(targets, Mapping):
+        targets = list(targets.values())
+    # A list of one output's rows may be long, and holds no names.
+    if not isinstance(targets, list | tuple) or len(targets) > _MOST_OUTPUTS:
+        return []
+    return [name for part in targets for name in column_names(part)]
 
 
 def _is_nest(given: Any, rows: int) -> bool:

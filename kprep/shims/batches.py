@@ -62,21 +62,55 @@ def batches_of(
         return _from_table_source(data, steps, owner, columns)
     if not is_stream(data) and not (lists_hold_batches and _is_list_of_batches(data)):
         return Batches([data], 1, Vector.COLUMN)
-    is_loader = is_torch_loader(data) or is_py_dataset(data)
-    count = _length(data)
+    count = length_of(data)
     if steps is None and is_py_dataset(data) and count is None:
         raise _endless(owner)
     elements = _py_dataset_batches(data) if is_py_dataset(data) else data
-    pairs_are_lists = is_loader or lists_hold_batches
+    from_loader = is_loader(data)
+
+    def without_labels(element: Any) -> Any:
+        # Keras's lookups read any other source's list of arrays as rows.
+        is_rows = isinstance(element, list) and not (from_loader or lists_hold_batches)
+        return element if is_rows else parts_of(element, from_loader)[0]
+
     return Batches(
-        (_without_labels(x, pairs_are_lists) for x in itertools.islice(elements, steps)),
+        map(without_labels, itertools.islice(elements, steps)),
         min((n for n in (count, steps) if n is not None), default=None),
-        Vector.COLUMN if is_loader else Vector.ROW,
+        Vector.COLUMN if from_loader else Vector.ROW,
     )
 
 
+def parts_of(element: Any, from_loader: bool) -> tuple[Any, ...]:
+    """A stream's element as `(x,)`, `(x, y)` or `(x, y, sample_weight)`.
+
+    A tuple is that already. So is a short list, as a `DataLoader` makes, if it holds batches and
+    not rows or records.
+    """
+    if isinstance(element, tuple) and element:
+        return element
+    if not isinstance(element, list) or not 1 <= len(element) <= 3 or _are_records(element):
+        return (element,)
+    ends = element[0], element[-1]
+    has_batch = any(isinstance(end, Mapping) or _has_axes(end) for end in ends)
+    # torch collates strings into a tuple.
+    has_strings = from_loader and isinstance(ends[0], tuple)
+    return tuple(element) if has_batch or has_strings else (element,)
+
+
+def _are_records(items: list[Any]) -> bool:
+    if not all(isinstance(item, Mapping) for item in items):
+        return False
+    values = (value for item in items for value in item.values())
+    has_scalar = not all(isinstance(v, list | tuple | Mapping) or _has_axes(v) for v in values)
+    return has_scalar or (len(items) > 1 and not items[0].keys().isdisjoint(items[-1]))
+
+
+def _has_axes(x: Any) -> bool:
+    return isinstance(x, pa.Array | pa.ChunkedArray) or len(getattr(x, "shape", ())) > 0
+
+
 def is_stream(data: Any) -> bool:
-    if isinstance(data, pa.RecordBatchReader) or is_py_dataset(data):
+    if isinstance(data, tf.data.Dataset | pa.RecordBatchReader) or is_py_dataset(data):
         return True
     if sources.is_table_source(data):
         return True
@@ -88,9 +122,10 @@ def is_stream(data: Any) -> bool:
     return not in_memory and isinstance(data, Iterable)
 
 
-def is_torch_loader(data: Any) -> bool:
+def is_loader(data: Any) -> bool:
+    """Whether `data` is a torch `DataLoader` or a `PyDataset`, whose elements are whole batches."""
     loaders = sys.modules.get("torch.utils.data")
-    return loaders is not None and isinstance(data, loaders.DataLoader)
+    return (loaders is not None and isinstance(data, loaders.DataLoader)) or is_py_dataset(data)
 
 
 def is_py_dataset(data: Any) -> bool:
@@ -98,11 +133,12 @@ def is_py_dataset(data: Any) -> bool:
 
 
 def _py_dataset_batches(data: Any) -> Iterator[Any]:
-    count = _length(data)
+    count = length_of(data)
     return map(data.__getitem__, itertools.count() if count is None else range(count))
 
 
-def _length(data: Any) -> int | None:
+def length_of(data: Any) -> int | None:
+    """The number of a stream's elements, if it tells."""
     try:
         return data.num_batches if is_py_dataset(data) else len(data)
     except (TypeError, NotImplementedError):
@@ -142,19 +178,7 @@ def _from_table_source(
 def _is_list_of_batches(data: Any) -> bool:
     if not isinstance(data, list | tuple) or not data:
         return False
-    return len(getattr(_without_labels(data[0], True), "shape", ())) > 0
-
-
-def _without_labels(element: Any, pairs_are_lists: bool) -> Any:
-    if isinstance(element, tuple) and element:
-        return element[0]
-    if pairs_are_lists and isinstance(element, list) and 1 <= len(element) <= 3:
-        first = element[0]
-        if isinstance(first, tuple | Mapping) or len(getattr(first, "shape", ())) > 0:
-            return first
-        if isinstance(first, list) and hasattr(element[-1], "shape"):
-            return first
-    return element
+    return len(getattr(parts_of(data[0], False)[0], "shape", ())) > 0
 
 
 def _endless(owner: str) -> ValueError:

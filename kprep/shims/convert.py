@@ -231,7 +231,7 @@ def typed_column(column: Column, dtype: tf.DType | None) -> Column:
     if column.is_strings and dtype in (None, tf.string):
         return column
     if isinstance(values, tf.Tensor) and tf.is_symbolic_tensor(values):
-        return column.with_values(_cast_in_graph(values, dtype, owner))
+        return column.with_values(cast_in_graph(values, dtype, owner))
     values = known_values(values)
     if values.dtype.kind in "Mm":
         values = values.view(np.int64)
@@ -246,7 +246,7 @@ def typed_column(column: Column, dtype: tf.DType | None) -> Column:
     return column.with_values(cast_exact(values, target, owner))
 
 
-def _cast_in_graph(values: tf.Tensor, dtype: tf.DType, owner: str) -> tf.Tensor:
+def cast_in_graph(values: tf.Tensor, dtype: tf.DType, owner: str) -> tf.Tensor:
     if tf.string in (values.dtype, dtype):
         raise TypeError(f"{owner} cannot turn {values.dtype.name} into {dtype.name}.")
     cast = tf.cast(values, dtype)
