@@ -34,6 +34,7 @@ class Feed:
     batch_size: int | None = None
     shuffle: bool = False
     class_weight: Any = None
+    passes: int = 1
 
     def arguments(self, x: Any, y: Any = None, weights: Any = None) -> dict[str, Any]:
         owner = self.preprocess.owner
@@ -87,8 +88,8 @@ class Feed:
         sample = np.linspace(0, count - 1, min(count, size, _SAMPLE_ROWS)).astype(np.int64)
         probe = self._encoded(rows if count == len(sample) else rows.take(sample))
         row_bytes = max(1, sum(map(_bytes_of, probe.columns)) // len(sample))
-        is_small = count * row_bytes <= min(MOST_BYTES_AT_ONCE, limits.dense_bytes)
-        if is_small and all(column.is_dense for column in probe.columns):
+        is_dense = all(column.is_dense for column in probe.columns)
+        if is_dense and count * row_bytes <= self._most_bytes_at_once():
             whole = probe if count == len(sample) else self._encoded(rows)
             named = zip(("x", "y", "sample_weight"), whole.packed(), strict=False)
             return {**dict(named), "batch_size": size}
@@ -103,6 +104,13 @@ class Feed:
 
         stream = Stream(chunks, math.ceil(count / size), self.preprocess.owner, size)
         return {"x": self._for_keras(stream)}
+
+    def _most_bytes_at_once(self) -> int:
+        is_even = all(None not in value.shape[1:] for value in self.preprocess.outputs.values())
+        # For one pass on jax, chunks that reuse their memory cost less than a whole, fresh matrix.
+        prefers_chunks = self.passes == 1 and is_even and keras.backend.backend() == "jax"
+        most = min(MOST_BYTES_AT_ONCE, limits.dense_bytes)
+        return min(most, _CHUNK_BYTES) if prefers_chunks else most
 
     @property
     def _size(self) -> int:

@@ -142,8 +142,9 @@ class RawInput(_Base):
         """As in Keras, on raw data. `y` and `sample_weight` may also name a column of `x`."""
         x = self._with_known_input(x, y, sample_weight)
         preprocess, _ = self._parts()
-        train = Feed(preprocess, batch_size, bool(shuffle), class_weight)
-        held_out = Feed(preprocess, validation_batch_size or batch_size)
+        passes = epochs - initial_epoch
+        train = Feed(preprocess, batch_size, bool(shuffle), class_weight, passes)
+        held_out = Feed(preprocess, validation_batch_size or batch_size, passes=passes)
         data = validation = None
         if validation_data is not None:
             is_records = isinstance(validation_data, list) and isinstance(y, str)
