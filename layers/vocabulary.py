@@ -50,7 +50,7 @@ class Vocabulary:
     def specials_in_front(self, specials: Specials) -> int:
         """How many of the first tokens are the special ones: all of those, or none."""
         count = specials.first_token
-        return count if self.tokens[:count] == specials.tokens else 0
+        return count if len(self.tokens) >= count and self.tokens[:count] == specials.tokens else 0
 
     def checked(self, specials: Specials, invert: bool, kind: str) -> pa.Array:
         """The tokens after the special ones, which must be distinct and not reserved."""
@@ -96,10 +96,15 @@ def _read_tokens(given: Any, kind: str, specials: Specials, owner: str) -> list[
             f"{owner} got a {type(given).__name__} as its vocabulary, but a token's id is its "
             "position. Pass a list in the order of the ids."
         )
-    if isinstance(given, list | tuple) and None in specials.tokens:
+    # With no OOV token, None stands for its ids, and is not a missing token.
+    if isinstance(given, list | tuple) and specials.oov_token is None and specials.num_oov:
         front = specials.first_token
-        if list(given[:front]) == specials.tokens:
-            return specials.tokens + _read_tokens(given[front:] or (), kind, specials, owner)
+        if len(given) >= front and list(given[:front]) == specials.tokens:
+            return specials.tokens + _read_column(given[front:], kind, owner)
+    return _read_column(given, kind, owner)
+
+
+def _read_column(given: Any, kind: str, owner: str) -> list[Any]:
     column = to_column(given, owner)
     if tf.is_symbolic_tensor(column.values):
         raise TypeError(f"{owner} got a traced tensor as its vocabulary. Set it outside the graph.")
@@ -119,6 +124,9 @@ def _read_tokens(given: Any, kind: str, specials: Specials, owner: str) -> list[
 
 
 def _read_file(path: str, kind: str, specials: Specials, encoding: str, owner: str) -> Vocabulary:
+    if "\0" in path:
+        # TensorFlow would open the file whose path ends there.
+        raise ValueError(f"{owner} got the path {path!r}, which holds a NUL. Pass a file's path.")
     try:
         with tf.io.gfile.GFile(path, "rb") as file:
             data = file.read()
@@ -143,6 +151,11 @@ def _read_file(path: str, kind: str, specials: Specials, encoding: str, owner: s
                 f"{owner} got a blank token {vocabulary.place(index)}, which would shift every "
                 f"later id. Remove that line, or start the file with exactly {specials.tokens}."
             )
+        if len(line) > 1 and line[0] == "\ufeff":
+            raise ValueError(
+                f"{owner} got a byte order mark {vocabulary.place(index)}, as joining files "
+                "leaves. Remove it, or if it is meant, pass the tokens as a list."
+            )
         if len(line) > 1 and line[-1] in " \t":
             raise ValueError(
                 f"{owner} got {line[:40]!r} {vocabulary.place(index)}, which ends in a space or a "
@@ -156,7 +169,13 @@ def _decode(data: bytes, encoding: str, path: str, owner: str) -> str:
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        before, problem = data[: error.start].decode(encoding, "replace"), f"is not {encoding}"
+        # The error's own bytes, which may start after the mark.
+        before, problem = (
+            error.object[: error.start].decode(encoding, "replace"),
+            f"is not {encoding}",
+        )
+    except (LookupError, UnicodeError):
+        before, problem = "", f"is not {encoding}"
     else:
         if "\0" not in text:
             return text

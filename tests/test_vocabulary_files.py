@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from kprep import IntegerLookup, StringLookup, TextVectorization
@@ -55,6 +57,8 @@ def test_idf_weights_go_with_a_file(tmp_path):
         (StringLookup, b"a\nb\na\n", "on line 1 of .* and on line 3"),
         (StringLookup, b"a\nb\xe9\n", "line 2 of .* not utf-8"),
         (StringLookup, b"a\nb \n", "'b ' on line 2 .* ends in a space"),
+        (StringLookup, b"\xef\xbb\xbfa\nb\n\xe9\n", "line 3 of"),
+        (StringLookup, b"\xef\xbb\xbfa\n\xef\xbb\xbfb\n", "byte order mark on line 2"),
         (StringLookup, b"\n\n", "empty vocabulary"),
         (TextVectorization, b"[UNK]\na\n", "line 1"),
         (IntegerLookup, b"id\n1\n", "'id' on line 1"),
@@ -72,3 +76,48 @@ def test_a_path_that_is_no_file(tmp_path):
     for path in (tmp_path, tmp_path / "absent.txt"):
         with pytest.raises(ValueError, match="cannot read the vocabulary file"):
             StringLookup(vocabulary=path)
+    with pytest.raises(ValueError, match="holds a NUL"):
+        StringLookup(vocabulary=f"{saved(tmp_path, b'a')}\0.bak")
+
+
+@pytest.mark.parametrize("encoding", ["hex", "undefined"])
+def test_a_codec_that_is_not_for_text(tmp_path, encoding):
+    with pytest.raises(ValueError, match="StringLookup.*state its encoding"):
+        StringLookup(vocabulary=saved(tmp_path, b"61"), encoding=encoding)
+
+
+def test_none_stands_only_for_the_oov_ids_in_front():
+    assert StringLookup(oov_token=None, vocabulary=[None, "a"]).get_vocabulary() == [None, "a"]
+    with pytest.raises(ValueError, match="missing token"):
+        StringLookup(oov_token=None, vocabulary=[None, None, "a"])
+
+
+PIECES = [b"\n", b"\r", b"\0", b" ", b"\xff", b"\xfe", b"\xef\xbb\xbf", b"-", b".", b"7" * 30]
+
+
+def try_fuzzed_file(rng, folder):
+    """A file is refused by name, or each line of it is the token with that id."""
+    layer = rng.choice([StringLookup, IntegerLookup, TextVectorization])
+    tokens = ["12", "-5", "300"] if layer is IntegerLookup else TOKENS
+    encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+    data = bytearray(rng.choice(["\n", "\r\n", "\r"]).join(tokens).encode(encoding))
+    for _ in range(rng.randint(1, 3)):
+        at = rng.randrange(len(data) + 1)
+        data[at : at + rng.randint(0, 2)] = rng.choice([*PIECES, b"", rng.randbytes(1)])
+    try:
+        got = layer(vocabulary=saved(folder, data), name="fuzzed").get_vocabulary(False)
+    except ValueError as error:
+        assert "'fuzzed'" in str(error)
+        return
+    marks = {b"\xff\xfe\0\0": "utf-32", b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
+    encoding = next((name for mark, name in marks.items() if data.startswith(mark)), "utf-8-sig")
+    lines = (folder / "vocabulary.txt").read_text(encoding).split("\n")
+    want = lines[: len(got)]
+    assert got == ([int(line.split(".")[0]) for line in want] if layer is IntegerLookup else want)
+    assert not "".join(lines[len(got) :]).strip()
+
+
+def test_fuzzed_files(tmp_path):
+    rng = random.Random(0)
+    for _ in range(600):
+        try_fuzzed_file(rng, tmp_path)
