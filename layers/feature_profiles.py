@@ -1,5 +1,6 @@
 """A feature's figures for the summary, from the state that was gathered for it."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from kprep.columns import CodedStrings, Column
 from kprep.columns.strings import as_text
 from kprep.kernel.tables import NOT_FOUND
+from kprep.layers import stored
 from kprep.layers.date_encoding import DateEncoding
 from kprep.layers.discretization import Discretization
 from kprep.layers.hashing import Hashing
@@ -49,6 +51,42 @@ def profile(
     missing = state.missing / max(state.seen, 1)
     shares = sizes / max(sizes.sum(), 1) * (1 - missing)
     return {**figures, "missing": missing, "shares": [*shares.tolist(), missing]}
+
+
+def restored(text: str, names: list[str], owner: str) -> dict[str, Any]:
+    """The profiles that were saved as `text`, by a space whose features were `names` in order."""
+    profiles = stored.from_json_text(text, owner)
+    if not isinstance(profiles, dict) or not all(map(_is_profile, profiles.values())):
+        raise stored.damaged(owner, "its summary cannot be read")
+    if list(profiles) != names:
+        # Keras gives each feature's layer the weights at its position, whatever its name.
+        raise ValueError(
+            f"{owner} has the features {names}, but was saved with {list(profiles)}. Give it the "
+            "same ones in the same order."
+        )
+    return profiles
+
+
+def _is_profile(figures: Any) -> bool:
+    if not isinstance(figures, dict) or not figures:
+        return figures == {}
+    shares, edges = figures.get("shares", []), figures.get("edges", [])
+    if not all(isinstance(part, list) for part in (shares, edges, figures.get("examples", []))):
+        return False
+    groups = len(edges) + 1 if "edges" in figures else _GROUPS + ("unknown" in figures)
+    parts = [
+        *shares,
+        figures.get("missing"),
+        figures.get("unknown", 0),
+        figures.get("collisions", 0),
+    ]
+    return (
+        len(shares) == groups + 1
+        and isinstance(figures.get("distinct"), int)
+        and all(isinstance(share, int | float) and 0 <= share < math.inf for share in parts)
+        and all(isinstance(edge, float) and not math.isnan(edge) for edge in edges)
+        and edges == sorted(edges)
+    )
 
 
 def _of_numbers(state: Quantiles, reference: dict[str, Any] | None) -> tuple[dict[str, Any], Any]:

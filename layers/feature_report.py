@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from kprep.kernel.dates import EARLIEST, LATEST
 from kprep.layers.date_encoding import DateEncoding
 from kprep.layers.discretization import Discretization
 from kprep.layers.hashing import Hashing
@@ -209,7 +210,9 @@ def _group_labels(layer: Any, figures: dict[str, Any]) -> list[str]:
     if "edges" in figures:
         is_date = isinstance(layer, DateEncoding) and bool(layer.parts)
         edges = [
-            str(np.datetime64(int(x), "s"))[:10] if is_date else f"{x:.4g}"
+            str(np.datetime64(int(x), "s"))[:10]
+            if is_date and EARLIEST <= x <= LATEST
+            else f"{x:.4g}"
             for x in figures["edges"]
         ]
         labels = [f"< {edges[0]}", *(f"≥ {edge}" for edge in edges)] if edges else ["all"]

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import random
 import zipfile
 
 import h5py
@@ -13,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kprep
+from kprep.layers import stored
 
 from helpers import adapted, arr, assert_same, lists
 
@@ -101,12 +103,15 @@ def test_a_custom_function_survives():
     assert lists(pickle.loads(pickle.dumps(layer))(["a"])) == [[2]]
 
 
-def rewrite(path, change):
+def rewrite(path, change, member="config.json"):
+    """Changes the files of an archive whose names end in `member`. None removes one."""
     with zipfile.ZipFile(path) as archive:
         files = {name: archive.read(name) for name in archive.namelist()}
-    with zipfile.ZipFile(path, "w") as archive:
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, data in files.items():
-            archive.writestr(name, change(data) if name == "config.json" else data)
+            data = change(data) if name.endswith(member) else data
+            if data is not None:
+                archive.writestr(name, data)
 
 
 @pytest.mark.once
@@ -138,6 +143,32 @@ def test_newer_or_damaged_weights_are_refused(tmp_path, name, value, message):
     with pytest.raises(ValueError, match=message):
         model.load_weights(tmp_path / "model.weights.h5")
     assert model.layers[-1].get_vocabulary(False) == ["b", "a"]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"lengths": np.int64([1, 2])}, "lengths do not add up"),
+        ({"lengths": np.int64([3, -1])}, "lengths do not add up"),
+        ({"bytes": np.uint8([97, 97])}, "a token twice"),
+        ({"bytes": np.float32([97, 98])}, "bytes are float32"),
+        ({"idf_weights": np.float32([1, 2])}, "idf weight for each of its 3 ids"),
+        ({"rests": np.int64([])}, "it holds"),
+    ],
+)
+def test_weights_that_match_their_checksum_must_still_make_sense(changes, message):
+    layer, store = adapted(kprep.StringLookup(output_mode="tf_idf", name="city"), ["a", "b"]), {}
+    stored.write_arrays(store, {**layer._state_arrays(), **changes})
+    with pytest.raises(ValueError, match=f"'city' is damaged.*{message}"):
+        layer.load_own_variables(store)
+
+
+@pytest.mark.once
+def test_weights_that_lost_their_version_are_not_taken_for_kerass():
+    layer = adapted(kprep.StringLookup(), ["a"])
+    with pytest.raises(ValueError, match="format version is None"):
+        layer.load_own_variables(layer._state_arrays())
 
 
 TEXTS = np.array([["a b"], ["b c b"], ["d"]])
@@ -181,6 +212,56 @@ def test_load_model_refuses_what_it_cannot_read_rightly(tmp_path):
     path.write_bytes(b"not a zip")
     with pytest.raises(ValueError, match="cannot read"):
         kprep.load_model(path)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("member", "change", "message"),
+    [
+        ("vocabulary.txt", lambda data: None, "vocabulary file is absent"),
+        (".h5", lambda data: data[:100], "model.keras is damaged"),
+        ("config.json", lambda data: b"[" * 10**5, "cannot read"),
+        ("config.json", lambda data: data.replace(b"inbound_nodes", b"x"), "model.keras"),
+        ("metadata.json", lambda data: bytes(2**26 + 1), "would swell"),
+    ],
+)
+def test_load_model_refuses_a_damaged_archive(tmp_path, member, change, message):
+    path = tmp_path / "model.keras"
+    model_of(adapted(keras.layers.StringLookup(), ["a", "b"]), "string").save(path)
+    rewrite(path, change, member)
+    with pytest.raises(ValueError, match=message):
+        kprep.load_model(path)
+
+
+@pytest.mark.once
+def test_load_model_opens_a_folder(tmp_path):
+    model_of(adapted(keras.layers.StringLookup(), ["a"]), "string").save(tmp_path, zipped=False)
+    assert lists(kprep.load_model(tmp_path)([["a"], ["b"]])) == [[1], [0]]
+
+
+def try_fuzzed_archive(rng, whole, path, want):
+    """An archive with changed bytes is refused, or is as it was."""
+    data = bytearray(whole)
+    for _ in range(rng.randint(1, 3)):
+        # Half of the changes fall near the end, where an archive lists its files.
+        data[-rng.randint(1, rng.choice([300, len(data)]))] = rng.randrange(256)
+    path.write_bytes(data)
+    try:
+        model = kprep.load_model(path)
+    except (ValueError, TypeError) as error:
+        assert "model.keras" in str(error)
+    else:
+        assert_same(model(TEXTS), want)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("layers", [keras.layers, kprep.layers], ids=["keras", "kprep"])
+def test_fuzzed_archives(layers, tmp_path):
+    path, layer = tmp_path / "model.keras", KERAS_LAYERS["tf_idf"](layers)
+    model_of(layer, "string").save(path)
+    rng, whole, want = random.Random(0), path.read_bytes(), layer(TEXTS)
+    for _ in range(25):
+        try_fuzzed_archive(rng, whole, path, want)
 
 
 @pytest.mark.only("tensorflow")

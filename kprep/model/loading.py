@@ -11,10 +11,15 @@ from typing import Any
 import keras
 
 from kprep import layers
+from kprep.layers import stored
+from kprep.layers.lookup import LookupLayer
 from kprep.model.cut import split
+from kprep.model.graph import layers_within
 from kprep.model.raw_input import RawInput
 
 _CONFIG = "config.json"
+_MOST_EXPANSION = 100
+_MOST_SWOLLEN_BYTES = 2**26
 _MODEL_CLASSES = {"Functional": "Model", "Sequential": "Sequential"}
 
 
@@ -34,22 +39,57 @@ def load_model(
         path: A `.keras` file, or the folder that `model.save(path, zipped=False)` writes.
         custom_objects: As for `keras.saving.load_model`, like `compile` and `safe_mode`.
     """
-    source = pathlib.Path(path)
+    owner = f"Model file {os.fspath(path)}"
+    with tempfile.TemporaryDirectory() as folder:
+        copy = pathlib.Path(folder, "model")
+        config = _unpacked(pathlib.Path(path), copy)
 
-    def load(takes_raw_input: bool, compile: bool) -> Any:
-        with tempfile.TemporaryDirectory() as folder:
-            copy = pathlib.Path(folder, "model.keras")
-            try:
-                _copy_with_our_layers(source, copy, takes_raw_input)
-            except (OSError, KeyError, zipfile.BadZipFile, json.JSONDecodeError) as error:
-                raise ValueError(
-                    f"load_model cannot read {source} as a .keras model: {error}"
-                ) from error
+        def load(config: Any) -> Any:
+            (copy / _CONFIG).write_text(json.dumps(config))
             return keras.saving.load_model(copy, custom_objects, compile, safe_mode)
 
-    # Only the loaded model shows whether it can be cut, and only a new load can change its class.
-    model = load(False, compile)
-    return load(True, compile) if _gains_from_a_cut(model) else model
+        with stored.reading(owner):
+            # Only a loaded model shows whether it can be cut, and only a new load changes class.
+            model = load(config)
+            _check_vocabularies(model)
+            if not _gains_from_a_cut(model):
+                return model
+            return load(_as_ours(config, _MODEL_CLASSES[config["class_name"]]))
+
+
+def _unpacked(source: pathlib.Path, folder: pathlib.Path) -> Any:
+    """Puts the model's files in `folder`, and gives its config with kprep's layers named in it."""
+    try:
+        if source.is_dir():
+            # Read first, so that a folder that is no model is not copied.
+            text = (source / _CONFIG).read_bytes()
+            shutil.copytree(source, folder, copy_function=shutil.copyfile)
+            folder.chmod(0o700)
+        else:
+            with zipfile.ZipFile(source) as archive:
+                _check_expansion(archive)
+                text = archive.read(_CONFIG)
+                archive.extractall(folder)
+        return json.loads(text, object_hook=_renamed)
+    except Exception as error:
+        # zipfile passes on each decompressor's own errors.
+        raise ValueError(f"load_model cannot read {source} as a .keras model: {error}") from error
+
+
+def _check_expansion(archive: zipfile.ZipFile) -> None:
+    """Keras makes a like check on the archives that it opens, and this one it never sees."""
+    swollen = (m for m in archive.infolist() if m.file_size > _MOST_EXPANSION * m.compress_size)
+    size = sum(member.file_size for member in swollen)
+    if size > _MOST_SWOLLEN_BYTES:
+        raise ValueError(f"it would swell to {size:,} bytes, far more than it holds.")
+
+
+def _check_vocabularies(model: Any) -> None:
+    """Keras keeps an adapted vocabulary in a file of its own, and does not miss a lost one."""
+    for layer in layers_within(model):
+        is_empty = isinstance(layer, LookupLayer) and not layer._has_tokens
+        if is_empty and (layer._announced_size or 0) > layer.vocabulary_size():
+            raise stored.damaged(layer._label, "its vocabulary file is absent")
 
 
 def _gains_from_a_cut(model: Any) -> bool:
@@ -60,35 +100,6 @@ def _gains_from_a_cut(model: Any) -> bool:
     except ValueError:
         return False
     return bool(preprocess.steps)
-
-
-def _copy_with_our_layers(source: pathlib.Path, copy: pathlib.Path, takes_raw_input: bool) -> None:
-    with zipfile.ZipFile(copy, "w") as target:
-        if source.is_dir():
-            config = (source / _CONFIG).read_bytes()
-            for path in source.rglob("*"):
-                if path.is_file() and path != source / _CONFIG:
-                    target.write(path, path.relative_to(source).as_posix())
-        else:
-            with zipfile.ZipFile(source) as archive:
-                config = archive.read(_CONFIG)
-                for member in archive.infolist():
-                    if member.filename != _CONFIG:
-                        _copy_member(archive, member, target)
-        model = json.loads(config, object_hook=_renamed)
-        if takes_raw_input:
-            model = _as_ours(model, _MODEL_CLASSES[model["class_name"]])
-        target.writestr(_CONFIG, json.dumps(model))
-
-
-def _copy_member(
-    archive: zipfile.ZipFile, member: zipfile.ZipInfo, target: zipfile.ZipFile
-) -> None:
-    # Compressed as it was, so that Keras's own checks on its size still apply.
-    entry = zipfile.ZipInfo(member.filename)
-    entry.compress_type = member.compress_type
-    with archive.open(member) as reader, target.open(entry, "w", force_zip64=True) as writer:
-        shutil.copyfileobj(reader, writer)
 
 
 def _renamed(entry: dict[str, Any]) -> dict[str, Any]:
