@@ -102,13 +102,14 @@ class Report(Mapping[str, dict[str, Any]]):
         rows = "".join(line(cells, "td") for cells in body)
         return f"<table><thead>{line(header, 'th')}</thead><tbody>{rows}</tbody></table>"
 
-    def plot(self, most: int = 12) -> Any:
+    def plot(self, max_features: int = 12) -> Any:
         """A matplotlib figure of the features' distributions, those that drifted most first."""
         try:
             from matplotlib import pyplot
         except ImportError as error:
             raise ImportError('Plotting needs matplotlib: pip install "kprep[plot]".') from error
-        names = sorted(self._charts, key=lambda name: -(self[name].get("drift") or 0))[:most]
+        by_drift = sorted(self._charts, key=lambda name: -(self[name].get("drift") or 0))
+        names = by_drift[:max_features]
         if not names:
             raise ValueError("There is no distribution to plot. Adapt the space, or check data.")
         across = min(len(names), 3)
