@@ -65,6 +65,9 @@ def reading(owner: str) -> Iterator[None]:
             raise
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"{owner} cannot be restored from its saved state: {error}") from error
+    except (ImportError, MemoryError):
+        # The machine's lack, not the file's.
+        raise
     except Exception as error:
         raise damaged(owner, f"reading it raised {error!r}") from error
 

@@ -430,3 +430,12 @@ def test_a_model_encodes_no_more_at_once_than_the_limit_allows(monkeypatch):
     model = kprep.Sequential([keras.Input((1,), dtype="int64"), kprep.CategoryEncoding(100)])
     model.compile(jit_compile=JIT)
     assert model.predict(np.arange(9), batch_size=2, verbose=0).argmax(1).tolist() == [*range(9)]
+
+
+@pytest.mark.only("jax")
+def test_steps_per_epoch_carries_on_through_a_stream():
+    batches = [(np.zeros((1, 1)), np.float32([n])) for n in range(4)]
+    model = summing([keras.Input((1,))])
+    for data in (Batches(batches), grain.MapDataset.source(batches).repeat()):
+        options = {"steps_per_epoch": 2, "epochs": 3, "shuffle": False, "verbose": 0}
+        assert model.fit(data, **options).history["loss"] == [0.5, 2.5, 0.5]

@@ -14,11 +14,14 @@ import tensorflow as tf
 
 from kprep.columns import Column, Shape, cast_exact
 from kprep.columns.features import take_rows
+from kprep.model.preprocess import core_dtype
 from kprep.shims import from_column, shim
 
 # Marks input that has been through `Preprocess`.
 ENCODED = "kprep_encoded"
 _AHEAD = 4
+# Keras lists a PyDataset's indices, and grain gives an endless dataset a huge length.
+_MOST_LISTED = 2**22
 _END = object()
 
 
@@ -75,7 +78,7 @@ class Stream:
         backend = keras.backend.backend()
         if backend == "torch":
             return shim("torch").loader(self.in_background, self.count)
-        if backend == "jax" and self.count:
+        if backend == "jax" and 0 < (self.count or 0) <= _MOST_LISTED:
             return _InOrder(self)
         return self._as_tf_data(shapes)
 
@@ -94,10 +97,8 @@ class Stream:
             raise ValueError(f"{self.owner} got a stream with no batches. Pass data that has some.")
         # The pass that shows the signature goes on as the first.
         begun = [itertools.chain([first], elements)]
-        x_specs = {ENCODED: tuple(map(_spec, first[0][ENCODED], shapes))}
-        target_specs = tf.nest.map_structure(
-            lambda a: _spec(a, (None,) * a.ndim if a.ndim > 2 else a.shape), first[1:]
-        )
+        x_specs = {ENCODED: tuple(map(_input_spec, first[0][ENCODED], shapes))}
+        target_specs = tf.nest.map_structure(_target_spec, first[1:])
         owner = f"{self.owner}, whose first batch set the dtype of its labels and weights,"
 
         def typed(target: np.ndarray, spec: tf.TensorSpec) -> np.ndarray:
@@ -158,8 +159,8 @@ def _sliced(column: Column, rows: slice) -> Column:
 
 
 def _as_tensor(column: Column, backend: str | None) -> Any:
-    """A NumPy array, which every backend takes, or the sparse tensor of `backend`."""
-    if isinstance(column.values, tf.Tensor):
+    """Known values as a NumPy array, which every backend takes, or `backend`'s sparse tensor."""
+    if tf.is_symbolic_tensor(column.values):
         return from_column(column, "tensorflow")
     if column.indices is None:
         return from_column(column, "numpy")
@@ -214,6 +215,12 @@ def prefetched(start: Callable[[], Iterator[Any]], waits: bool) -> Iterator[Any]
             thread.join()
 
 
-def _spec(tensor: Any, shape: Shape) -> Any:
+def _target_spec(target: np.ndarray) -> tf.TensorSpec:
+    # Keras picks a metric by the last axis of a matrix, and sequences may vary in length.
+    shape = (None,) * target.ndim if target.ndim > 2 else (None, *target.shape[1:])
+    return tf.TensorSpec(shape, core_dtype(target.dtype.name))
+
+
+def _input_spec(tensor: Any, shape: Shape) -> Any:
     kind = tf.SparseTensorSpec if isinstance(tensor, tf.SparseTensor) else tf.TensorSpec
     return kind((None, *shape[1:]), tensor.dtype)

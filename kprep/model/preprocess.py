@@ -24,6 +24,7 @@ from kprep.model import host_layers
 from kprep.model.graph import Graph, Step, Value, layers_within, values_in
 from kprep.shims import from_column, shim, to_kernel_column
 from kprep.shims.convert import cast_in_graph
+from kprep.shims.numpy import known_values
 
 _WIDTH_HINT = (
     "Keras's own layers get 32 bits on this backend: map wide ids with IntegerLookup or Hashing, "
@@ -144,10 +145,11 @@ class Preprocess:
             raise TypeError(f"{column.owner} got strings, but the model takes {value.dtype} there.")
         dtype = numpy_dtype(core_dtype(value.dtype))
         values = column.values
-        if isinstance(values, tf.Tensor):
+        if tf.is_symbolic_tensor(values):
             if values.dtype != dtype:
                 values = cast_in_graph(values, tf.as_dtype(dtype), column.owner)
             return column.with_values(values)
+        values = known_values(values)
         if column.missing is not None and not is_float(values.dtype) and is_float(dtype):
             values = np.where(column.missing, np.nan, exact_floats(values, column.owner))
         elif column.missing is not None and value in self._inputs and not is_float(dtype):

@@ -36,11 +36,14 @@ def read_targets(given: Any, x: Any, rows: int, owner: str) -> Any:
     values = np.atleast_1d(column.values)
     if len(values) != rows:
         raise ValueError(f"{owner} has {len(values)} rows, but x has {rows}. Give them the same.")
-    dtype = np.dtype(core_dtype(values.dtype.name))
-    if dtype.kind in "bf" or (dtype != values.dtype and (values.astype(dtype) != values).any()):
-        # Keras would wrap such an integer, and its losses read every label as a float.
-        dtype = np.dtype(keras.config.floatx())
+    # Keras would wrap a wide integer, and its losses read every label as a float.
+    is_float = values.dtype.kind in "bf" or _is_too_wide(values)
+    dtype = keras.config.floatx() if is_float else values.dtype
     return values.astype(dtype, copy=not values.flags.writeable)
+
+
+def _is_too_wide(values: np.ndarray) -> bool:
+    return bool((values.astype(core_dtype(values.dtype.name), copy=False) != values).any())
 
 
 def column_names(targets: Any) -> list[str]:

@@ -2,6 +2,7 @@
 
 import enum
 import itertools
+import numbers
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -54,7 +55,7 @@ def batches_of(
         lists_hold_batches: Whether a list of arrays is a stream, as for Keras's numeric layers.
         columns: The columns to read from an Arrow or Ray dataset, or None for all.
     """
-    if steps is not None and (not isinstance(steps, int) or steps < 1):
+    if steps is not None and (not isinstance(steps, numbers.Integral) or steps < 1):
         raise ValueError(f"{owner} got steps={steps!r}. Pass a positive integer, or None.")
     if isinstance(data, tf.data.Dataset):
         return _from_tf_data(data, steps, owner)
