@@ -1,5 +1,6 @@
 """`Pipeline`."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -50,9 +51,14 @@ class Pipeline(PreprocessingLayer):
             if stays_on_host and _chains(layer) and _chains(following):
                 x = layer._on_columns([layer._read(feature) for feature in layer._features(x)])
                 continue
-            x = layer(x, training=training)
+            # Later layers get their masks from the tensors.
+            takes_mask = mask is not None and layer is layers[0] and _takes_mask(layer)
+            x = layer(x, training=training, **({"mask": mask} if takes_mask else {}))
             stays_on_host = False
         return x
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+        """The last layer has put its own mask on the output, if it has one."""
 
     def _on_columns(self, columns: list[Column]) -> Column:
         for layer in self._pipeline_layers:
@@ -90,6 +96,10 @@ def _chains(layer: Any) -> bool:
     if isinstance(layer, Pipeline):
         return runs_on_columns(layer) and all(map(_chains, layer.layers))
     return runs_on_columns(layer) and type(layer)._on_columns is not PreprocessingLayer._on_columns
+
+
+def _takes_mask(layer: Any) -> bool:
+    return "mask" in inspect.signature(layer.call).parameters
 
 
 def _first(inputs: Any) -> Any:

@@ -13,21 +13,21 @@ import numpy as np
 from kprep.columns import Array
 
 U = np.uint64
-_K0, _K1, _K2 = U(0xC3A5C85C97CB3127), U(0xB492B66FBE98F273), U(0x9AE16A3B2F90404F)
+K0, K1, K2 = U(0xC3A5C85C97CB3127), U(0xB492B66FBE98F273), U(0x9AE16A3B2F90404F)
 _CAT_FACTOR = U(0xC6A4A7935BD1E995)
-_SIP_START = (0x736F6D6570736575, 0x646F72616E646F6D, 0x6C7967656E657261, 0x7465646279746573)
+SIP_START = (0x736F6D6570736575, 0x646F72616E646F6D, 0x6C7967656E657261, 0x7465646279746573)
 _ZEROS = U(0x3030303030303030)
 
 CROSS_SEED = U(0xDECAFCAFFE)
-EMPTY_STRING = _K2
+EMPTY_STRING = K2
 # Text of up to eight digits fits one word, and takes a third of the work.
 SHORT_IDS = 10**8
 
 
 def concatenate(ops: Any, first: Array, second: Array) -> Array:
     """FingerprintCat64: one fingerprint of two."""
-    mixed = _mix(ops, second * _CAT_FACTOR) * _CAT_FACTOR ^ (first ^ _CAT_FACTOR)
-    return _mix(ops, _mix(ops, mixed * _CAT_FACTOR) * _CAT_FACTOR)
+    mixed = mix(ops, second * _CAT_FACTOR) * _CAT_FACTOR ^ (first ^ _CAT_FACTOR)
+    return mix(ops, mix(ops, mixed * _CAT_FACTOR) * _CAT_FACTOR)
 
 
 @dataclass
@@ -82,52 +82,52 @@ def decimal_text(ops: Any, ids: Array, is_short: bool = False) -> Text:
 def farmhash(ops: Any, text: Text) -> Array:
     """Fingerprint64 of text of 1 to 24 bytes."""
     length, first, last = text.length, text.head[0], text.tail[-1]
-    factor = length * U(2) + _K2
+    factor = length * U(2) + K2
 
     # From four bytes on, every length ends in the same mix of two words.
-    a = first + _K2
-    left = _rotate(ops, last, 37) * factor + a
-    right = (_rotate(ops, a, 25) + last) * factor
+    a = first + K2
+    left = rotate(ops, last, 37) * factor + a
+    right = (rotate(ops, a, 25) + last) * factor
     is_half = length < U(8)
     left = ops.where(is_half, (first & U(0xFFFFFFFF)) * U(8) + length, left)
     right = ops.where(is_half, ops.shift_right(last, U(32)), right)
     if len(text.head) > 1:
-        a, b, c, d = first * _K1, text.head[1], last * factor, text.tail[-2] * _K2
+        a, b, c, d = first * K1, text.head[1], last * factor, text.tail[-2] * K2
         is_long = length > U(16)
-        left = ops.where(is_long, _rotate(ops, a + b, 43) + _rotate(ops, c, 30) + d, left)
-        right = ops.where(is_long, a + _rotate(ops, b + _K2, 18) + c, right)
-    mixed = _mix(ops, (right ^ _mix(ops, (left ^ right) * factor)) * factor) * factor
+        left = ops.where(is_long, rotate(ops, a + b, 43) + rotate(ops, c, 30) + d, left)
+        right = ops.where(is_long, a + rotate(ops, b + K2, 18) + c, right)
+    mixed = mix(ops, (right ^ mix(ops, (left ^ right) * factor)) * factor) * factor
 
     middle = ops.shift_right(first, (length & U(2)) * U(4)) & U(0xFF)
     y = (first & U(0xFF)) + middle * U(256)
     z = length + ops.shift_right(last, U(56)) * U(4)
-    return ops.where(length < U(4), _mix(ops, y * _K2 ^ z * _K0) * _K2, mixed)
+    return ops.where(length < U(4), mix(ops, y * K2 ^ z * K0) * K2, mixed)
 
 
 def siphash(ops: Any, text: Text, key: tuple[int, int]) -> Array:
     """SipHash-2-4 of text of up to 23 bytes."""
     zero = ops.zeros_like(text.length)
-    state = [zero + U(start ^ key[index % 2] % 2**64) for index, start in enumerate(_SIP_START)]
+    state = [zero + U(start ^ key[index % 2] % 2**64) for index, start in enumerate(SIP_START)]
     last_word = ops.shift_right(text.length, U(3))
     ending = ops.shift_left(text.length, U(56))
     for index, word in enumerate([*text.head, zero][:3]):
         word = word | ops.where(last_word == U(index), ending, zero)
-        taken = _sip_rounds(ops, [*state[:3], state[3] ^ word], 2)
+        taken = sip_rounds(ops, [*state[:3], state[3] ^ word], 2)
         taken[0] ^= word
         is_past = last_word < U(index)
         state = [ops.where(is_past, old, new) for old, new in zip(state, taken, strict=True)]
-    a, b, c, d = _sip_rounds(ops, [state[0], state[1], state[2] ^ U(0xFF), state[3]], 4)
+    a, b, c, d = sip_rounds(ops, [state[0], state[1], state[2] ^ U(0xFF), state[3]], 4)
     return a ^ b ^ c ^ d
 
 
-def _sip_rounds(ops: Any, state: list[Array], rounds: int) -> list[Array]:
+def sip_rounds(ops: Any, state: list[Array], rounds: int) -> list[Array]:
     a, b, c, d = state
     for _ in range(rounds):
         a, c = a + b, c + d
-        b, d = _rotate(ops, b, 51) ^ a, _rotate(ops, d, 48) ^ c
-        a, c = _rotate(ops, a, 32) + d, c + b
-        b, d = _rotate(ops, b, 47) ^ c, _rotate(ops, d, 43) ^ a
-        c = _rotate(ops, c, 32)
+        b, d = rotate(ops, b, 51) ^ a, rotate(ops, d, 48) ^ c
+        a, c = rotate(ops, a, 32) + d, c + b
+        b, d = rotate(ops, b, 47) ^ c, rotate(ops, d, 43) ^ a
+        c = rotate(ops, c, 32)
     return [a, b, c, d]
 
 
@@ -146,10 +146,10 @@ def _pick(ops: Any, index: Array, choices: list[Array]) -> Array:
     return ops.where(index == U(0), choices[0], ops.where(index == U(1), choices[1], choices[2]))
 
 
-def _mix(ops: Any, word: Array) -> Array:
+def mix(ops: Any, word: Array) -> Array:
     return word ^ ops.shift_right(word, U(47))
 
 
-def _rotate(ops: Any, word: Array, bits: int) -> Array:
+def rotate(ops: Any, word: Array, bits: int) -> Array:
     """Rotates to the right."""
     return ops.shift_right(word, U(bits)) | ops.shift_left(word, U(64 - bits))

@@ -85,6 +85,8 @@ def checked_ids(column: Column, output_mode: str, depth: int, ignore: bool, size
     if not ignore:
         message = f"{column.owner} got id {{}}, outside [0, {depth}). Raise {size}, or "
         wide = ops.refuse(outside, ids, message + _IGNORE_HINT, then=wide)
+        if missing is None and ops is not NumpyOps and not in_xla():
+            return column.with_values(wide)
     if missing is not None:
         outside |= missing
         if not (ignore or drops_missing(column, output_mode)):

@@ -125,7 +125,7 @@ class TensorFlowOps:
             return NumpyOps.refuse(np.asarray(bad), values, message, then)
         if in_xla():
             return then
-        offenders = tf.boolean_mask(tf.reshape(values, [-1]), tf.reshape(bad, [-1]))
+        offenders = tf.gather_nd(tf.reshape(values, [-1]), tf.where(tf.reshape(bad, [-1])))
         before, _, after = message.rpartition("{}")
         check = tf.raw_ops.Assert(
             condition=tf.size(offenders) == 0, data=[before, offenders, after], summarize=1

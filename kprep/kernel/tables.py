@@ -165,16 +165,16 @@ class StringTable(TokenTable):
     def _find_objects(self, values: np.ndarray) -> np.ndarray:
         items = values.tolist()
         is_bytes = bool(items) and isinstance(items[0], bytes)
-        found = _get_all(self._by_bytes() if is_bytes else self._by_text(), items)
+        found = _get_all(self.by_bytes() if is_bytes else self._by_text(), items)
         if has_dropped(found):
             unknown = (found == NOT_FOUND).nonzero()[0]
             # Bytes among text, or text that spells its bytes another way, get a second look.
             rest = values[unknown].tolist()
             if set(map(type, rest)) != {bytes} if is_bytes else not _is_plain_text(rest):
-                found[unknown] = _get_all(self._by_bytes(), list(map(as_bytes, rest)))
+                found[unknown] = _get_all(self.by_bytes(), list(map(as_bytes, rest)))
         return found
 
-    def _by_bytes(self) -> dict[bytes, int]:
+    def by_bytes(self) -> dict[bytes, int]:
         def make() -> dict[bytes, int]:
             tokens = self.tokens.to_pylist()
             return {**self._aliases(tokens), **dict(zip(tokens, itertools.count()))}
@@ -185,7 +185,7 @@ class StringTable(TokenTable):
         def make() -> dict[str, int]:
             if self._encoding is None:
                 return dict(zip(self.to_list(), itertools.count()))
-            return {as_text(token): position for token, position in self._by_bytes().items()}
+            return {as_text(token): position for token, position in self.by_bytes().items()}
 
         return self.live.known("by_text", make)
 
@@ -209,7 +209,7 @@ class StringTable(TokenTable):
             if self._encoding is None:
                 keys, positions = self.tokens.to_numpy(False), np.arange(len(self.tokens))
             else:
-                by_bytes = self._by_bytes()
+                by_bytes = self.by_bytes()
                 keys, positions = object_array(list(by_bytes)), np.array([*by_bytes.values()])
             # One op replaces all the entries, so a running pipeline never sees half of them.
             tf.raw_ops.LookupTableImportV2(
