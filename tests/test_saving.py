@@ -18,6 +18,8 @@ from kprep.layers import stored
 
 from helpers import adapted, arr, assert_same, lists
 
+# Keras warns so on its way to raising a layer's error.
+pytestmark = pytest.mark.filterwarnings("ignore:Skipping nested container")
 AWKWARD = ["a\nb", "c\r\n", "\u2028", "", "\0", "x\0", b"\xff\xfe", " ", "[UNK] ", "é"]
 EPOCH = 1_700_000_000
 
