@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from kprep.kernel.dates import EARLIEST, LATEST
 from kprep.layers.date_encoding import DateEncoding
 from kprep.layers.discretization import Discretization
 from kprep.layers.hashing import Hashing
@@ -101,13 +102,14 @@ class Report(Mapping[str, dict[str, Any]]):
         rows = "".join(line(cells, "td") for cells in body)
         return f"<table><thead>{line(header, 'th')}</thead><tbody>{rows}</tbody></table>"
 
-    def plot(self, most: int = 12) -> Any:
+    def plot(self, max_features: int = 12) -> Any:
         """A matplotlib figure of the features' distributions, those that drifted most first."""
         try:
             from matplotlib import pyplot
         except ImportError as error:
             raise ImportError('Plotting needs matplotlib: pip install "kprep[plot]".') from error
-        names = sorted(self._charts, key=lambda name: -(self[name].get("drift") or 0))[:most]
+        by_drift = sorted(self._charts, key=lambda name: -(self[name].get("drift") or 0))
+        names = by_drift[:max_features]
         if not names:
             raise ValueError("There is no distribution to plot. Adapt the space, or check data.")
         across = min(len(names), 3)
@@ -209,7 +211,9 @@ def _group_labels(layer: Any, figures: dict[str, Any]) -> list[str]:
     if "edges" in figures:
         is_date = isinstance(layer, DateEncoding) and bool(layer.parts)
         edges = [
-            str(np.datetime64(int(x), "s"))[:10] if is_date else f"{x:.4g}"
+            str(np.datetime64(int(x), "s"))[:10]
+            if is_date and EARLIEST <= x <= LATEST
+            else f"{x:.4g}"
             for x in figures["edges"]
         ]
         labels = [f"< {edges[0]}", *(f"≥ {edge}" for edge in edges)] if edges else ["all"]
