@@ -19,3 +19,12 @@ class Limits:
 
 
 limits = Limits()
+
+
+def check_bytes(size: int, owner: str, purpose: str) -> None:
+    """Refuses an array, other than an output, whose size an argument sets."""
+    if size > limits.dense_bytes:
+        raise ValueError(
+            f"{owner} would need {size:,} bytes for {purpose}, more than the "
+            f"{limits.dense_bytes:,} of kprep.limits.dense_bytes. Use fewer, or raise that limit."
+        )

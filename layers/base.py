@@ -134,10 +134,19 @@ class PreprocessingLayer(keras.layers.Layer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        config = dict(config)
+        owner = f"{cls.__name__} {config.get('name')!r}"
         # Keras's own configs have no version.
-        version = config.pop(stored.VERSION_KEY, stored.FORMAT_VERSION)
-        stored.check_version(version, f"{cls.__name__} {config.get('name')!r}")
+        stored.check_version(config.get(stored.VERSION_KEY, stored.FORMAT_VERSION), owner)
+        with stored.reading(owner):
+            layer = cls._from_config(config)
+            # A subclass's from_config may have taken keys out.
+            if stored.VERSION_KEY in config and cls.__module__.startswith("kprep.layers."):
+                stored.check_config(config, layer.get_config(), owner)
+        return layer
+
+    @classmethod
+    def _from_config(cls, config: dict[str, Any]) -> Any:
+        config = {key: value for key, value in config.items() if key != stored.VERSION_KEY}
         if isinstance(config.get("dtype"), dict):
             config["dtype"] = keras.dtype_policies.deserialize(config["dtype"]).name
         return cls(**config)

@@ -6,12 +6,16 @@ from typing import Any
 from kprep.kernel.dates import PART_LABELS
 from kprep.layers.date_encoding import DateEncoding
 from kprep.layers.discretization import Discretization
+from kprep.size_limits import check_bytes
+
+_BYTES_A_NAME = 64
 
 
 def column_labels(name: str, layer: Any, width: int | None, encoding: str | None) -> list[str]:
     """`name=value` where a column stands for a value, else `name` and the column's number."""
     if width is None:
         raise ValueError(f"The feature {name!r} has no fixed width, so its columns have no names.")
+    check_bytes(_BYTES_A_NAME * width, f"The feature {name!r}", "the names of its columns")
     is_vector = encoding is not None or getattr(layer, "output_mode", "int") != "int"
     values = _values(layer) if is_vector else []
     if width == 1 and not values:

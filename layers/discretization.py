@@ -152,14 +152,14 @@ class Discretization(Adaptable, EncodingLayer):
         return {**super().get_config(), **{name: getattr(self, name) for name in names}}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
+    def _from_config(cls, config: dict[str, Any]) -> Any:
         boundaries = keras.saving.deserialize_keras_object(config.get("bin_boundaries"))
         if boundaries is None or config.get("num_bins") is None:
-            return super().from_config({**config, "bin_boundaries": boundaries})
+            return super()._from_config({**config, "bin_boundaries": boundaries})
         if stored.VERSION_KEY not in config:
             # Keras may learn fewer boundaries than were asked for, and is then that much narrower.
             config = {**config, "num_bins": len(boundaries) + 1}
-        layer = super().from_config({**config, "bin_boundaries": None})
+        layer = super()._from_config({**config, "bin_boundaries": None})
         layer.bin_boundaries = boundaries
         return layer
 

@@ -321,14 +321,19 @@ class FeatureSpace(FeatureFactories, Adaptable):
         keras.saving.save_model(self, filepath)
 
     def _state_arrays(self) -> dict[str, np.ndarray]:
-        text = stored.json_text(self._encoder.profiles).encode()
+        text = self._profiles_text().encode()
         return {"profiles": np.frombuffer(text, np.uint8)} if self._is_adapted else {}
 
     def _load_state_arrays(self, arrays: dict[str, np.ndarray]) -> None:
-        self._load_profiles(arrays["profiles"].tobytes().decode())
+        self._load_profiles(arrays["profiles"].tobytes().decode(errors="replace"))
+
+    def _profiles_text(self) -> str:
+        """It names every feature in order, so that weights in another order are refused."""
+        profiles = self._encoder.profiles
+        return stored.json_text({name: profiles.get(name, {}) for name in self.input_names})
 
     def _load_profiles(self, text: str) -> None:
-        self._encoder.profiles = stored.from_json_text(text, self._label)
+        self._encoder.profiles = feature_profiles.restored(text, self.input_names, self._label)
         self._is_adapted = True
 
     def get_config(self) -> dict[str, Any]:
@@ -340,14 +345,14 @@ class FeatureSpace(FeatureFactories, Adaptable):
             # Pairs, as a column may be named like a key that Keras gives meaning to.
             "features": [[name, serialize(self.features[name])] for name in self.input_names],
             "crosses": [serialize(cross) for cross in self.crosses],
-            "profiles": stored.json_text(self._encoder.profiles) if self._is_adapted else None,
+            "profiles": self._profiles_text() if self._is_adapted else None,
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
+    def _from_config(cls, config: dict[str, Any]) -> Any:
         config = {**config, "features": dict(config["features"])}
         profiles = config.pop("profiles", None)
-        space = super().from_config(config)
+        space = super()._from_config(config)
         if profiles is not None:
             space._load_profiles(profiles)
         return space

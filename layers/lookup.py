@@ -23,6 +23,7 @@ from kprep.layers.hashing import checked_salt
 from kprep.layers.vocabulary import read_vocabulary
 from kprep.shims import to_column
 from kprep.shims.batches import Vector
+from kprep.size_limits import check_bytes
 from kprep.stats import State, TokenCounts
 from kprep.stats.state import as_float64
 
@@ -57,6 +58,7 @@ class LookupLayer(Adaptable, EncodingLayer):
         super().__init__(output_mode, sparse, **kwargs)
         owner = self._label
         self.num_oov_indices = checked_size(owner, "num_oov_indices", num_oov_indices, least=0)
+        check_bytes(8 * self.num_oov_indices, owner, "its OOV tokens")
         self.min_frequency = checked_size(owner, "min_frequency", min_frequency)
         self.mask_token = self._checked_token("mask_token", mask_token)
         self.oov_token = self._checked_token("oov_token", oov_token)
@@ -85,6 +87,8 @@ class LookupLayer(Adaptable, EncodingLayer):
         self._has_tokens = False
         self._width_is_in_use = False
         # A file of Keras's gives the size first, and the tokens after the model is built.
+        if vocabulary_size is not None:
+            vocabulary_size = checked_size(owner, "vocabulary_size", vocabulary_size, least=0)
         self._announced_size = vocabulary_size
         self._is_fixed = (
             vocabulary is not None if has_input_vocabulary is None else has_input_vocabulary
@@ -122,7 +126,10 @@ class LookupLayer(Adaptable, EncodingLayer):
     @property
     def idf_weights(self) -> np.ndarray | None:
         """In "tf_idf" mode, the weight of each output column."""
-        return None if self._idf is None else np.pad(self._idf, (0, self._depth - len(self._idf)))
+        if self._idf is None:
+            return None
+        check_bytes(4 * self._depth, self._label, "the idf weights of max_tokens columns")
+        return np.pad(self._idf, (0, self._depth - len(self._idf)))
 
     def vocabulary_size(self) -> int:
         """The number of ids, the mask's and the OOV ones included."""
@@ -278,9 +285,11 @@ class LookupLayer(Adaptable, EncodingLayer):
 
     def _load_keras_variables(self, store: Any) -> None:
         if self.output_mode == "tf_idf" and "idf_weights" in set(store.keys()):
-            self._idf = np.array(store["idf_weights"])[
-                : self._announced_size or self.vocabulary_size()
-            ]
+            size = self._announced_size or self.vocabulary_size()
+            weights = np.array(store["idf_weights"], np.float32)[:size]
+            if weights.shape != (size,) or not np.isfinite(weights).all():
+                raise stored.damaged(self._label, f"it lacks {size} finite idf weights")
+            self._idf = weights
             self._live.refresh()
 
     def load_assets(self, dir_path: str | None) -> None:
@@ -318,7 +327,7 @@ class LookupLayer(Adaptable, EncodingLayer):
         return {name: getattr(self, name) for name in names}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
+    def _from_config(cls, config: dict[str, Any]) -> Any:
         owner = f"{cls.__name__} {config.get('name')!r}"
         if isinstance(config.get("vocabulary"), str | os.PathLike):
             raise ValueError(
@@ -326,7 +335,7 @@ class LookupLayer(Adaptable, EncodingLayer):
                 "may not read files outside itself. Pass the path to the layer's constructor."
             )
         config = keras_vocabulary.plain_config(config)
-        layer = super().from_config(config)
+        layer = super()._from_config(config)
         size = config.get("vocabulary_size")
         if stored.VERSION_KEY in config and size not in (None, layer.vocabulary_size()):
             raise stored.damaged(owner, f"it has {layer.vocabulary_size()} ids, not {size}")

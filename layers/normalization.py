@@ -1,5 +1,6 @@
 """`Normalization`."""
 
+import math
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from kprep.kernel.api import check_choice
 from kprep.kernel.live import Live
 from kprep.kernel.ops import NumpyOps, TensorFlowOps, ops_for
 from kprep.kernel.scale import as_numbers, deviation_of, standardize
+from kprep.layers import stored
 from kprep.layers.adaptable import Adaptable
 from kprep.layers.base import register, torch_compile
 from kprep.layers.encoding import is_jax_tracer
@@ -21,6 +23,7 @@ from kprep.layers.feature_axes import FeatureAxes
 from kprep.layers.scaling import KerasOps, ScalingLayer, constant
 from kprep.shims import framework_of, to_column
 from kprep.shims.batches import Vector
+from kprep.size_limits import check_bytes
 from kprep.stats import Moments, State
 from kprep.stats.state import as_float64
 
@@ -95,6 +98,7 @@ class Normalization(Adaptable, ScalingLayer):
         if len(shape) < 2 and self.axis == (-1,) and np.size(self.input_mean) == 1:
             shape = (None, 1) if is_given or shape in ((), (None,)) else shape
         axes = FeatureAxes.of(tuple(self.axis), shape, self._label)
+        check_bytes(16 * math.prod(axes.sizes), self._label, "the statistics of its features")
         start = (self.input_mean, self.input_variance) if is_given else (0.0, 1.0)
         try:
             self._exact = np.stack([np.broadcast_to(x, axes.sizes) for x in start])
@@ -321,12 +325,12 @@ class Normalization(Adaptable, ScalingLayer):
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
+    def _from_config(cls, config: dict[str, Any]) -> Any:
         config = {**config, "axis": keras.saving.deserialize_keras_object(config.get("axis", -1))}
-        learned = config.pop("learned", None)
-        layer = super().from_config(config)
-        if learned:
-            layer._load_state_arrays({name: np.array(values) for name, values in learned.items()})
+        learned = config.pop("learned", {})
+        layer = super()._from_config(config)
+        if arrays := stored.arrays_from_lists(learned, layer._label):
+            layer._load_state_arrays(arrays)
         return layer
 
 

@@ -86,9 +86,9 @@ class Pipeline(PreprocessingLayer):
         return {**super().get_config(), "layers": layers}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
+    def _from_config(cls, config: dict[str, Any]) -> Any:
         layers = [keras.saving.deserialize_keras_object(layer) for layer in config["layers"]]
-        return super().from_config({**config, "layers": layers})
+        return super()._from_config({**config, "layers": layers})
 
 
 def _chains(layer: Any) -> bool:

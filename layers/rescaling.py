@@ -71,6 +71,6 @@ class Rescaling(ScalingLayer):
         return {**super().get_config(), **factors}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
+    def _from_config(cls, config: dict[str, Any]) -> Any:
         factors = {name: config[name] for name in ("scale", "offset") if name in config}
-        return super().from_config({**config, **keras.saving.deserialize_keras_object(factors)})
+        return super()._from_config({**config, **keras.saving.deserialize_keras_object(factors)})

@@ -23,6 +23,8 @@ from kprep.layers.lookup import LookupLayer
 from kprep.shims.batches import Vector
 from kprep.stats import State, TextCounts
 
+_LONGEST_NGRAM = 1024
+
 
 @register
 class TextVectorization(LookupLayer):
@@ -178,18 +180,20 @@ class TextVectorization(LookupLayer):
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
+    def _from_config(cls, config: dict[str, Any]) -> Any:
         functions = {
             name: keras.saving.deserialize_keras_object(config[name])
             for name in ("standardize", "split")
             if isinstance(config.get(name), dict)
         }
-        return super().from_config({**config, **functions})
+        return super()._from_config({**config, **functions})
 
 
 def _ngram_widths(owner: str, ngrams: Any) -> tuple[int, ...] | None:
     if ngrams is None:
         return None
-    if isinstance(ngrams, list | tuple) and ngrams:
-        return tuple(checked_size(owner, "ngrams", width) for width in ngrams)
-    return tuple(range(1, checked_size(owner, "ngrams", ngrams) + 1))
+    is_listed = isinstance(ngrams, list | tuple) and len(ngrams) > 0
+    widths = tuple(checked_size(owner, "ngrams", n) for n in (ngrams if is_listed else [ngrams]))
+    if max(widths) > _LONGEST_NGRAM:
+        raise ValueError(f"{owner} got ngrams={ngrams!r}. Join at most {_LONGEST_NGRAM} tokens.")
+    return widths if is_listed else tuple(range(1, widths[0] + 1))

@@ -57,12 +57,21 @@ LAYERS = {
         (lambda: kprep.IntegerLookup(vocabulary=[1], output_mode="one_hot", **PADDED), IDS),
         (lambda: kprep.TextVectorization(vocabulary=["a"], output_mode="count", **PADDED), WORDS),
         (lambda: adapted(kprep.Discretization(None, HUGE, output_mode="one_hot"), IDS), IDS),
+        (lambda: kprep.TextVectorization(vocabulary=["a"], output_sequence_length=HUGE), WORDS),
+        (lambda: kprep.TextVectorization(vocabulary=["a"], output_sequence_length=2**28), WORDS),
     ],
     "crossed_ids": [(lambda: kprep.HashedCrossing(8, "count"), (LISTS, LISTS))],
 }
 CALLS = [
     lambda: kprep.encode(IDS, "one_hot", HUGE),
     lambda: adapted(kprep.DateEncoding(HUGE), IDS)(IDS),
+    lambda: kprep.IntegerLookup(num_oov_indices=HUGE),
+    lambda: adapted(kprep.IntegerLookup(output_mode="tf_idf", **PADDED), IDS)(IDS),
+    lambda: kprep.TextVectorization(split=None, vocabulary=["a"], output_sequence_length=HUGE)(
+        WORDS
+    ),
+    lambda: kprep.Normalization().build((None, HUGE)),
+    lambda: kprep.FeatureSpace({"a": "integer_hashed"}, hashing_dim=HUGE).get_feature_names_out(),
 ]
 
 
@@ -85,10 +94,14 @@ def try_limits():
             named = [limit_named_by(route, layer, x) for route in ROUTES]
             assert named == [limit] * len(ROUTES), (layer, named)
     assert [limit_named_by(call) for call in CALLS] == ["dense_bytes"] * len(CALLS)
+    with pytest.raises(ValueError, match="Join at most"):
+        kprep.TextVectorization(ngrams=10**9)
+    cut = kprep.TextVectorization(vocabulary=["a"], output_sequence_length=HUGE, ragged=True)
+    assert cut(WORDS).to_list() == [[2, 1]] * 4
     # A size that is only an upper bound costs nothing.
     return [
         adapted(kprep.StringLookup(HUGE), WORDS).vocabulary_size(),
-        len(adapted(kprep.Discretization(None, HUGE, 1e-30), [1, 2, 3]).bin_boundaries),
+        len(adapted(kprep.Discretization(None, HUGE, 5e-324), [1, 2, 3]).bin_boundaries),
         arr(kprep.CategoryEncoding(HUGE, sparse=True)(IDS).values).size,
     ]
 

@@ -19,6 +19,7 @@ from kprep.kernel.strings import refuse_in_xla
 from kprep.shims import tensorflow as tf_shim
 from kprep.shims import to_kernel_column
 from kprep.shims.numpy import known_values
+from kprep.size_limits import limits
 from kprep.stats.text import PlainTokenizer, as_texts
 
 STANDARDIZE = ("lower_and_strip_punctuation", "lower", "strip_punctuation", "unicode", None)
@@ -155,21 +156,35 @@ def fit_to_length(ids: Column, length: int | None, keep_ragged: bool, padding: i
             return ids.with_values(values)
         *rows, size = ops.shape(values)
         fill = np.full if ops is NumpyOps else tf.fill
-        padded = ops.concat([values, fill([*rows, length - size], np.int64(padding))], -1)
+        spare = _allowed_width(length, math.prod(rows), ids) - size
+        padded = ops.concat([values, fill([*rows, spare], np.int64(padding))], -1)
         return ids.with_values(ops.reshape(padded, [*rows, length]))
     splits = ids.splits[-1]
     lengths = splits[1:] - splits[:-1]
     width = ops.longest(lengths) if length is None else length
-    is_filled = ops.range(width)[None, :] < lengths[:, None]
-    places = splits[:-1, None] + ops.range(width)[None, :]
     if keep_ragged:
+        count = ops.shape(values)[0]
+        place = ops.range(count) - ops.gather(splits, ops.row_ids(splits, count))
         cut = splits_from(ops.minimum(lengths, width))
-        kept = ops.gather(values, ops.select(places, is_filled))
-        return Column(kept, ids.owner, splits=(*ids.splits[:-1], cut))
+        return Column(ops.select(values, place < width), ids.owner, splits=(*ids.splits[:-1], cut))
+    steps = ops.range(_allowed_width(width, ops.shape(lengths)[0], ids))[None, :]
+    is_filled, places = steps < lengths[:, None], splits[:-1, None] + steps
     values = ops.concat([values, np.full(1, padding, np.int64)], 0)
     grid = ops.gather(values, ops.where(is_filled, places, splits[-1]))
     grid = ops.reshape(grid, [ops.shape(lengths)[0], width])
     return Column(grid, ids.owner, splits=ids.splits[:-1])
+
+
+def _allowed_width(width: Any, rows: Any, ids: Column) -> Any:
+    most = limits.dense_bytes // 8
+    message = (
+        f"{ids.owner} would pad every row to {{}} ids, more than the {limits.dense_bytes:,} bytes "
+        "of kprep.limits.dense_bytes. Use shorter rows or smaller batches, or raise that limit."
+    )
+    is_traced = tf.is_tensor(width)
+    is_past = (not is_traced and width > most) or rows * width > most
+    then = width if is_traced else np.int64(width)
+    return ops_for(ids.values).refuse(is_past, then, message, then=then)
 
 
 def padded_for_one_hot(ids: Column) -> Column:

@@ -37,7 +37,7 @@ class Quantiles(State):
         if not 0 < epsilon <= 1:
             raise ValueError(f"{owner} got epsilon={epsilon!r}. Pass a share above 0, up to 1.")
         self.epsilon = epsilon
-        self._size = max(EXACT_VALUES // 8, math.ceil(_MAX_LEVELS / epsilon))
+        self._size = max(EXACT_VALUES // 8, math.ceil(min(_MAX_LEVELS / epsilon, 2**60)))
         self.most_exact_values = max(EXACT_VALUES, 2 * self._size)
         self._exact: list[Weighted] = [(np.zeros(0), np.zeros(0, np.int64))]
         self._levels: dict[int, Weighted] = {}
