@@ -16,7 +16,7 @@ from kprep.layers import stored
 from kprep.layers.base import PreprocessingLayer
 from kprep.shims import to_column
 from kprep.shims.batches import Batches, Vector, batches_of
-from kprep.stats import State
+from kprep.stats.state import State
 
 _QUIET_SECONDS = 1.0
 

@@ -6,7 +6,8 @@ import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Column
-from kprep.kernel.api import check_choice, checked_size, weights_for
+from kprep.kernel.api import weights_for
+from kprep.kernel.arguments import check_choice, checked_size
 from kprep.kernel.encode import encode_ids
 from kprep.kernel.ids import checked_ids
 from kprep.layers.base import register, torch_compile

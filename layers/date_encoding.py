@@ -8,14 +8,14 @@ import tensorflow as tf
 
 from kprep.columns import Column, Shape
 from kprep.columns.times import as_seconds
-from kprep.kernel.api import check_choice
+from kprep.kernel.arguments import check_choice
 from kprep.kernel.dates import EARLIEST, LATEST, PART_LABELS, date_part
 from kprep.kernel.ids import as_integers, drop_where
 from kprep.kernel.layout import is_single_column
 from kprep.kernel.ops import ops_for
 from kprep.layers.base import register
 from kprep.layers.discretization import Discretization
-from kprep.stats import State
+from kprep.stats.state import State
 from kprep.stats.table import TimeQuantiles
 
 

@@ -9,14 +9,15 @@ import keras
 import numpy as np
 
 from kprep.columns import Column
-from kprep.kernel.api import check_choice, checked_size
+from kprep.kernel.arguments import check_choice, checked_size
 from kprep.kernel.bucketize import Boundaries, bucketize
 from kprep.layers import stored
 from kprep.layers.adaptable import Adaptable
 from kprep.layers.base import register
 from kprep.layers.encoding import EncodingLayer
 from kprep.shims import to_column
-from kprep.stats import Quantiles, State
+from kprep.stats import Quantiles
+from kprep.stats.state import State
 
 
 @register

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Column, Shape, cast_exact
-from kprep.kernel.api import check_choice, check_sparse
+from kprep.kernel.arguments import check_choice, check_sparse
 from kprep.kernel.encode import encode_ids
 from kprep.kernel.ids import REDUCING_MODES
 from kprep.kernel.layout import encoded_shape

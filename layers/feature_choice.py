@@ -15,7 +15,8 @@ from kprep.layers.features import Feature
 from kprep.layers.features import FeatureFactories as make
 from kprep.shims import to_column
 from kprep.shims.numpy import known_values
-from kprep.stats import Moments, Quantiles, State
+from kprep.stats import Moments, Quantiles
+from kprep.stats.state import State
 from kprep.stats.table import CappedCounts, TimeQuantiles
 
 MOST_CATEGORIES = 1000

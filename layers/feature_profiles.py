@@ -14,7 +14,8 @@ from kprep.layers.discretization import Discretization
 from kprep.layers.hashing import Hashing
 from kprep.layers.lookup import LookupLayer
 from kprep.layers.scaling import ScalingLayer
-from kprep.stats import Quantiles, State, TokenCounts
+from kprep.stats import Quantiles, TokenCounts
+from kprep.stats.state import State
 from kprep.stats.table import CappedCounts, TimeQuantiles
 
 # Drift is measured over this many groups of values, and one more each for unknown and missing.

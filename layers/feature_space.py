@@ -9,7 +9,7 @@ import numpy as np
 
 from kprep.columns import Column
 from kprep.columns.features import read_features
-from kprep.kernel.api import check_choice
+from kprep.kernel.arguments import check_choice
 from kprep.layers import feature_choice, feature_profiles, stored
 from kprep.layers.adaptable import Adaptable, with_progress
 from kprep.layers.base import filled, register
@@ -20,7 +20,7 @@ from kprep.layers.hashed_crossing import HashedCrossing
 from kprep.shims import from_column, to_column
 from kprep.shims.batches import Batches, Vector, batches_of
 from kprep.shims.numpy import known_values
-from kprep.stats import State
+from kprep.stats.state import State
 from kprep.stats.table import Collected, TableState
 
 _PLAIN = (

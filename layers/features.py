@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from kprep.kernel.api import check_choice, checked_size
+from kprep.kernel.arguments import check_choice, checked_size
 from kprep.layers.base import register
 from kprep.layers.date_encoding import DateEncoding
 from kprep.layers.discretization import Discretization

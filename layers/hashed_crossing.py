@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kprep.columns import Column, Shape, as_table
-from kprep.kernel.api import checked_size
+from kprep.kernel.arguments import checked_size
 from kprep.kernel.cross import cross_columns, crossed_shape
 from kprep.layers.base import register
 from kprep.layers.encoding import EncodingLayer

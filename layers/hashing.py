@@ -1,13 +1,12 @@
 """`Hashing`."""
 
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
 from kprep.columns import Column
-from kprep.kernel.api import checked_size
-from kprep.kernel.hashing import Salt, hash_column
+from kprep.kernel.arguments import checked_salt, checked_size
+from kprep.kernel.hashing import hash_column
 from kprep.layers.base import register
 from kprep.layers.encoding import EncodingLayer
 
@@ -78,17 +77,6 @@ class Hashing(EncodingLayer):
             "mask_value": self.mask_value,
             "salt": self.salt,
         }
-
-
-def checked_salt(owner: str, salt: Any) -> Salt:
-    if salt is None:
-        return None
-    pair = salt if isinstance(salt, list | tuple) else (salt, salt)
-    if len(pair) != 2 or not all(
-        isinstance(part, numbers.Integral) and -(2**63) <= int(part) < 2**64 for part in pair
-    ):
-        raise ValueError(f"{owner} got salt={salt!r}. Pass a 64-bit integer or a pair of them.")
-    return int(pair[0]), int(pair[1])
 
 
 def _checked_mask(owner: str, mask_value: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kprep.kernel.api import check_choice
+from kprep.kernel.arguments import check_choice
 from kprep.layers.base import register
 from kprep.layers.lookup import LookupLayer
 

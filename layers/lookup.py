@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from kprep.columns import Column
 from kprep.columns.strings import as_text
-from kprep.kernel.api import checked_size
+from kprep.kernel.arguments import check_idf_weights, checked_salt, checked_size
 from kprep.kernel.encode import OUTPUT_MODES
 from kprep.kernel.layout import without_missing
 from kprep.kernel.lookup import Specials, look_up, look_up_inverse
@@ -19,13 +19,12 @@ from kprep.kernel.tables import IntegerTable, StringTable, TokenTable
 from kprep.layers import keras_vocabulary, stored
 from kprep.layers.adaptable import Adaptable
 from kprep.layers.encoding import EncodingLayer
-from kprep.layers.hashing import checked_salt
 from kprep.layers.vocabulary import read_vocabulary
 from kprep.shims import to_column
 from kprep.shims.batches import Vector
 from kprep.size_limits import check_bytes
-from kprep.stats import State, TokenCounts
-from kprep.stats.state import as_float64
+from kprep.stats import TokenCounts
+from kprep.stats.state import State, as_float64
 
 
 class LookupLayer(Adaptable, EncodingLayer):
@@ -150,11 +149,7 @@ class LookupLayer(Adaptable, EncodingLayer):
             idf_weights: For "tf_idf" mode, one for each token given. If the special tokens are
                 not among those, the OOV ids get the mean.
         """
-        if (idf_weights is None) == (self.output_mode == "tf_idf"):
-            raise ValueError(
-                f'{self._label} takes idf_weights with output_mode="tf_idf" and no other, but got '
-                f"{'none' if idf_weights is None else 'them'} with {self.output_mode!r}."
-            )
+        check_idf_weights(self._label, idf_weights, self.output_mode)
         given = read_vocabulary(vocabulary, self._kind, self._specials, self.encoding, self._label)
         tokens = given.checked(self._specials, self.invert, self._kind)
         if idf_weights is not None:

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from kprep.columns import Array, Column, Shape
 from kprep.columns.features import evened
-from kprep.kernel.api import check_choice
+from kprep.kernel.arguments import check_choice
 from kprep.kernel.live import Live
 from kprep.kernel.ops import NumpyOps, TensorFlowOps, ops_for
 from kprep.kernel.scale import as_numbers, deviation_of, standardize
@@ -24,8 +24,8 @@ from kprep.layers.scaling import KerasOps, ScalingLayer, constant
 from kprep.shims import framework_of, to_column
 from kprep.shims.batches import Vector
 from kprep.size_limits import check_bytes
-from kprep.stats import Moments, State
-from kprep.stats.state import as_float64
+from kprep.stats import Moments
+from kprep.stats.state import State, as_float64
 
 
 @register

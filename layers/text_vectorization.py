@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from kprep.columns import Column, Shape
-from kprep.kernel.api import check_choice, checked_size
+from kprep.kernel.arguments import check_choice, checked_size
 from kprep.kernel.ids import REDUCING_MODES
 from kprep.kernel.ops import ops_for
 from kprep.kernel.text import (
@@ -21,7 +21,8 @@ from kprep.kernel.text import (
 from kprep.layers.base import ExactTensor, register
 from kprep.layers.lookup import LookupLayer
 from kprep.shims.batches import Vector
-from kprep.stats import State, TextCounts
+from kprep.stats.state import State
+from kprep.stats.text import TextCounts
 
 _LONGEST_NGRAM = 1024
 

@@ -54,7 +54,9 @@ def test_notebook_runs(path, tmp_path, monkeypatch):
 
 @pytest.mark.once
 def test_the_api_page_has_every_public_name_with_its_real_arguments():
-    rows = dict(re.findall(r"^\| `([\w.]+)(\(.*?\))?` \|", (ROOT / "docs/api.md").read_text(), re.M))
+    rows = dict(
+        re.findall(r"^\| `([\w.]+)(\(.*?\))?` \|", (ROOT / "docs/api.md").read_text(), re.M)
+    )
     modules = {name: getattr(kprep, name) for name in ("onnx", "ray", "stats")}
     public = set(kprep.__all__) - {"layers", *modules}
     public |= {f"{name}.{one}" for name, module in modules.items() for one in module.__all__}

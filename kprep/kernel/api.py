@@ -1,6 +1,5 @@
 """`kprep.encode`, the kernel's public face."""
 
-import numbers
 from typing import Any
 
 import numpy as np
@@ -8,6 +7,7 @@ import tensorflow as tf
 
 from kprep.columns import Array, Column
 from kprep.columns.numbers import is_float
+from kprep.kernel.arguments import check_choice, check_idf_weights, check_sparse, checked_size
 from kprep.kernel.encode import OUTPUT_MODES, encode_ids
 from kprep.kernel.ids import checked_ids
 from kprep.kernel.ops import numpy_dtype, ops_for
@@ -49,11 +49,7 @@ def encode(
     check_choice(owner, "out_of_range", out_of_range, ("raise", "ignore"))
     depth = checked_size(owner, "depth", depth)
     check_sparse(owner, sparse, output_mode)
-    if (idf_weights is None) == (output_mode == "tf_idf"):
-        raise ValueError(
-            f'encode takes idf_weights with output_mode="tf_idf" and no other, but got '
-            f"{'none' if idf_weights is None else 'them'} with {output_mode!r}."
-        )
+    check_idf_weights(owner, idf_weights, output_mode)
     if count_weights is not None and output_mode not in ("count", "tf_idf"):
         raise ValueError(f'encode got count_weights with {output_mode!r}. Use output_mode="count".')
     wanted = numpy_dtype(dtype)
@@ -112,23 +108,3 @@ def _weight_values(weights: Any, column: Column, in_tf: bool) -> Array:
     if isinstance(weights, tf.RaggedTensor):
         return weights.flat_values
     return weights.values if column.is_sparse else tf.convert_to_tensor(weights)
-
-
-def check_choice(owner: str, name: str, value: Any, choices: tuple[Any, ...]) -> None:
-    if not isinstance(value, str | None) or value not in choices:
-        raise ValueError(f"{owner} got {name}={value!r}. Use one of {choices}.")
-
-
-def checked_size(owner: str, name: str, value: Any, least: int = 1) -> int:
-    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not is_integer or not least <= value < 2**63:
-        raise ValueError(f"{owner} got {name}={value!r}. Pass an integer of {least} or more.")
-    return int(value)
-
-
-def check_sparse(owner: str, sparse: bool, output_mode: str) -> None:
-    if sparse and output_mode == "int":
-        raise ValueError(
-            f'{owner} got sparse=True with output_mode="int". Pick a mode that gives vectors, '
-            'such as "one_hot".'
-        )

@@ -10,7 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from kprep.stats import State
+from kprep.stats.state import State
 
 _LIGHT_MODULES = ("kprep.stats.", "kprep.columns.", "numpy.", "pyarrow.")
 # Where a worker keeps the light modules between tasks.

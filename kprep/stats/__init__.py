@@ -7,7 +7,5 @@ need only NumPy and Arrow, so a worker that gathers them starts quickly.
 from kprep.stats.counts import TokenCounts
 from kprep.stats.moments import Moments
 from kprep.stats.quantiles import Quantiles
-from kprep.stats.state import State
-from kprep.stats.text import PlainTokenizer, TextCounts
 
-__all__ = ["Moments", "PlainTokenizer", "Quantiles", "State", "TextCounts", "TokenCounts"]
+__all__ = ["Moments", "Quantiles", "TokenCounts"]
