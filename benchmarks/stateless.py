@@ -14,7 +14,7 @@ def beside_keras(
 ) -> None:
     ours, theirs = (getattr(module, name)(**config) for module in (kprep.layers, keras.layers))
     # Past the call at which kprep finds compiling worth its cost.
-    for _ in range(256):
+    for _ in range(600 if keras.tree.flatten(inputs)[0].shape[0] < 1000 else 32):
         ours(inputs)
     compare(case, lambda: ours(inputs), lambda: theirs(inputs), floor=floor)
 
@@ -40,5 +40,5 @@ def run() -> None:
         a, b = ids(10**6, rows), ids(10**6, rows)
         beside_keras(f"integer cross, {rows:,} rows", "HashedCrossing", (a, b), num_bins=1000)
         beside_keras(f"integer hashing, {rows:,} rows", "Hashing", a, num_bins=1000)
-    wide = ids(2**31, 262_144)
-    beside_keras("integer hashing, 262,144 ten-digit ids", "Hashing", wide, num_bins=1000)
+        wide = ids(2**31, rows)
+        beside_keras(f"integer hashing, {rows:,} ten-digit ids", "Hashing", wide, num_bins=1000)

@@ -10,9 +10,9 @@ import tensorflow as tf
 from kprep.columns import Column, Shape
 from kprep.columns.numbers import exact_floats
 from kprep.layers import stored
+from kprep.process import in_worker
 from kprep.shims import framework_of, from_column, shim, to_column, to_kernel_column
 from kprep.shims import tensorflow as tf_shim
-from kprep.shims.process import in_worker
 
 # Loaded now, as torch.compile cannot trace an import.
 torch_compile: Any = None

@@ -16,8 +16,8 @@ from kprep.kernel.layout import encoded_shape
 from kprep.kernel.live import tracing_for_jax
 from kprep.kernel.ops import numpy_dtype
 from kprep.layers.base import ExactTensor, PreprocessingLayer, has_device, torch_compile
+from kprep.process import in_worker
 from kprep.shims import framework_of, from_column, shim
-from kprep.shims.process import in_worker
 
 _MODE_ALIASES = {"binary": "multi_hot", "tf-idf": "tf_idf"}
 

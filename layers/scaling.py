@@ -12,8 +12,8 @@ from kprep.columns.features import evened
 from kprep.kernel.ops import NumpyOps, dtype_name, numpy_dtype, ops_for
 from kprep.kernel.scale import as_numbers, as_vectors, working_dtype
 from kprep.layers.base import ExactTensor, PreprocessingLayer, torch_compile
+from kprep.process import in_worker
 from kprep.shims import framework_of, from_column, shim
-from kprep.shims.process import in_worker
 
 
 class KerasOps:

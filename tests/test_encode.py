@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import kprep
-from kprep.kernel import threads
+from kprep import threads
 
 from helpers import arr, assert_same, encoded, in_graph, lists
 

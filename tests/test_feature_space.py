@@ -368,3 +368,15 @@ def test_a_hashed_feature_takes_either_kind():
 def test_from_data_sees_lists_of_one_item_and_unsigned_ids():
     space = FeatureSpace.from_data({"tags": [["a"], ["b"]], "key": np.uint64([2**63 + 1, 1])})
     assert [row["encoding"] for row in space.summary().values()] == ["category list", "hashed"]
+
+
+@pytest.mark.once
+def test_many_rows_are_adapted_to_as_in_small_batches_and_the_first_error_is_raised():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({name: rng.integers(0, 99, 40_000) for name in "abcdef"})
+    whole, streamed = (FeatureSpace(dict.fromkeys(table, "integer_categorical")) for _ in range(2))
+    whole.adapt(table)
+    streamed.adapt(table[at : at + 10_000] for at in range(0, 40_000, 10_000))
+    assert whole.get_feature_names_out().tolist() == streamed.get_feature_names_out().tolist()
+    with pytest.raises(ValueError, match="column 'b'"):
+        whole.adapt(table.assign(b=0.5, c=0.5, f=0.5))

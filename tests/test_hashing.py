@@ -137,3 +137,10 @@ def test_bad_input_is_refused():
     for arguments in ({"num_bins": 0}, {"salt": [1]}, {"sparse": True}, {"dtype": "float32"}):
         with pytest.raises(ValueError, match="Hashing"):
             Hashing(**{"num_bins": 3, **arguments})
+
+
+@pytest.mark.parametrize("ids", [7, [], [0, 9, 10, 999, 1000, 2**20 - 1], [[2**20], [5]], [-1, 3]])
+def test_few_small_ids_equal_keras(ids, has_compiled):
+    for dtype in ("int32", "int64", "uint64"):
+        x = np.array(ids, "int64").astype(dtype)
+        assert_same(Hashing(2**31 - 1, 9)(x), keras.layers.Hashing(2**31 - 1, 9)(x))

@@ -18,7 +18,7 @@ from kprep.columns.tables import Table, as_arrow, as_table
 _TIME_UNITS = ("s", "ms", "us", "ns")
 
 
-def named_columns(batch: Any, owner: str) -> Mapping[Any, Any] | None:
+def batch_columns(batch: Any, owner: str) -> Mapping[Any, Any] | None:
     """The columns of a dict, a DataFrame or an Arrow table. None for anything else."""
     if isinstance(batch, Mapping):
         return batch

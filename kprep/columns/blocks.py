@@ -38,13 +38,13 @@ def shuffled(tables: Iterable[pa.Table], rng: np.random.Generator) -> Iterator[p
         rows, size = rows + table.num_rows, size + table.nbytes
         if rows >= SHUFFLED_ROWS or size >= _SHUFFLED_BYTES:
             buffer, order = joined(parts), rng.permutation(rows)
-            parts = [take_rows(buffer, order[: rows // 2])]
-            leaving = take_rows(buffer, order[rows // 2 :])
+            parts = [_take(buffer, order[: rows // 2])]
+            leaving = _take(buffer, order[rows // 2 :])
             del buffer
             rows, size = parts[0].num_rows, parts[0].nbytes
             yield leaving
     if rows:
-        yield take_rows(joined(parts), rng.permutation(rows))
+        yield _take(joined(parts), rng.permutation(rows))
 
 
 def joined(tables: Sequence[pa.Table]) -> pa.Table:
@@ -59,7 +59,7 @@ def joined(tables: Sequence[pa.Table]) -> pa.Table:
         ) from error
 
 
-def take_rows(table: pa.Table, rows: np.ndarray) -> pa.Table:
+def _take(table: pa.Table, rows: np.ndarray) -> pa.Table:
     columns = [takeable(column).take(rows) for column in table.columns]
     return pa.table(columns, names=table.column_names)
 

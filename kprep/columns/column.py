@@ -18,7 +18,8 @@ Shape: TypeAlias = tuple[int | None, ...]
 class CodedStrings:
     """Strings held as codes into their distinct values, so each is worked on once.
 
-    Made by `of`, they are coded only when the codes are first asked for.
+    A value may stand among those twice, as in an Arrow dictionary. Made by `of`, they are coded
+    only when the codes are first asked for.
 
     Attributes:
         packed: If made so, every string in order.

@@ -16,6 +16,8 @@ import pyarrow.compute as pc
 _BLOCK = 2**15
 # Few enough that the objects are still there when `join` reads them a second time.
 _JOINED = 2**11
+# A word times this has all of its bits spread into the top ones.
+SPREAD = np.uint64(0x9E3779B97F4A7C15)
 _SIZE_SHIFT = np.uint64(56)
 
 

@@ -16,7 +16,7 @@ import pyarrow as pa
 from kprep.columns.arrow import read_arrow
 from kprep.columns.column import CodedStrings, Column, splits_of
 from kprep.columns.numbers import exact_floats
-from kprep.columns.packed import Packed
+from kprep.columns.packed import SPREAD, Packed
 
 _TEXT = frozenset({str, bytes})
 _SCALARS = (str, bytes, numbers.Number, np.generic, date, time, timedelta, type(None))
@@ -57,16 +57,30 @@ def _read_many_strings(objects: np.ndarray, owner: str) -> Column:
     # An object array's bytes are addresses. Readers of files give equal strings one address.
     sample = np.frombuffer(objects[:_SAMPLE].tobytes(), np.uintp).tolist()
     if len(set(sample)) < _SAMPLE * 3 // 4:
-        coded = pa.array(np.frombuffer(objects.tobytes(), np.uintp)).dictionary_encode()
-        codes = coded.indices.to_numpy().astype(np.intp)
-        places = np.empty(len(coded.dictionary), np.intp)
-        places[codes] = np.arange(len(codes))
+        places, codes = _by_address(np.frombuffer(objects.tobytes(), np.uintp))
         strings = pa.array(objects[places], pa.large_string(), from_pandas=True)
-        return read_arrow(strings.dictionary_encode().take(codes), owner)
+        if strings.null_count:
+            return read_arrow(strings.dictionary_encode().take(codes), owner)
+        return Column(CodedStrings(strings, codes), owner)
     packed = Packed.of_objects(objects)
     if packed is None:
         return read_arrow(pa.array(objects, pa.large_string(), from_pandas=True), owner)
     return Column(CodedStrings.of(packed, -1, objects), owner)
+
+
+def _by_address(addresses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The places of a few items that stand for all, and each item's number among those."""
+    places = np.arange(len(addresses))
+    bits = len(addresses).bit_length() + 1
+    slots = (addresses * SPREAD >> np.uint64(64 - bits)).view(np.int64)
+    table = np.empty(1 << bits, np.intp)
+    table[slots] = places
+    # An item whose slot went to another address stands for itself.
+    chosen = table[slots]
+    chosen = np.where(addresses[chosen] == addresses, chosen, places)
+    kept = (chosen == places).nonzero()[0]
+    table[kept] = places[: len(kept)]
+    return kept, table[chosen]
 
 
 def read_python(data: Any, owner: str) -> Column:

@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from kprep.columns import empty_aligned
-from kprep.shims.process import in_worker
-from kprep.shims.tensorflow import from_array, view
+from kprep.process import in_worker
+from kprep.shims.tensorflow import from_array, own
 
 _SMALL_BLOCK, _LARGE_BLOCK = 2**15, 2**18
 _CACHED_BLOCK = 2**13
@@ -50,7 +50,7 @@ class Blockwise:
             block = _LARGE_BLOCK if size - start > _LARGE_BLOCK // 2 else _SMALL_BLOCK
             tensors = [_block_of(array, start, block) for array in flat]
             with tf.device("CPU:0"):
-                result = view(self._compiled_for(tensors)(*tensors))
+                result = own(self._compiled_for(tensors)(*tensors))
             parts.append(result if size - start >= block else result[: size - start])
             start += block
         joined = parts[0] if len(parts) == 1 else np.concatenate(parts)

@@ -21,6 +21,9 @@ Salt = tuple[int, int] | None
 _LEAST_IN_NUMPY, _LEAST_COMPILED = 2048, 8192
 # Compiling costs as much as hashing this many ids without.
 _payback = Payback(2**21)
+# The string ops are most of a small call, so ids below this get a table, after so many calls.
+_TABLED_IDS = 2**20
+_table_payback = Payback(500)
 
 
 def hash_column(
@@ -73,10 +76,13 @@ def hash_integers(ids: Array, bins: int, salt: Salt, dtype: str = "int64") -> Ar
         if in_xla():
             return _hash_by_arithmetic(ids, bins, salt, is_short=False)
         return hash_strings(tf.strings.as_string(ids), bins, salt)
+    is_few = ids.size < _LEAST_COMPILED
+    if is_few and salt is None and all_below(ids, _TABLED_IDS) and _table_payback.is_due(None):
+        return np.asarray(_fingerprint_table()[ids] % np.uint64(bins)).view(np.int64)
     if ids.size >= _LEAST_IN_NUMPY:
         is_short = all_below(ids, fingerprint.SHORT_IDS)
         key = (bins, salt, is_short, dtype)
-        if ids.size >= _LEAST_COMPILED and can_compile() and _payback.is_due(key, ids.size):
+        if not is_few and can_compile() and _payback.is_due(key, ids.size):
             return _compiled(*key)([ids])
         if is_short and salt is None:
             return in_cache(lambda part: _hash_by_arithmetic(part, bins, salt, True), [ids])
@@ -89,6 +95,15 @@ def _hash_by_arithmetic(ids: Array, bins: int, salt: Salt, is_short: bool) -> Ar
     text = fingerprint.decimal_text(ops, ids, is_short)
     hashed = fingerprint.siphash(ops, text, salt) if salt else fingerprint.farmhash(ops, text)
     return ops.bitcast(ops.modulo(hashed, bins), np.int64)
+
+
+@functools.cache
+def _fingerprint_table() -> np.ndarray:
+    def of_block(ids: np.ndarray) -> np.ndarray:
+        text = fingerprint.decimal_text(NumpyOps, ids, is_short=True)
+        return fingerprint.farmhash(NumpyOps, text).view(np.int64)
+
+    return in_cache(of_block, [np.arange(_TABLED_IDS)]).view(np.uint64)
 
 
 @functools.lru_cache(maxsize=256)

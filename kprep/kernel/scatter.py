@@ -12,10 +12,11 @@ import tensorflow as tf
 from kprep.columns import Array, empty_aligned
 from kprep.kernel.ids import has_dropped
 from kprep.kernel.ops import in_xla, ops_for
-from kprep.kernel.threads import for_each_block
+from kprep.threads import for_each_block
 
-# A block is zeroed and then written while it is still in the core's cache.
-_BLOCK_BYTES = 2**20
+# A block is zeroed and then written while it is still in the cache.
+_BLOCK_BYTES = 2**21
+_ALL = slice(0, None)
 
 
 def positions(ids: Array, rows: Array | None, depth: int) -> Array:
@@ -77,42 +78,27 @@ def in_numpy(
         return dense
     if ids.dtype == np.uint64:
         ids = ids.view(np.int64)
+    starts = np.arange(0, dense.size, depth)[:, None] if rows is None else rows * depth
+    cells, flat = (starts + ids).ravel(), dense.ravel()
+    weights = None if weights is None else weights.ravel()
+    lit = ids.ravel() >= 0 if has_dropped(ids) else None
     step = max(1, _BLOCK_BYTES // (depth * dtype.itemsize))
-    if rows is not None or count <= step:
-        starts = np.arange(0, count * depth, depth)[:, None] if rows is None else rows * depth
-        _write(dense, ids, starts, is_binary, weights, idf_weights)
-        return dense
-    starts = np.arange(0, step * depth, depth)[:, None]
 
-    def write_block(first: int) -> None:
-        part = slice(first, first + step)
-        some = None if weights is None else weights[part]
-        _write(dense[part], ids[part], starts[: count - first], is_binary, some, idf_weights)
+    def write(area: slice, items: slice) -> None:
+        flat[area].view(np.uint8).fill(0)
+        chosen: Any = items if lit is None else np.flatnonzero(lit[items]) + items.start
+        if is_binary:
+            flat[cells[chosen]] = 1
+        else:
+            np.add.at(flat, cells[chosen], dtype.type(1) if weights is None else weights[chosen])
+        if idf_weights is not None:
+            flat[cells[chosen]] *= idf_weights[cells[chosen] % depth]
 
-    for_each_block(write_block, range(0, count, step))
-    return dense
+    def write_rows(first: int) -> None:
+        write(*(slice(first * width, (first + step) * width) for width in (depth, ids.shape[1])))
 
-
-def _write(
-    block: np.ndarray,
-    ids: np.ndarray,
-    starts: np.ndarray,
-    is_binary: bool,
-    weights: np.ndarray | None,
-    idf_weights: np.ndarray | None,
-) -> None:
-    """Zeroes `block`, and lights the cell that is each id past its row's start."""
-    cells = (starts + ids).ravel()
-    if weights is not None:
-        weights = weights.ravel()
-    if has_dropped(ids):
-        lit = ids.ravel() >= 0
-        cells, weights = cells[lit], None if weights is None else weights[lit]
-    flat = block.ravel()
-    flat.view(np.uint8).fill(0)
-    if is_binary:
-        flat[cells] = 1
+    if rows is None and count > step:
+        for_each_block(write_rows, range(0, count, step))
     else:
-        np.add.at(flat, cells, flat.dtype.type(1) if weights is None else weights)
-    if idf_weights is not None:
-        flat[cells] *= idf_weights[cells % block.shape[1]]
+        write(_ALL, _ALL)
+    return dense

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from kprep.columns.packed import Block, Packed, all_words, longest_in, offsets_of
-from kprep.kernel.threads import for_each_block
+from kprep.columns.packed import SPREAD, Block, Packed, all_words, longest_in, offsets_of
+from kprep.threads import for_each_block
 
 # Enough for a UUID. Past this, finding the distinct strings first is as quick.
 _MOST_WORDS = 5
 # Every string pays for every word, so the words hold only this share of the tokens for sure.
 _SHARE_HELD = 0.99
-_FACTOR = np.uint64(0x9E3779B97F4A7C15)
 _EMPTY = -1
 
 
@@ -56,11 +55,11 @@ class ShortStrings:
         return found
 
     def _home(self, words: Sequence[np.ndarray]) -> np.ndarray:
-        mixed = words[0] * _FACTOR
-        for word in [*words[1:], np.uint64(0)]:
-            mixed ^= mixed >> np.uint64(32)
-            mixed += word
-            mixed *= _FACTOR
+        mixed = words[0] * SPREAD
+        for word in words[1:]:
+            mixed = ((mixed ^ mixed >> np.uint64(32)) + word) * SPREAD
+        mixed ^= mixed >> np.uint64(32)
+        mixed *= SPREAD
         mixed >>= np.uint64(64 - self._bits)
         return mixed.view(np.int64)
 

@@ -17,7 +17,7 @@ from kprep.kernel.live import Live
 from kprep.kernel.ops import ops_for
 from kprep.kernel.short_strings import ShortStrings
 from kprep.kernel.strings import refuse_in_xla
-from kprep.shims.process import in_worker
+from kprep.process import in_worker
 from kprep.shims.tensorflow import string_tensor
 
 NOT_FOUND = DROPPED

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Column, Shape, Table, cast_exact
-from kprep.columns.batch import in_time_unit, named_columns, read_batch_column
+from kprep.columns.batch import batch_columns, in_time_unit, read_batch_column
 from kprep.columns.layout import dropped, laid_out, missing_of
 from kprep.columns.numbers import exact_floats, is_float
 from kprep.columns.sources import check_columns
@@ -99,7 +99,7 @@ def _is_nest(x: Any) -> bool:
 
 
 def _nest_to_tf(x: Any, options: dict[str, Any], owner: str) -> Any:
-    columns = None if framework_of(x) else named_columns(x, owner)
+    columns = None if framework_of(x) else batch_columns(x, owner)
     if columns is not None:
         return columns_to_tf(columns, options, owner)
     if x is None:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import tensorflow as tf
 
 from kprep.columns import Table, sources
-from kprep.columns.batch import named_columns
+from kprep.columns.batch import batch_columns
 from kprep.columns.layout import cells_in_row
 from kprep.shims.convert import as_dtype, check_options, columns_to_tf, option_for
 from kprep.shims.schemas import column_specs, spec_for
@@ -56,7 +56,7 @@ def to_dataset(
     """
     sources.check_batch_size(batch_size, _OWNER)
     is_streamed = sources.is_table_source(source)
-    table = None if is_streamed else named_columns(source, _OWNER)
+    table = None if is_streamed else batch_columns(source, _OWNER)
     if table is None and not is_streamed:
         raise TypeError(
             f"{_OWNER} got a {type(source).__name__}. Pass a DataFrame, an Arrow table, a dict of "

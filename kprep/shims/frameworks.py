@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from kprep import process
 from kprep.columns import Column, read_column
 from kprep.shims import numpy as numpy_shim
-from kprep.shims import process
 from kprep.shims import tensorflow as tf_shim
 
 BACKENDS = ("tensorflow", "jax", "torch", "numpy")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import types
 import weakref
 from typing import Any
 
@@ -49,6 +50,13 @@ def view(tensor: tf.Tensor) -> np.ndarray:
     key = id(array)
     _viewed[key] = (tensor, weakref.ref(array, lambda _: _viewed.pop(key, None)))
     return array
+
+
+def own(tensor: tf.Tensor) -> np.ndarray:
+    """A writable view of a numeric tensor that nothing else holds, which spares torch a copy."""
+    array = np.asarray(tensor)
+    interface = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface, memory=array))
 
 
 def _indices(tensor: tf.Tensor) -> Any:

@@ -93,7 +93,7 @@ class TokenCounts(State):
         if isinstance(values, CodedStrings):
             codes, tokens = values.codes.ravel(), values.distinct.cast(pa.large_binary())
             if values.packed is None:
-                # An Arrow dictionary may hold a string twice.
+                # They may hold a string twice.
                 coded = tokens.dictionary_encode()
                 if len(coded.dictionary) < len(tokens):
                     codes, tokens = coded.indices.to_numpy()[codes], coded.dictionary

@@ -11,9 +11,12 @@ from kprep.columns.times import as_seconds
 from kprep.stats.counts import TokenCounts
 from kprep.stats.quantiles import Quantiles
 from kprep.stats.state import State
+from kprep.stats.text import TextCounts
+from kprep.threads import for_each_block
 
 # A hashed feature needs no vocabulary, so its report must not cost the memory of one.
 MOST_REPORTED_TOKENS = 2**20
+_WORTH_THREADS = 2**15
 
 
 class CappedCounts(TokenCounts):
@@ -92,10 +95,19 @@ class TableState(State):
     def update(self, data: Any) -> Self:
         """Takes in a DataFrame, an Arrow table, a dict of columns or a list of records."""
         columns, _ = read_features(data, self.specs, self.owner)
-        for name, column in columns.items():
+        rows = next(iter(columns.values())).shape[0] or 0
+
+        def update(name: str) -> None:
             for state in self.states[name].values():
-                state.update(column)
-        self.seen += next(iter(columns.values())).shape[0] or 0
+                state.update(columns[name])
+
+        # Text stays on this thread, as a user's function may tokenize it.
+        shared = [n for n in columns if rows >= _WORTH_THREADS and not _has_text(self.states[n])]
+        for_each_block(update, shared)
+        for name in columns:
+            if name not in shared:
+                update(name)
+        self.seen += rows
         return self
 
     def _settings(self) -> Any:
@@ -105,3 +117,7 @@ class TableState(State):
         for name, states in self.states.items():
             for role, state in states.items():
                 state.merge(other.states[name][role])
+
+
+def _has_text(states: dict[str, State]) -> bool:
+    return any(isinstance(state, TextCounts) for state in states.values())

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from kprep.shims.process import in_worker
+from kprep.process import in_worker
 
 # More threads than this gain nothing, as memory is the limit.
 _THREADS = min(4, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2)
@@ -15,12 +15,19 @@ _WORTH_SHARING = 4
 
 
 def for_each_block(work: Callable[[Any], None], blocks: Sequence[Any]) -> None:
+    """Calls `work` on each block. Of several errors, it raises that of the first block."""
     # One iterator for all threads, so that one which is held up does not hold up the rest.
-    left = iter(blocks)
+    left = iter(list(enumerate(blocks)))
+    errors: dict[int, Exception] = {}
 
     def drain() -> None:
-        for block in left:
-            work(block)
+        for index, block in left:
+            try:
+                work(block)
+            except Exception as error:
+                errors[index] = error
+            if errors:
+                return
 
     helpers = []
     if len(blocks) >= _WORTH_SHARING and not in_worker():
@@ -32,6 +39,8 @@ def for_each_block(work: Callable[[Any], None], blocks: Sequence[Any]) -> None:
     for helper in helpers:
         if not helper.cancel():
             helper.result()
+    if errors:
+        raise errors[min(errors)]
 
 
 @functools.cache
