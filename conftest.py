@@ -1,5 +1,6 @@
 """Settings for the tests and for the examples in docstrings."""
 
+import gc
 import os
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -31,6 +32,12 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # Three frameworks' modules are a million objects, which each full collection would walk.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_collection_modifyitems(config, items):

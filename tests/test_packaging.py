@@ -9,7 +9,8 @@ import kprep
 
 from helpers import ROOT, run_python
 
-pytestmark = pytest.mark.once
+# Any backend would do, and torch has the fewest tests.
+pytestmark = pytest.mark.only("torch")
 SOURCES = ["pyproject.toml", "README.md", "kprep", "layers"]
 
 
