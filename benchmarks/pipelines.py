@@ -46,11 +46,6 @@ def layers_of(case: str) -> list[Any]:
     return [getattr(module, name)(**config) for module in (kprep.layers, keras.layers)]
 
 
-def same_batches(ours: list[Any], theirs: list[Any]) -> None:
-    for pair in zip(ours, theirs, strict=True):
-        same_values(*pair)
-
-
 def in_tf_data(case: str) -> None:
     batch = tf.data.Dataset.from_tensors(CASES[case][2](1024)).repeat(_BATCHES)
 
@@ -88,18 +83,17 @@ def in_training_step(case: str) -> None:
 
 def on_changing_sizes(case: str) -> None:
     """No size comes twice, so whatever compiles for each shape does so at every call."""
-    sizes = _rng.permutation(np.arange(1, 2048))[:21].tolist()
-    first, *batches = (on_backend(CASES[case][2](rows)) for rows in sizes)
-    times, outputs = [], []
-    for layer in layers_of(case):
-        finish(layer(first))
-        start = time.perf_counter()
-        outputs.append([finish(layer(x)) for x in batches])
-        times.append(time.perf_counter() - start)
-    same_batches(*outputs)
-    report_ratio(
-        f"a new size at each call, {case}", times[0] / len(batches), times[1] / len(batches)
-    )
+    sizes = _rng.permutation(np.arange(1, 2048))[:41].tolist()
+    layers, times = layers_of(case), np.zeros((len(sizes), 2))
+    for taken, rows in zip(times, sizes, strict=True):
+        x, outputs = on_backend(CASES[case][2](rows)), []
+        for index, layer in enumerate(layers):
+            start = time.perf_counter()
+            outputs.append(finish(layer(x)))
+            taken[index] = time.perf_counter() - start
+        same_values(*outputs)
+    # The first call has its own figure.
+    report_ratio(f"a new size at each call, {case}", *times[1:].mean(0))
 
 
 def on_backend(x: Any) -> Any:
