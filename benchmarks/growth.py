@@ -1,8 +1,10 @@
 """Time and peak memory when one size of a job grows tenfold."""
 
+import ctypes
 import gc
 import json
 import os
+import platform
 import subprocess
 import sys
 from collections.abc import Callable
@@ -15,7 +17,11 @@ import kprep
 from benchmarks.measure import Job, finish, report, resident_bytes, seconds
 
 # With these, freed memory goes back to the system at once, so that each job shows its own.
-_RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "65536", "ARROW_DEFAULT_MEMORY_POOL": "system"}
+_RETURN_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": "65536",
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
+    "PYTHONMALLOC": "malloc",
+}
 _rng = np.random.default_rng(0)
 
 
@@ -95,6 +101,9 @@ JOBS: dict[str, Callable[[int], Job]] = {
 def added_bytes(job: Job) -> int:
     finish(job())
     gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        # Or a small job would fit in the heap's gaps, and seem to take nothing.
+        ctypes.CDLL(None).malloc_trim(0)
     before, peak = resident_bytes(job)
     return peak - before
 
