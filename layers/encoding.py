@@ -223,7 +223,7 @@ def may_be_narrowed(x: Any, wide: str) -> bool:
     framework = framework_of(x)
     if framework == "jax":
         return x.dtype.name == wide.replace("64", "32") and not shim("jax").holds_64_bits()
-    if framework != "torch" or getattr(keras.config, "x64_mode", lambda: "off")() != "off":
+    if framework != "torch" or keras.config.x64_mode() != "off":
         return False
     # On torch a model widens its input again, so only a value past 32 bits shows it is whole.
     values = shim("torch").to_column(x, "").values

@@ -35,7 +35,7 @@ class Packed:
     @classmethod
     def of_objects(cls, strings: np.ndarray) -> "Packed | None":
         """None unless all are text that UTF-8 holds, with no NUL in it."""
-        # `join` checks and copies them in half the time that Arrow's conversion takes.
+        # `join` checks and copies them more quickly than Arrow's conversion does.
         chunks = []
         for first in range(0, len(strings), _BLOCK):
             block = strings[first : first + _BLOCK]

@@ -170,9 +170,7 @@ def core_dtype(dtype: str) -> str:
     if backend == "jax":
         keeps_width = shim("jax").holds_64_bits()
     else:
-        keeps_width = (
-            backend == "tensorflow" or getattr(keras.config, "x64_mode", lambda: "off")() != "off"
-        )
+        keeps_width = backend == "tensorflow" or keras.config.x64_mode() != "off"
     return dtype if keeps_width else dtype.replace("64", "32")
 
 
