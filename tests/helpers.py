@@ -16,6 +16,8 @@ from jax.experimental import sparse as jax_sparse
 
 import kprep
 
+from races import assert_refusal_cannot_lose_a_race
+
 ROOT = pathlib.Path(__file__).parent.parent
 BACKEND = keras.backend.backend()
 BACKENDS = ("tensorflow", "jax", "torch")
@@ -101,7 +103,13 @@ def in_graph(function, *inputs, jit=False):
     """Calls `function` in a tf graph that does not know the batch size."""
     tensors = [kprep.to_tf(x) for x in inputs]
     specs = [kprep.tensor_spec(x, dynamic_batch=True) for x in tensors]
-    return tf.function(function, input_signature=specs, jit_compile=jit, autograph=False)(*tensors)
+    traced = tf.function(function, input_signature=specs, jit_compile=jit, autograph=False)
+    try:
+        return traced(*tensors)
+    except tf.errors.InvalidArgumentError:
+        if not jit:
+            assert_refusal_cannot_lose_a_race(function, specs, tensors)
+        raise
 
 
 def in_tf_data(layer, x):

@@ -88,6 +88,8 @@ LONG = f'"{"a" * 2000}"'
         f"y = ai.onnx.ml.LabelEncoder<keys_int64s = [0], values_strings = [{LONG}]>(x)",
         f'a = Cast<to = 8>(x) t = Constant<value_strings = ["b c"]>() b = Concat<axis = 0>(a, t) '
         f'y = com.microsoft.Tokenizer<mark=0, mincharnum=1, pad_value={LONG}, separators=[" "]>(b)',
+        'y = TfIdfVectorizer<mode = "TF", max_skip_count = 999, min_gram_length = 2, '
+        "max_gram_length = 2, ngram_counts = [0, 0], ngram_indexes = [0], pool_int64s = [1, 2]>(x)",
     ],
     ids=[
         "two open axes",
@@ -97,6 +99,7 @@ LONG = f'"{"a" * 2000}"'
         "Where",
         "LabelEncoder",
         "Tokenizer",
+        "TfIdfVectorizer",
     ],
 )
 def test_results_that_grow_with_the_batch_are_refused_in_a_call_and_in_a_graph(nodes):

@@ -92,9 +92,16 @@ def weights_for(ids: Column, weights: Any) -> Array:
     ):
         raise ValueError(message)
     values = _weight_values(weights, column, in_tf)
-    for ours, theirs in pairs[1:]:
-        differs = ours != theirs
-        values = ops_for(ours).refuse(differs, ours, message + " They part at {}.", then=values)
+    message += " They part at {}."
+    for position, (ours, theirs) in enumerate(pairs):
+        ops = ops_for(ours)
+        if tf.is_symbolic_tensor(ours) and ours.shape.rank:
+            # A graph learns its sizes only as it runs.
+            sizes = tf.shape(ours)
+            differs = sizes != tf.shape(theirs)
+            values, theirs = ops.refuse(differs, sizes, message, then=[values, theirs])
+        if position:
+            values = ops.refuse(ours != theirs, ours, message, then=values)
     return values
 
 

@@ -89,7 +89,10 @@ def _row_count(blocks: Sequence[Block], owner: str) -> Any:
     counts = [_rows_of(block.column) for block in blocks]
     stacked = ops.stack([ops.cast(count, np.int64) for count in counts])
     message = f"{owner} got columns that differ in their number of rows, one having {{}}."
-    first.values = ops.refuse(stacked != stacked[0], stacked, message, then=first.values)
+    unchecked = [block.column.values for block in blocks]
+    checked = ops.refuse(stacked != stacked[0], stacked, message, then=unchecked)
+    for block, values in zip(blocks, checked, strict=True):
+        block.column = block.column.with_values(values, block.column.missing)
     return counts[0]
 
 

@@ -1,4 +1,4 @@
-"""Crosses of features: each row's Cartesian hashed to bins."""
+"""Crosses of features: each row's Cartesian product, hashed to bins."""
 
 import functools
 import math
@@ -110,7 +110,7 @@ def _combinations(features: list[Array], owner: str) -> list[Array]:
     rows = ops.shape(features[0])[:-1]
     lengths = [ops.shape(feature)[-1] for feature in features]
     size = math.prod([n if isinstance(n, int) else ops.cast(n, np.float64) for n in rows + lengths])
-    features[0] = _within_limit(size, features[0], owner)
+    features = _within_limit(ops, size, features, owner)
     spread = np.broadcast_to if ops is NumpyOps else tf.broadcast_to
     combined = []
     for axis, feature in enumerate(features):
@@ -127,7 +127,7 @@ def _with_same_rows(features: list[Array], owner: str) -> list[Array]:
     ops = ops_for(features[0])
     counts = tf.stack([tf.shape(feature)[0] for feature in features])
     message = f"{owner} got inputs that differ in their number of rows, one having {{}}."
-    return [ops.refuse(counts != counts[0], counts, message, then=features[0]), *features[1:]]
+    return ops.refuse(counts != counts[0], counts, message, then=features)
 
 
 def _cross_lists(
@@ -151,7 +151,7 @@ def _cross_lists(
     lengths = _with_same_rows([c.splits[0][1:] - c.splits[0][:-1] for c in lists], owner)
     # In floats, as a product of lengths can wrap in int64.
     size = ops.total(math.prod([ops.cast(length, np.float64) for length in lengths]))
-    splits = splits_from(_within_limit(size, math.prod(lengths), owner))
+    splits = splits_from(_within_limit(ops, size, math.prod(lengths), owner))
     count = splits[-1]
     rows = ops.row_ids(splits, count)
     rank_in_row = ops.range(count) - ops.gather(splits, rows)
@@ -172,14 +172,14 @@ def _cross_lists(
     return crossed
 
 
-def _within_limit(size: Any, then: Array, owner: str) -> Array:
+def _within_limit(ops: Any, size: Any, then: Any, owner: str) -> Any:
     message = (
         f"{owner} would cross lists into {{}} ids, more than the {limits.crossed_ids:,} of "
         "kprep.limits.crossed_ids. Shorten the lists, use smaller batches, or raise that limit "
         "(with sparse=True for a wide output)."
     )
     shown = size if tf.is_tensor(size) else int(size)
-    return ops_for(then).refuse(size > limits.crossed_ids, shown, message, then=then)
+    return ops.refuse(size > limits.crossed_ids, shown, message, then=then)
 
 
 def _bins(keys: list[Array], num_bins: int, dtype: str = "int64") -> Array:

@@ -29,6 +29,12 @@ def in_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
+def after_check(check: Any, then: Any) -> Any:
+    """A tensor, or a list of them, that a graph gives only once `check` has passed."""
+    with tf.control_dependencies([check]):
+        return tf.nest.map_structure(tf.identity, then)
+
+
 class TensorFlowOps:
     where = staticmethod(tf.where)
     maximum = staticmethod(tf.maximum)
@@ -119,6 +125,9 @@ class TensorFlowOps:
     def refuse(bad: Any, values: Any, message: str, then: Array) -> Array:
         """Gives `then`, unless a value is `bad`: the first such fills the message's `{}`.
 
+        In a graph only what is made from the result waits for the check, so `then` must list
+        every tensor from which an op could fail or allocate much.
+
         XLA cannot raise, so callers must also make bad values harmless.
         """
         if not tf.is_tensor(bad) or tf.executing_eagerly():
@@ -130,8 +139,7 @@ class TensorFlowOps:
         check = tf.raw_ops.Assert(
             condition=tf.size(offenders) == 0, data=[before, offenders, after], summarize=1
         )
-        with tf.control_dependencies([check]):
-            return tf.identity(then)
+        return after_check(check, then)
 
 
 class NumpyOps:

@@ -45,7 +45,9 @@ class _Grams:
             # A stride past the row's end finds nothing.
             least = tf.minimum if is_traced(length) else min
             count = least(length, skips) + 1 if skips else 1
-            codes = within_limit([rows, count, length], np.int64, ids)[:, None]
+            ids = within_limit([rows, count, length], np.int64, ids)
+            # Read again, so that a graph makes nothing of this size ahead of the check.
+            codes, length = ids[:, None], ops.shape(ids)[1]
             strides = ops.range(count)[:, None] + 1
             padded = ops.concat([ids, -ops.ones_like(ids[:, :1])], 1)
             for place, step in enumerate(self._steps, 1):

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Array
-from kprep.kernel.ops import ops_for
+from kprep.kernel.ops import after_check, ops_for
 from kprep.onnx.importing.arrays import dtype_of, is_traced
 from kprep.size_limits import limits
 
@@ -42,8 +42,8 @@ def check_held(size: int) -> None:
         raise ValueError(f"The graph would then hold {size:,} {_past_the_limit()}")
 
 
-def within_limit(sizes: Sequence[Any], dtype: Any, then: Array) -> Array:
-    """Gives `then`, unless a result of these sizes would be too large."""
+def within_limit(sizes: Sequence[Any], dtype: Any, then: Any) -> Any:
+    """Gives `then`, a value or a list, unless a result of these sizes would be too large."""
     size = cell_count(int(n) for n in sizes if not is_traced(n)) * item_bytes(dtype)
     if size > limits.dense_bytes:
         raise ValueError(f"The result would take {size:,} {_past_the_limit()}")
@@ -81,14 +81,12 @@ def broadcastable(operands: Sequence[Array], dtype: np.dtype) -> list[Array]:
         actual = [[1] * (rank - len(x.shape)) + ops_for(x).shape(x) for x in operands]
         greatest = tf.reduce_max([tf.convert_to_tensor(sizes, tf.int64) for sizes in actual], 0)
         merged = [greatest[axis] if size is None else size for axis, size in enumerate(merged)]
-    return [within_limit(merged, dtype, operands[0]), *operands[1:]]
+    return within_limit(merged, dtype, list(operands))
 
 
-def _asserted(size: tf.Tensor, then: Array) -> tf.Tensor:
+def _asserted(size: tf.Tensor, then: Any) -> Any:
     data = ["The result would take", size, _past_the_limit()]
-    check = tf.raw_ops.Assert(condition=size <= limits.dense_bytes, data=data)
-    with tf.control_dependencies([check]):
-        return tf.identity(then)
+    return after_check(tf.raw_ops.Assert(condition=size <= limits.dense_bytes, data=data), then)
 
 
 def _past_the_limit() -> str:
