@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
@@ -33,6 +33,7 @@ class Adaptable(PreprocessingLayer):
     # Keras's numeric layers read a list of arrays as batches, and its lookups as rows.
     _lists_hold_batches = False
     _rows_a_step: int | None = 2**22
+    _stored_forms: ClassVar[stored.Forms]
     _gathered: Any = None
     _refusal: _Refusal | None = None
 
@@ -125,10 +126,11 @@ class Adaptable(PreprocessingLayer):
         self._gathered = None
 
     def _state_arrays(self) -> dict[str, np.ndarray]:
-        """What was learned, or nothing before then."""
+        """What was learned, in `_stored_forms`, or nothing before then."""
         raise NotImplementedError
 
     def _load_state_arrays(self, arrays: dict[str, np.ndarray]) -> None:
+        """Checks that the arrays make sense, which no checksum shows, and takes them on."""
         raise NotImplementedError
 
     def _load_keras_variables(self, store: Any) -> None:
@@ -154,17 +156,14 @@ class Adaptable(PreprocessingLayer):
             raise
 
     def _load_variables(self, store: Any) -> None:
-        arrays = stored.read_arrays(store, self._label)
+        arrays = stored.read_arrays(store, self._stored_forms, self._label)
         if arrays is None:
             self._load_keras_variables(store)
         elif arrays:
             try:
                 self._load_state_arrays(arrays)
             except KeyError as error:
-                raise ValueError(
-                    f"{self._label} found no {error} in the saved weights, which are those of "
-                    "another kind of layer. Load them into a model like the one that saved them."
-                ) from error
+                raise stored.of_another_kind(self._label, arrays) from error
 
 
 def with_progress(batches: Batches, verbose: Any) -> Iterator[Any]:

@@ -141,7 +141,10 @@ class PreprocessingLayer(keras.layers.Layer):
             layer = cls._from_config(config)
             # A subclass's from_config may have taken keys out.
             if stored.VERSION_KEY in config and cls.__module__.startswith("kprep.layers."):
-                stored.check_config(config, layer.get_config(), owner)
+                # A later Keras may add keys of its own, which no older file has.
+                theirs = keras.layers.Layer.get_config(layer)
+                ours = {k: value for k, value in layer.get_config().items() if k not in theirs}
+                stored.check_config(config, ours, owner)
         return layer
 
     @classmethod

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
@@ -46,6 +46,7 @@ class Discretization(Adaptable, EncodingLayer):
     """
 
     _lists_hold_batches = True
+    _stored_forms: ClassVar[stored.Forms] = {"boundaries": ("float64", 1), "rests": ("int64", 1)}
 
     def __init__(
         self,
@@ -143,7 +144,12 @@ class Discretization(Adaptable, EncodingLayer):
         return {"boundaries": np.array(edges, np.float64), "rests": np.array(rests, np.int64)}
 
     def _load_state_arrays(self, arrays: dict[str, np.ndarray]) -> None:
-        pairs = zip(arrays["boundaries"].tolist(), arrays["rests"].tolist(), strict=True)
+        rounded, rests = arrays["boundaries"].tolist(), arrays["rests"].tolist()
+        pairs = list(zip(rounded, rests, strict=False))
+        if len(rounded) != len(rests) or not all(
+            math.isfinite(x) and float(int(x) + rest) == x for x, rest in pairs if rest
+        ):
+            raise stored.damaged(self._label, "its boundaries and their rests do not agree")
         edges = [int(x) + rest if rest else x for x, rest in pairs]
         if edges != self.bin_boundaries:
             self.bin_boundaries = edges

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
@@ -58,6 +58,8 @@ class FeatureSpace(FeatureFactories, Adaptable):
     >>> keras.ops.convert_to_numpy(space({"city": "Oslo", "age": 40})).tolist()
     [1.0, 0.0, 0.0, 1.0]
     """
+
+    _stored_forms: ClassVar[stored.Forms] = {"profiles": ("uint8", 1)}
 
     def __init__(
         self,

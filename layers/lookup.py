@@ -4,7 +4,7 @@ import codecs
 import numbers
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +16,7 @@ from kprep.kernel.encode import OUTPUT_MODES
 from kprep.kernel.layout import without_missing
 from kprep.kernel.lookup import Specials, look_up, look_up_inverse
 from kprep.kernel.tables import IntegerTable, StringTable, TokenTable
-from kprep.layers import keras_vocabulary, stored
+from kprep.layers import keras_vocabulary, stored, stored_tokens
 from kprep.layers.adaptable import Adaptable
 from kprep.layers.encoding import EncodingLayer
 from kprep.layers.vocabulary import read_vocabulary
@@ -32,6 +32,11 @@ class LookupLayer(Adaptable, EncodingLayer):
 
     _output_modes = OUTPUT_MODES
     _kind = "string"
+    _stored_forms: ClassVar[stored.Forms] = {
+        **stored_tokens.FORMS,
+        "first_token": ("int64", 0),
+        "idf_weights": ("float32", 1),
+    }
 
     def __init__(
         self,
@@ -267,24 +272,27 @@ class LookupLayer(Adaptable, EncodingLayer):
             return {}
         arrays = {} if self._idf is None else {"idf_weights": self._idf}
         arrays["first_token"] = np.array(self._specials.first_token, np.int64)
-        return {**arrays, **self._table.to_arrays()}
+        return {**arrays, **stored_tokens.to_arrays(self._table.tokens)}
 
     def _load_state_arrays(self, arrays: dict[str, np.ndarray]) -> None:
-        tokens = self._table.tokens_from(arrays)
+        tokens = stored_tokens.from_arrays(arrays, self._kind, self._label)
         if arrays["first_token"] != self._specials.first_token:
             raise ValueError(
                 f"{self._label} has {self._specials.first_token} special ids, but the saved layer "
                 f"had {arrays['first_token']}. Give it the same mask_token and num_oov_indices."
             )
-        self._assign(tokens, arrays["idf_weights"] if self.output_mode == "tf_idf" else None)
+        size, is_weighted = self._specials.first_token + len(tokens), self.output_mode == "tf_idf"
+        self._assign(tokens, self._sound_idf(arrays["idf_weights"], size) if is_weighted else None)
+
+    def _sound_idf(self, weights: np.ndarray, size: int) -> np.ndarray:
+        if weights.shape != (size,) or not np.isfinite(weights).all():
+            raise stored.damaged(self._label, f"it lacks {size} finite idf weights")
+        return weights
 
     def _load_keras_variables(self, store: Any) -> None:
         if self.output_mode == "tf_idf" and "idf_weights" in set(store.keys()):
             size = self._announced_size or self.vocabulary_size()
-            weights = np.array(store["idf_weights"], np.float32)[:size]
-            if weights.shape != (size,) or not np.isfinite(weights).all():
-                raise stored.damaged(self._label, f"it lacks {size} finite idf weights")
-            self._idf = weights
+            self._idf = self._sound_idf(np.array(store["idf_weights"], np.float32)[:size], size)
             self._live.refresh()
 
     def load_assets(self, dir_path: str | None) -> None:

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
@@ -53,6 +53,11 @@ class Normalization(Adaptable, ScalingLayer):
     _lists_hold_batches = True
     # The first axis may hold features.
     _rows_a_step = None
+    _stored_forms: ClassVar[stored.Forms] = {
+        "statistics": ("float64", None),
+        "shape": ("int64", 1),
+        "count": ("int64", 0),
+    }
 
     def __init__(
         self,
@@ -305,9 +310,15 @@ class Normalization(Adaptable, ScalingLayer):
 
     def _load_state_arrays(self, arrays: dict[str, np.ndarray]) -> None:
         self._checked_new_state()
+        statistics, count = arrays["statistics"], int(arrays["count"])
         shape = tuple(size or None for size in arrays["shape"].tolist())
-        mean, variance = arrays["statistics"]
-        self._assign(shape, np.asarray(mean), np.asarray(variance), int(arrays["count"]))
+        if statistics.shape != (2, *filter(None, shape)):
+            fault = f"its statistics have shape {statistics.shape} for input of {shape}"
+            raise stored.damaged(self._label, fault)
+        if not np.isfinite(statistics).all() or statistics[1].min() < 0 or count < 0:
+            fault = "a statistic is not finite, or a variance or its count is below 0"
+            raise stored.damaged(self._label, fault)
+        self._assign(shape, statistics[0, ...], statistics[1, ...], count)
 
     def _load_keras_variables(self, store: Any) -> None:
         keras.layers.Layer.load_own_variables(self, store)
@@ -329,7 +340,7 @@ class Normalization(Adaptable, ScalingLayer):
         config = {**config, "axis": keras.saving.deserialize_keras_object(config.get("axis", -1))}
         learned = config.pop("learned", {})
         layer = super()._from_config(config)
-        if arrays := stored.arrays_from_lists(learned, layer._label):
+        if arrays := stored.arrays_from_lists(learned, cls._stored_forms, layer._label):
             layer._load_state_arrays(arrays)
         return layer
 

@@ -162,3 +162,21 @@ def test_kerass_idf_weights_must_fit_the_vocabulary():
     layer, _ = ready("strings")
     with pytest.raises(ValueError, match="3 finite idf weights"):
         layer.load_own_variables({"idf_weights": np.ones(2)})
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_config_opens_once_keras_has_gained_a_key(name, monkeypatch):
+    layer, data = ready(name)
+    config, plain = config_of(layer), keras.layers.Layer.get_config
+    monkeypatch.setattr(keras.layers.Layer, "get_config", lambda self: {**plain(self), "new": 1})
+    np.testing.assert_array_equal(arr(type(layer).from_config(config)(data)), arr(layer(data)))
+
+
+@pytest.mark.parametrize(
+    ("saved", "loading"), [("strings", "integers"), ("integers", "strings"), ("bins", "strings")]
+)
+def test_weights_of_another_kind_of_layer_are_refused(saved, loading):
+    store = {}
+    ready(saved)[0].save_own_variables(store)
+    with pytest.raises(ValueError, match="another kind of layer"):
+        LAYERS[loading][0]().load_own_variables(store)

@@ -155,7 +155,7 @@ def test_newer_or_damaged_weights_are_refused(tmp_path, name, value, message):
         ({"lengths": np.int64([3, -1])}, "lengths do not add up"),
         ({"bytes": np.uint8([97, 97])}, "a token twice"),
         ({"bytes": np.float32([97, 98])}, "bytes are float32"),
-        ({"idf_weights": np.float32([1, 2])}, "idf weight for each of its 3 ids"),
+        ({"idf_weights": np.float32([1, 2])}, "lacks 3 finite idf weights"),
         ({"rests": np.int64([])}, "it holds"),
     ],
 )

@@ -7,7 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kprep.columns.blocks import takeable
-from kprep.columns.column import CodedStrings, Column, Shape, splits_of
+from kprep.columns.column import CodedStrings, Column, Shape
+from kprep.columns.numbers import splits_of
 from kprep.columns.packed import Packed, offsets_of
 
 # Below this many strings, finding the distinct ones costs more than it saves.

@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from kprep.columns.arrow import read_arrow, row_layout
-from kprep.columns.column import Column, Shape, splits_of
+from kprep.columns.column import Column, Shape
+from kprep.columns.numbers import splits_of
 from kprep.columns.python import read_numpy
 from kprep.columns.read import read_column
 from kprep.columns.sources import is_table_source

@@ -80,14 +80,20 @@ class CodedStrings:
         is_used = np.bincount(self.codes.ravel(), minlength=len(self.distinct)) > 0
         return CodedStrings(self.distinct.filter(is_used), (np.cumsum(is_used) - 1)[self.codes])
 
+    def fewest(self) -> tuple[pa.Array, np.ndarray]:
+        """The fewest strings to work on, and each value's place among them, flat."""
+        distinct, codes = self.distinct, self.codes.ravel()
+        # A slice of a long column keeps all of its distinct strings.
+        if len(distinct) > len(codes):
+            return distinct.take(codes), np.arange(len(codes))
+        return distinct, codes
+
     def map(self, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """Applies an elementwise `function` of a flat object array."""
         if self._objects is not None:
             return function(self._objects).reshape(self.shape)
-        if len(self.distinct) > self.codes.size:
-            used = self.distinct.take(self.codes.ravel())
-            return function(used.to_numpy(zero_copy_only=False)).reshape(self.shape)
-        return function(self.distinct.to_numpy(zero_copy_only=False)).take(self.codes)
+        strings, places = self.fewest()
+        return function(strings.to_numpy(zero_copy_only=False)).take(places).reshape(self.shape)
 
     def decode(self) -> np.ndarray:
         return self.map(lambda strings: strings)
@@ -173,10 +179,3 @@ class Column:
         """Reshapes known values, and their missing marks with them."""
         missing = None if self.missing is None else self.missing.reshape(shape)
         return self.with_values(self.values.reshape(shape), missing)
-
-
-def splits_of(lengths: Any) -> np.ndarray:
-    """Row splits for rows of the given lengths."""
-    splits = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=splits[1:])
-    return splits

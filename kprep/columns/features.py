@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from kprep.columns.column import Column, Shape, splits_of
+from kprep.columns.column import Column, Shape
+from kprep.columns.numbers import splits_of
 from kprep.columns.python import is_missing
 from kprep.columns.read import read_column
 from kprep.columns.sources import check_columns

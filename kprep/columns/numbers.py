@@ -21,6 +21,13 @@ def address_of(array: Any) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(array))
 
 
+def splits_of(lengths: Any) -> np.ndarray:
+    """Row splits for rows of the given lengths."""
+    splits = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=splits[1:])
+    return splits
+
+
 def is_float(dtype: np.dtype) -> bool:
     # bfloat16 and the float8 types are not of NumPy's kind "f".
     return dtype.kind == "f" or (dtype.kind == "V" and "float" in dtype.name)

@@ -12,6 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from kprep.columns.numbers import splits_of
+
 # Few enough strings that the temporaries stay in the core's cache.
 _BLOCK = 2**15
 # Few enough that the objects are still there when `join` reads them a second time.
@@ -49,8 +51,7 @@ class Packed:
                 return None
             offsets = np.zeros(len(block) + 1, np.int64)
             np.add(ends, 1, out=offsets[1:])
-            buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
-            chunks.append(pa.Array.from_buffers(pa.large_string(), len(block), buffers))
+            chunks.append(strings_in(data, offsets, pa.large_string()))
         return cls(pa.chunked_array(chunks, pa.large_string()), gap=1)
 
     def __len__(self) -> int:
@@ -149,6 +150,12 @@ def offsets_of(strings: pa.Array) -> np.ndarray:
     return np.frombuffer(strings.buffers()[1], np.int64, len(strings) + 1, 8 * strings.offset)
 
 
+def strings_in(data: bytes | np.ndarray, offsets: np.ndarray, kind: pa.DataType) -> pa.Array:
+    """Large strings or large binary on `data`'s memory. Nothing checks the offsets."""
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+    return pa.Array.from_buffers(kind, len(offsets) - 1, buffers)
+
+
 def all_words(strings: pa.Array, count: int) -> np.ndarray:
     """As `Block.words`, with a row for each word."""
     words = np.empty((count, len(strings)), np.uint64)
@@ -179,7 +186,4 @@ def _masks(count: int) -> np.ndarray:
 def _strings_of(words: np.ndarray, kind: pa.DataType) -> pa.Array:
     sizes = (words >> _SIZE_SHIFT).view(np.int64)
     data = words.astype("<u8").view(np.uint8)[(np.arange(8) < sizes[:, None]).ravel()]
-    offsets = np.concatenate([[0], np.cumsum(sizes)])
-    return pa.Array.from_buffers(
-        kind, len(words), [None, pa.py_buffer(offsets), pa.py_buffer(data)]
-    )
+    return strings_in(data, splits_of(sizes), kind)

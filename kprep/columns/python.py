@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 
 from kprep.columns.arrow import read_arrow
-from kprep.columns.column import CodedStrings, Column, splits_of
-from kprep.columns.numbers import exact_floats
+from kprep.columns.column import CodedStrings, Column
+from kprep.columns.numbers import exact_floats, splits_of
 from kprep.columns.packed import SPREAD, Packed
 
 _TEXT = frozenset({str, bytes})

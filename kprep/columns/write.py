@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 import pyarrow as pa
 
-from kprep.columns.column import CodedStrings, Column, splits_of
+from kprep.columns.column import CodedStrings, Column
+from kprep.columns.numbers import splits_of
 from kprep.columns.strings import as_text, binary_array
 
 

@@ -9,9 +9,8 @@ import pyarrow as pa
 import tensorflow as tf
 
 from kprep.columns import Array, CodedStrings
-from kprep.columns.column import splits_of
 from kprep.columns.packed import Packed
-from kprep.columns.strings import as_bytes, as_text, binary_array, object_array, text_list
+from kprep.columns.strings import as_bytes, as_text, object_array, text_list
 from kprep.kernel.ids import DROPPED, has_dropped
 from kprep.kernel.live import Live
 from kprep.kernel.ops import ops_for
@@ -46,13 +45,6 @@ class TokenTable:
         """The tokens, as values that JSON holds with no loss."""
         raise NotImplementedError
 
-    def to_arrays(self) -> dict[str, np.ndarray]:
-        """The tokens, as numeric arrays that `tokens_from` reads back."""
-        raise NotImplementedError
-
-    def tokens_from(self, arrays: dict[str, np.ndarray]) -> pa.Array:
-        raise NotImplementedError
-
 
 class IntegerTable(TokenTable):
     def __init__(self) -> None:
@@ -60,12 +52,6 @@ class IntegerTable(TokenTable):
 
     def to_list(self) -> list[Any]:
         return self.tokens.to_numpy().tolist()
-
-    def to_arrays(self) -> dict[str, np.ndarray]:
-        return {"integers": self.tokens.to_numpy()}
-
-    def tokens_from(self, arrays: dict[str, np.ndarray]) -> pa.Array:
-        return pa.array(arrays["integers"], pa.int64())
 
     def find(self, values: Array, owner: str) -> Array:
         ops = ops_for(values)
@@ -114,15 +100,6 @@ class StringTable(TokenTable):
     def to_list(self) -> list[Any]:
         return text_list(self.tokens)
 
-    def to_arrays(self) -> dict[str, np.ndarray]:
-        tokens = self.tokens.to_pylist()
-        lengths = np.fromiter(map(len, tokens), np.int64, len(tokens))
-        return {"bytes": np.frombuffer(b"".join(tokens), np.uint8), "lengths": lengths}
-
-    def tokens_from(self, arrays: dict[str, np.ndarray]) -> pa.Array:
-        data, splits = arrays["bytes"].tobytes(), splits_of(arrays["lengths"]).tolist()
-        return binary_array([data[start:end] for start, end in itertools.pairwise(splits)])
-
     def readable(self) -> list[str]:
         if self._encoding is None:
             return self.to_list()
@@ -144,20 +121,21 @@ class StringTable(TokenTable):
         worked_on = values.size if values.packed else min(len(values.distinct), values.size)
         if worked_on < _WORTH_A_TABLE or self._encoding is not None or not len(self.tokens):
             return values.map(self._find_objects)
-        if values.packed is None:
-            distinct, codes = values.distinct, values.codes
-            if len(distinct) > values.size:
-                distinct, codes = distinct.take(codes.ravel()), np.arange(values.size)
-            found = self._find_coded(CodedStrings.of(Packed(distinct), -1))
-            return found[codes].reshape(values.shape)
+        if values.packed is not None:
+            return self._find_packed(values, values.packed)
+        strings, places = values.fewest()
+        found = self._find_coded(CodedStrings.of(Packed(strings), -1))
+        return found.take(places).reshape(values.shape)
+
+    def _find_packed(self, values: CodedStrings, packed: Packed) -> np.ndarray:
         short = self.live.known("short", lambda: ShortStrings(self.tokens))
         if short.has_all:
-            return short.find(values.packed).reshape(values.shape)
-        sizes = np.concatenate([block.sizes() for _, block in values.packed.blocks()])
+            return short.find(packed).reshape(values.shape)
+        sizes = np.concatenate([block.sizes() for _, block in packed.blocks()])
         is_long = (sizes > short.longest).reshape(values.shape)
         if is_long.all():
             return values.map(self._find_objects)
-        found = short.find(values.packed).reshape(values.shape)
+        found = short.find(packed).reshape(values.shape)
         if is_long.any():
             found[is_long] = values[is_long].map(self._find_objects)
         return found

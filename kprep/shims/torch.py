@@ -9,7 +9,7 @@ import tensorflow as tf
 import torch
 
 from kprep.columns import Column
-from kprep.columns.column import splits_of
+from kprep.columns.numbers import splits_of
 
 _BFLOAT16 = np.dtype(tf.bfloat16.as_numpy_dtype)
 

@@ -102,11 +102,10 @@ class TableState(State):
                 state.update(columns[name])
 
         # Text stays on this thread, as a user's function may tokenize it.
-        shared = [n for n in columns if rows >= _WORTH_THREADS and not _has_text(self.states[n])]
-        for_each_block(update, shared)
-        for name in columns:
-            if name not in shared:
-                update(name)
+        stays = {n: rows < _WORTH_THREADS or _has_text(self.states[n]) for n in columns}
+        for_each_block(update, [name for name in columns if not stays[name]])
+        for name in filter(stays.get, columns):
+            update(name)
         self.seen += rows
         return self
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kprep.columns import CodedStrings, Column
-from kprep.columns.column import splits_of
+from kprep.columns.numbers import splits_of
 from kprep.columns.strings import as_bytes, object_array
 from kprep.stats.counts import TokenCounts
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kprep.columns import Column, cast_exact
-from kprep.columns.column import splits_of
+from kprep.columns.numbers import splits_of
 from kprep.columns.strings import as_text, object_array
 from kprep.columns.times import as_seconds
 from kprep.onnx.exporting.fields import Feed, is_text
