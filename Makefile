@@ -15,6 +15,7 @@ demo: .venv/installed
 test: .venv/installed
 	$(MAKE) --no-print-directory -k -j$(JOBS) $(addprefix test-,$(BACKENDS))
 
+test-%: export PYTHONPATH := $(CURDIR)/tests/startup
 $(addprefix test-,$(BACKENDS)): test-%: .venv/installed
 	@log=$$(KERAS_BACKEND=$* $(BIN)/python -m pytest -q $(ARGS) 2>&1); status=$$?; \
 		printf '== %s\n%s\n' $* "$$log"; exit $$status

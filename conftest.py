@@ -21,7 +21,7 @@ import kprep
 from kprep.shims.payback import Payback
 
 BACKEND = keras.backend.backend()
-RUNS_ONCE_ON = "tensorflow"
+collect_ignore = ["tests/startup"]
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -35,9 +35,8 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_collection_finish():
-    # Three frameworks' modules are a million objects, which each full collection would walk.
+    # Or each full collection would walk every framework's modules.
     gc.freeze()
-    gc.set_threshold(20_000)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -45,7 +44,8 @@ def pytest_collection_modifyitems(config, items):
         only = item.get_closest_marker("only")
         if only and BACKEND not in only.args:
             return False
-        return not item.get_closest_marker("once") or BACKEND == RUNS_ONCE_ON
+        once = item.get_closest_marker("once")
+        return not once or once.kwargs.get("on", "tensorflow") == BACKEND
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = filter(applies, items)

@@ -138,12 +138,16 @@ def dtype_policy(name):
         keras.config.set_dtype_policy(before)
 
 
+def python_path(first):
+    return os.pathsep.join(filter(None, [str(first), os.environ.get("PYTHONPATH")]))
+
+
 def run_python(*arguments, backend=BACKEND, cwd=ROOT, **environment):
     """Runs a fresh Python, and gives what it printed."""
-    environment = {**os.environ, "KERAS_BACKEND": backend, "PYTHONPATH": str(ROOT), **environment}
+    ours = {"KERAS_BACKEND": backend, "PYTHONPATH": python_path(ROOT)}
     result = subprocess.run(
         [sys.executable, *map(str, arguments)],
-        env=environment,
+        env={**os.environ, **ours, **environment},
         cwd=cwd,
         capture_output=True,
         text=True,

@@ -10,7 +10,7 @@ import pytest
 
 import kprep
 
-from helpers import BACKENDS, ROOT
+from helpers import BACKENDS, ROOT, python_path
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
@@ -44,7 +44,7 @@ def test_links_between_pages_lead_somewhere():
     ],
 )
 def test_notebook_runs(path, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", python_path(ROOT))
     notebook = nbformat.read(path, as_version=4)
     nbclient.NotebookClient(
         notebook, timeout=900, startup_timeout=300, resources={"metadata": {"path": tmp_path}}

@@ -12,7 +12,7 @@ from kprep import threads
 
 from helpers import arr, assert_same, encoded, in_graph, lists
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.once(on="torch")
 MODES = ("one_hot", "multi_hot", "count")
 shapes = arrays.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=3)
 dense_ids = arrays.arrays(np.int64, shapes, elements=st.integers(0, 4))

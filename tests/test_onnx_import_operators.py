@@ -21,7 +21,8 @@ from kprep.onnx.importing.operators import OPERATORS
 
 from helpers import ROOT
 
-pytestmark = pytest.mark.once
+# The one backend that holds every dtype, and gives strings as bytes.
+pytestmark = pytest.mark.only("tensorflow")
 
 OPSETS = {"": 21, "ai.onnx.ml": 4, "com.microsoft": 1}
 DOMAINS = {name: domain for domain, names in OPERATORS.items() for name in names}

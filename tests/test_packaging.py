@@ -7,10 +7,9 @@ import pytest
 
 import kprep
 
-from helpers import ROOT, run_python
+from helpers import ROOT, python_path, run_python
 
-# Any backend would do, and torch has the fewest tests.
-pytestmark = pytest.mark.only("torch")
+pytestmark = pytest.mark.once(on="torch")
 SOURCES = ["pyproject.toml", "README.md", "kprep", "layers"]
 
 
@@ -44,7 +43,9 @@ def test_a_wheel_and_a_git_url_install_the_whole_package(tmp_path):
         assert not (tmp_path / name / "layers").exists()
 
     script = "import kprep; print(kprep.layers.__file__, kprep.Hashing(3)(['A']).numpy())"
-    printed = run_python("-c", script, cwd=tmp_path, PYTHONPATH=str(tmp_path / "from_wheel"))
+    printed = run_python(
+        "-c", script, cwd=tmp_path, PYTHONPATH=python_path(tmp_path / "from_wheel")
+    )
     assert printed.split() == [str(tmp_path / "from_wheel/kprep/layers/__init__.py"), "[1]"]
 
 

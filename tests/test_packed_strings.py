@@ -22,7 +22,8 @@ def pool_of(sizes, letters, rng):
     for size in rng.choice(sizes, 3000):
         ending = "".join(letters[at] for at in rng.integers(0, len(letters), min(size, 6)))
         pool.add("x" * (size - len(ending)) + ending)
-    return [sorted(pool)[at] for at in rng.permutation(len(pool))]
+    ordered = sorted(pool)
+    return [ordered[at] for at in rng.permutation(len(pool))]
 
 
 def forms_of(strings):
