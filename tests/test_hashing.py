@@ -70,6 +70,15 @@ def test_large_batches_of_any_size_equal_keras(size, has_compiled):
     assert_same(Hashing(1000, 5)(native(ids)), keras.layers.Hashing(1000, 5)(ids))
 
 
+@pytest.mark.parametrize(("dtype", "mask"), [("int32", None), ("uint64", 2**20 - 1)])
+def test_every_small_id_equals_keras(dtype, mask, has_compiled):
+    ids = np.arange(2**20 + 2, dtype=dtype).reshape(-1, 2)
+    want = arr(keras.layers.Hashing(2**31 - 1, mask)(ids.astype("int64")))
+    # The last row is just past the ids that get a table.
+    for rows in (slice(1, -1), slice(-999, -1), slice(-999, None), slice(3)):
+        assert_same(Hashing(2**31 - 1, mask)(ids[rows]), want[rows])
+
+
 @pytest.mark.parametrize("mode", ["one_hot", "multi_hot", "count"])
 @pytest.mark.parametrize("shape", [(1,), (4,), (4, 1), (4, 3), (2, 2, 3)])
 def test_vector_modes_encode_the_ids(mode, shape):

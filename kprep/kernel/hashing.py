@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kprep.columns import Array, Column
+from kprep.columns import Array, Column, empty_aligned
 from kprep.columns.strings import as_bytes
 from kprep.kernel import fingerprint
 from kprep.kernel.blocks import Blockwise, can_compile, in_cache
@@ -15,15 +15,18 @@ from kprep.kernel.ops import NumpyOps, in_xla, ops_for
 from kprep.kernel.strings import map_strings
 from kprep.shims.payback import Payback
 from kprep.shims.tensorflow import from_array, view
+from kprep.threads import for_each_block
 
 Salt = tuple[int, int] | None
 # From so many ids a call, arithmetic beats the string ops: in NumPy on short ids, and in XLA.
 _LEAST_IN_NUMPY, _LEAST_COMPILED = 2048, 8192
 # Compiling costs as much as hashing this many ids without.
 _payback = Payback(2**21)
-# The string ops are most of a small call, so ids below this get a table, after so many calls.
+# Ids below this get a table of their hashes, once as much work has gone into hashing them. A small
+# call counts for more than its ids, as the string ops are slow to start.
 _TABLED_IDS = 2**20
-_table_payback = Payback(500)
+_table_payback = Payback(_TABLED_IDS)
+_TABLE_BLOCK = 2**16
 
 
 def hash_column(
@@ -76,13 +79,14 @@ def hash_integers(ids: Array, bins: int, salt: Salt, dtype: str = "int64") -> Ar
         if in_xla():
             return _hash_by_arithmetic(ids, bins, salt, is_short=False)
         return hash_strings(tf.strings.as_string(ids), bins, salt)
-    is_few = ids.size < _LEAST_COMPILED
-    if is_few and salt is None and all_below(ids, _TABLED_IDS) and _table_payback.is_due(None):
-        return np.asarray(_fingerprint_table()[ids] % np.uint64(bins)).view(np.int64)
+    is_tabled = salt is None and all_below(ids, _TABLED_IDS)
+    if is_tabled and _table_payback.is_due(None, max(ids.size, _LEAST_IN_NUMPY)):
+        return _hash_by_table(ids, np.uint64(bins), dtype)
     if ids.size >= _LEAST_IN_NUMPY:
-        is_short = all_below(ids, fingerprint.SHORT_IDS)
+        is_short = is_tabled or all_below(ids, fingerprint.SHORT_IDS)
         key = (bins, salt, is_short, dtype)
-        if not is_few and can_compile() and _payback.is_due(key, ids.size):
+        may_compile = ids.size >= _LEAST_COMPILED and not is_tabled and can_compile()
+        if may_compile and _payback.is_due(key, ids.size):
             return _compiled(*key)([ids])
         if is_short and salt is None:
             return in_cache(lambda part: _hash_by_arithmetic(part, bins, salt, True), [ids])
@@ -95,6 +99,20 @@ def _hash_by_arithmetic(ids: Array, bins: int, salt: Salt, is_short: bool) -> Ar
     text = fingerprint.decimal_text(ops, ids, is_short)
     hashed = fingerprint.siphash(ops, text, salt) if salt else fingerprint.farmhash(ops, text)
     return ops.bitcast(ops.modulo(hashed, bins), np.int64)
+
+
+def _hash_by_table(ids: np.ndarray, bins: np.uint64, dtype: str) -> np.ndarray:
+    table = _fingerprint_table()
+    if ids.size <= _TABLE_BLOCK:
+        return np.asarray(NumpyOps.modulo(table[ids], bins)).view(np.int64)
+    flat, result = ids.reshape(-1), empty_aligned((ids.size,), np.dtype(dtype))
+
+    def hash_block(first: int) -> None:
+        part = slice(first, first + _TABLE_BLOCK)
+        result[part] = NumpyOps.modulo(table.take(flat[part].astype(np.intp, copy=False)), bins)
+
+    for_each_block(hash_block, range(0, ids.size, _TABLE_BLOCK))
+    return result.reshape(ids.shape)
 
 
 @functools.cache

@@ -178,7 +178,7 @@ class NumpyOps:
         return x.view(dtype)
 
     @staticmethod
-    def modulo(x: Array, divisor: int) -> Array:
+    def modulo(x: Array, divisor: int | np.uint64) -> Array:
         # NumPy vectorises division by a scalar, but not the remainder.
         return x % divisor if x.size < 512 else x - x // divisor * divisor
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
+from kprep.columns import empty_aligned
 from kprep.columns.packed import SPREAD, Block, Packed, all_words, longest_in, offsets_of
 from kprep.threads import for_each_block
 
@@ -45,7 +46,7 @@ class ShortStrings:
 
     def find(self, strings: Packed) -> np.ndarray:
         """The position of each string among the tokens. -1 if it is not there, or is long."""
-        found = np.empty(len(strings), np.int64)
+        found = empty_aligned((len(strings),), np.dtype(np.int64))
 
         def find_block(part: tuple[slice, Block]) -> None:
             place, block = part
