@@ -12,7 +12,7 @@ from kprep.columns.features import FeatureSpec, read_features
 from kprep.kernel.concat import Block, side_by_side
 from kprep.kernel.encode import encode_ids
 from kprep.kernel.ids import REDUCING_MODES, checked_ids
-from kprep.kernel.layout import as_lists
+from kprep.kernel.layout import as_lists, held_to
 from kprep.kernel.ops import numpy_dtype
 from kprep.layers.base import ExactTensor, call_with_columns, runs_on_columns, torch_compile
 from kprep.layers.category_encoding import CategoryEncoding
@@ -182,7 +182,7 @@ class FeatureEncoder:
             )
         if isinstance(layer, ScalingLayer):
             # Or it would broadcast, and shift the columns after it.
-            self._spec_of[output.name].check(column)
+            column = held_to(self._spec_of[output.name], column)
         if not runs_on_columns(layer):
             result = call_with_columns(layer, column, column.owner)
         elif not isinstance(layer, EncodingLayer):

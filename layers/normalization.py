@@ -12,6 +12,7 @@ import tensorflow as tf
 from kprep.columns import Array, Column, Shape
 from kprep.columns.features import evened
 from kprep.kernel.arguments import check_choice
+from kprep.kernel.layout import with_sizes
 from kprep.kernel.live import Live
 from kprep.kernel.ops import NumpyOps, TensorFlowOps, ops_for
 from kprep.kernel.scale import as_numbers, deviation_of, standardize
@@ -170,6 +171,8 @@ class Normalization(Adaptable, ScalingLayer):
         lined_up = self._factor_shape(shape)
         # A ragged input's values lack its outer axes.
         lined_up = lined_up[max(len(lined_up) - len(x.shape), 0) :]
+        if ops is TensorFlowOps or (ops is KerasOps and self._backend == "tensorflow"):
+            x = with_sizes(x, tuple(None if size == 1 else size for size in lined_up), self._label)
         terms = self._known_terms(dtype) if ops is NumpyOps else self._traced_terms(ops, x, dtype)
         mean, residue, deviation = [ops.reshape(term, lined_up) for term in terms]
         if low_bits is not None:

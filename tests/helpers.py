@@ -99,10 +99,15 @@ def encoded(ids, mode, depth, weights=None):
     return np.minimum(counts, 1) if mode == "multi_hot" else counts
 
 
-def in_graph(function, *inputs, jit=False):
-    """Calls `function` in a tf graph that does not know the batch size."""
+def in_graph(function, *inputs, jit=False, knows_no_size=False):
+    """Calls `function` in a tf graph that does not know the batch size, or any size."""
     tensors = [kprep.to_tf(x) for x in inputs]
     specs = [kprep.tensor_spec(x, dynamic_batch=True) for x in tensors]
+    if knows_no_size:
+        specs = [
+            tf.TensorSpec([None] * x.ndim, x.dtype) if isinstance(x, tf.Tensor) else spec
+            for x, spec in zip(tensors, specs, strict=True)
+        ]
     traced = tf.function(function, input_signature=specs, jit_compile=jit, autograph=False)
     try:
         return traced(*tensors)

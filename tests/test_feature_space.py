@@ -380,3 +380,11 @@ def test_many_rows_are_adapted_to_as_in_small_batches_and_the_first_error_is_rai
     assert whole.get_feature_names_out().tolist() == streamed.get_feature_names_out().tolist()
     with pytest.raises(ValueError, match="column 'b'"):
         whole.adapt(table.assign(b=0.5, c=0.5, f=0.5))
+
+
+@pytest.mark.once
+def test_a_summary_shows_times_past_the_calendar_as_numbers():
+    space = adapted(FeatureSpace({"at": FeatureSpace.datetime(2)}), {"at": [0, 1e300]})
+    axes = space.summary().plot().axes[0]
+    labels = [text.get_text() for text in (*axes.get_xticklabels(), *axes.get_yticklabels())]
+    assert "< 5e+299" in labels

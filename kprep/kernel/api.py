@@ -10,6 +10,7 @@ from kprep.columns.numbers import is_float
 from kprep.kernel.arguments import check_choice, check_idf_weights, check_sparse, checked_size
 from kprep.kernel.encode import OUTPUT_MODES, encode_ids
 from kprep.kernel.ids import checked_ids
+from kprep.kernel.layout import with_sizes
 from kprep.kernel.ops import numpy_dtype, ops_for
 from kprep.shims import framework_of, to_column, to_kernel_column
 from kprep.shims import tensorflow as tf_shim
@@ -71,6 +72,7 @@ def encode(
             raise ValueError(
                 f"encode needs {depth} idf_weights, but got shape {idf_weights.shape}."
             )
+        idf_weights = with_sizes(idf_weights, (depth,), "encode, in its idf_weights,")
     result = encode_ids(column, output_mode, depth, wanted, sparse, count_weights, idf_weights)
     if isinstance(result.values, np.ndarray) and output_mode == "int":
         result.values = result.values.copy()
@@ -102,7 +104,7 @@ def weights_for(ids: Column, weights: Any) -> Array:
             values, theirs = ops.refuse(differs, sizes, message, then=[values, theirs])
         if position:
             values = ops.refuse(ours != theirs, ours, message, then=values)
-    return values
+    return with_sizes(values, tuple(ids.values.shape), ids.owner)
 
 
 def _weight_values(weights: Any, column: Column, in_tf: bool) -> Array:

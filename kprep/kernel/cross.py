@@ -122,10 +122,10 @@ def _combinations(features: list[Array], owner: str) -> list[Array]:
 
 def _with_same_rows(features: list[Array], owner: str) -> list[Array]:
     """In a graph the batch sizes are not known yet, and a batch of one would broadcast."""
-    if all(feature.shape[0] is not None for feature in features):
+    ops, rows = ops_for(features[0]), slice(max(len(features[0].shape) - 1, 1))
+    if ops is NumpyOps or all(feature.shape[rows].is_fully_defined() for feature in features):
         return features
-    ops = ops_for(features[0])
-    counts = tf.stack([tf.shape(feature)[0] for feature in features])
+    counts = tf.stack([tf.shape(feature)[rows] for feature in features])
     message = f"{owner} got inputs that differ in their number of rows, one having {{}}."
     return ops.refuse(counts != counts[0], counts, message, then=features)
 

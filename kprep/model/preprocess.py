@@ -17,6 +17,7 @@ from kprep.columns.features import (
     read_features,
 )
 from kprep.columns.numbers import exact_floats, is_float
+from kprep.kernel.layout import held_to
 from kprep.kernel.ops import numpy_dtype
 from kprep.kernel.text import fit_to_length
 from kprep.layers.base import PreprocessingLayer
@@ -183,7 +184,7 @@ def _checked(spec: FeatureSpec, column: Column) -> Column:
     values = column.values
     if spec.dtype == "float32" and isinstance(values, tf.Tensor) and values.dtype == tf.float64:
         column = column.with_values(tf.cast(values, tf.float32))
-    return spec.check(column)
+    return held_to(spec, column)
 
 
 def _parts_like(structure: Any, data: Any) -> list[Any]:
