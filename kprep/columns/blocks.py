@@ -33,18 +33,19 @@ def shuffled(tables: Iterable[pa.Table], rng: np.random.Generator) -> Iterator[p
     """The same rows, mixed in a buffer. Half of a full buffer stays, to mix with what follows."""
     parts: list[pa.Table] = []
     rows = size = 0
-    for table in tables:
+    for given in tables:
+        table = pa.table(list(map(takeable, given.columns)), names=given.column_names)
         parts.append(table)
         rows, size = rows + table.num_rows, size + table.nbytes
         if rows >= SHUFFLED_ROWS or size >= _SHUFFLED_BYTES:
             buffer, order = joined(parts), rng.permutation(rows)
-            parts = [_take(buffer, order[: rows // 2])]
-            leaving = _take(buffer, order[rows // 2 :])
+            parts = [buffer.take(order[: rows // 2])]
+            leaving = buffer.take(order[rows // 2 :])
             del buffer
             rows, size = parts[0].num_rows, parts[0].nbytes
             yield leaving
     if rows:
-        yield _take(joined(parts), rng.permutation(rows))
+        yield joined(parts).take(rng.permutation(rows))
 
 
 def joined(tables: Sequence[pa.Table]) -> pa.Table:
@@ -57,11 +58,6 @@ def joined(tables: Sequence[pa.Table]) -> pa.Table:
         raise ValueError(
             f"kprep got blocks whose columns differ in type: {error}. Cast each column to one type."
         ) from error
-
-
-def _take(table: pa.Table, rows: np.ndarray) -> pa.Table:
-    columns = [takeable(column).take(rows) for column in table.columns]
-    return pa.table(columns, names=table.column_names)
 
 
 def takeable(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
