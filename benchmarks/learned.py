@@ -34,7 +34,7 @@ def compare_adapt(case: str, name: str, data: Any, once: bool = False, **config:
             raise AssertionError("The vocabularies differ.")
 
     ours, theirs = (lambda: adapted(kprep.layers)), (lambda: adapted(keras.layers))
-    compare(case, ours, theirs, check=same_vocabulary, rounds=3, once=once)
+    compare(case, ours, theirs, check=same_vocabulary, rounds=7, once=once)
 
 
 def run() -> None:

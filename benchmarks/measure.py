@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 
 Job = Callable[[], Any]
-_ROUNDS = 5
+_ROUNDS = 15
 _SECONDS_A_ROUND = 0.1
 
 
@@ -21,15 +21,21 @@ def finish(result: Any) -> Any:
 
 
 def seconds(*jobs: Job, rounds: int = _ROUNDS) -> list[float]:
-    """Each job's median time. They take turns, so that a slow spell falls on all alike."""
-    times: list[list[float]] = [[] for _ in jobs]
-    for _ in range(rounds):
-        for job, taken in zip(jobs, times, strict=True):
-            deadline = time.perf_counter() + _SECONDS_A_ROUND
-            while (start := time.perf_counter()) < deadline:
-                finish(job())
-                taken.append(time.perf_counter() - start)
-    return [statistics.median(taken) for taken in times]
+    """Each job's median time, scaled so that it keeps its median ratio to the first job's.
+
+    The jobs take turns, and each ratio is taken within a round, as a shared machine's speed can
+    halve for seconds at a time.
+    """
+    times = np.array([[_median_seconds(job) for job in jobs] for _ in range(rounds)])
+    return (np.median(times[:, 0]) * np.median(times / times[:, :1], axis=0)).tolist()
+
+
+def _median_seconds(job: Job) -> float:
+    taken, deadline = [], time.perf_counter() + _SECONDS_A_ROUND
+    while (start := time.perf_counter()) < deadline or not taken:
+        finish(job())
+        taken.append(time.perf_counter() - start)
+    return statistics.median(taken)
 
 
 def resident_bytes(job: Job) -> tuple[int, int]:

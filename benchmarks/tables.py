@@ -94,7 +94,7 @@ def beside_scikit_learn(flights: pd.DataFrame) -> None:
             if not (pairs["ours"].is_unique and pairs["theirs"].is_unique):
                 raise AssertionError(f"The ids of {name} differ.")
 
-    options: dict[str, Any] = {"against": "scikit-learn", "rounds": 3}
+    options: dict[str, Any] = {"against": "scikit-learn", "rounds": 7}
     compare(
         "flights, fit",
         our_fit,
@@ -118,7 +118,7 @@ def epoch(case: str, table: pd.DataFrame, labels: np.ndarray) -> None:
         one.compile("adam", "binary_crossentropy")
         jobs.append(lambda one=one, x=x: one.fit(x, labels, batch_size=256, verbose=0))
         jobs[-1]()
-    raw, ready = seconds(*jobs, rounds=3)
+    raw, ready = seconds(*jobs, rounds=5)
     report(
         f"an epoch on {case}, width {encoded.shape[1]:,}",
         f"{raw / ready:7.2f} x the time on encoded arrays",
