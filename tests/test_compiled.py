@@ -107,6 +107,7 @@ def fitted_loss(model, jit):
 
 
 def test_fit_keeps_jit_on():
+    keras.utils.set_random_seed(0)
     a, b = (keras.Input((1,), dtype="int32") for _ in "ab")
     crossed = CategoryEncoding(64)(HashedCrossing(64)((a, b)))
     features = keras.layers.Concatenate()([crossed, Hashing(8, output_mode="one_hot")(a)])
@@ -115,6 +116,7 @@ def test_fit_keeps_jit_on():
 
 
 def test_a_million_sparse_bins_feed_dense_in_fit():
+    keras.utils.set_random_seed(0)
     a, b = (keras.Input((1,), dtype="int32") for _ in "ab")
     crossed = HashedCrossing(10**6, "one_hot", sparse=True)((a, b))
     model = keras.Model([a, b], keras.layers.Dense(1, "sigmoid")(crossed))

@@ -133,7 +133,7 @@ def test_mistakes_are_named(source):
 
 
 def test_keras_trains_on_a_streamed_dataset(parquet):
-    dataset = to_dataset(parquet, 250, "late", True, columns=["late"], dtype="float32")
+    dataset = to_dataset(parquet, 250, "late", True, 0, columns=["late"], dtype="float32")
     inputs = {"late": keras.Input((), name="late")}
     model = keras.Model(inputs, keras.layers.Dense(1)(keras.ops.expand_dims(inputs["late"], 1)))
     model.compile(keras.optimizers.SGD(0.5), "mse", jit_compile=False)
