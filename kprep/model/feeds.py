@@ -35,6 +35,7 @@ class Feed:
     shuffle: bool = False
     class_weight: Any = None
     passes: int = 1
+    steps: int | None = None
 
     def arguments(self, x: Any, y: Any = None, weights: Any = None) -> dict[str, Any]:
         owner = self.preprocess.owner
@@ -84,6 +85,9 @@ class Feed:
         rows, count, size = self._weighted(rows), len(rows), self._size
         if not count:
             raise ValueError(f"{self.preprocess.owner} got no rows. Pass data that has some.")
+        if self.batch_size is None and self.steps:
+            # As in Keras, the steps then share out all of the rows.
+            size = math.ceil(count / self.steps)
         # No more than a batch, which may be all that memory holds.
         sample = np.linspace(0, count - 1, min(count, size, _SAMPLE_ROWS)).astype(np.int64)
         probe = self._encoded(rows if count == len(sample) else rows.take(sample))

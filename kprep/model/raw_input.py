@@ -6,7 +6,7 @@ data runs the core.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -19,6 +19,7 @@ from kprep.model.batching import ENCODED
 from kprep.model.feeds import Feed
 from kprep.model.graph import layers_within
 from kprep.model.preprocess import Preprocess
+from kprep.model.targets import is_only_names
 from kprep.shims.batches import is_stream
 
 _KERAS_JIT = keras.Model.jit_compile
@@ -143,15 +144,12 @@ class RawInput(_Base):
         x = self._with_known_input(x, y, sample_weight)
         preprocess, _ = self._parts()
         passes = epochs - initial_epoch
-        train = Feed(preprocess, batch_size, bool(shuffle), class_weight, passes)
-        held_out = Feed(preprocess, validation_batch_size or batch_size, passes=passes)
+        train = Feed(preprocess, batch_size, bool(shuffle), class_weight, passes, steps_per_epoch)
+        held_out_size = validation_batch_size or batch_size
+        held_out = Feed(preprocess, held_out_size, passes=passes, steps=validation_steps)
         data = validation = None
         if validation_data is not None:
-            is_records = isinstance(validation_data, list) and isinstance(y, str)
-            is_packed = isinstance(validation_data, tuple | list) and not is_records
-            parts = validation_data if is_packed else (validation_data,)
-            if len(parts) == 1 and isinstance(y, str):
-                parts = (*parts, y)
+            parts = _validation_parts(validation_data, y, sample_weight, preprocess.owner)
             validation = held_out.arguments(*parts)
         elif validation_split:
             if is_stream(x) or not 0 < validation_split < 1:
@@ -196,7 +194,7 @@ class RawInput(_Base):
         # Only Keras's own `fit` passes more, along with data that is encoded already.
         if not kwargs:
             x = self._with_known_input(x, y, sample_weight)
-            data = Feed(self._parts()[0], batch_size).arguments(x, y, sample_weight)
+            data = Feed(self._parts()[0], batch_size, steps=steps).arguments(x, y, sample_weight)
         options = {"verbose": verbose, "steps": steps, "callbacks": callbacks}
         return super().evaluate(**data, **options, return_dict=return_dict, **kwargs)
 
@@ -210,7 +208,7 @@ class RawInput(_Base):
     ) -> Any:
         """As in Keras, on raw data. One record gives a batch of one."""
         x = self._with_known_input(x)
-        data = Feed(self._parts()[0], batch_size).arguments(x)
+        data = Feed(self._parts()[0], batch_size, steps=steps).arguments(x)
         return super().predict(**data, verbose=verbose, steps=steps, callbacks=callbacks)
 
     def train_on_batch(
@@ -262,6 +260,22 @@ def _needs_one_step(inputs: Any) -> bool:
         return False
     is_traced = is_jax_tracer if torch_compile is None else torch_compile.is_traced
     return any(map(is_traced, parts)) or all("float" in str(part.dtype) for part in parts)
+
+
+def _validation_parts(data: Any, y: Any, weights: Any, owner: str) -> Sequence[Any]:
+    """A table alone has its labels and weights in the columns that the training data names."""
+    names_labels = is_only_names(y)
+    is_records = isinstance(data, list) and all(isinstance(row, Mapping) for row in data)
+    is_packed = isinstance(data, tuple | list) and not (is_records and names_labels)
+    parts = data if is_packed else (data,)
+    if not 1 <= len(parts) <= 3:
+        raise ValueError(
+            f"{owner} got validation_data of {len(parts)} parts. Pass (x, y) or "
+            "(x, y, sample_weight)."
+        )
+    if len(parts) > 1 or not names_labels:
+        return parts
+    return parts[0], y, weights if is_only_names(weights) else None
 
 
 def _as_validation_data(arguments: dict[str, Any]) -> Any:

@@ -6,7 +6,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from kprep.columns.features import evened, named_columns
+from kprep.columns.features import named_columns
+from kprep.columns.layout import evened, missing_of
 from kprep.columns.sources import check_columns
 from kprep.model.preprocess import core_dtype
 from kprep.shims import to_column
@@ -31,7 +32,7 @@ def read_targets(given: Any, x: Any, rows: int, owner: str) -> Any:
         raise TypeError(
             f"{owner} got strings, dates or uneven lists. Encode them as numbers first."
         )
-    if column.missing is not None:
+    if missing_of(column) is not None:
         raise ValueError(f"{owner} got a missing value. Drop such rows, or fill them.")
     values = np.atleast_1d(column.values)
     if len(values) != rows:
@@ -58,6 +59,11 @@ def column_names(targets: Any) -> list[str]:
     return [name for part in targets for name in column_names(part)]
 
 
+def is_only_names(targets: Any) -> bool:
+    names = column_names(targets)
+    return bool(names) and len(names) == len(keras.tree.flatten(targets))
+
+
 def _is_nest(given: Any, rows: int) -> bool:
     """Whether a list holds the targets of several outputs, not the rows of one."""
     if len(given) == rows and isinstance(given[0], list | tuple):
@@ -69,6 +75,8 @@ def _is_nest(given: Any, rows: int) -> bool:
 
 def class_weights(y: Any, by_class: Mapping[Any, float], sample_weights: Any) -> np.ndarray:
     """A weight for each row. As in Keras, a class that is not listed has weight 1."""
+    if not isinstance(by_class, Mapping):
+        raise TypeError(f"The model got class_weight={by_class!r}. Pass a dict by class index.")
     if sample_weights is not None or not isinstance(y, np.ndarray):
         raise ValueError("class_weight needs the labels of a single output, and no sample_weight.")
     if y.ndim > 1:
