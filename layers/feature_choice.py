@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from kprep.columns import Column
-from kprep.columns.features import FeatureSpec, evened, named_columns, read_features, take_rows
+from kprep.columns.features import FeatureSpec, named_columns, read_features, take_rows
+from kprep.columns.layout import filled_out
 from kprep.columns.numbers import is_float
 from kprep.columns.strings import as_bytes
 from kprep.layers.features import Feature
@@ -115,8 +116,8 @@ class _ColumnSurvey:
         if not column.is_strings and column.values.dtype == np.uint64:
             # IntegerLookup holds no such id.
             self._is_unsigned |= bool((column.values >= 2**63).any())
-        if self.kind == "vector":
-            column = evened(column)
+        if self.kind == "vector" and self.feature is not None:
+            column = filled_out(column, self.feature.shape)
         for state in self.states.values():
             state.update(column)
 
@@ -136,9 +137,9 @@ class _ColumnSurvey:
         elif kind in "Ob":
             self.kind = "string" if kind == "O" else "boolean"
             self.states = {"tokens": CappedCounts(owner)}
-        elif self.is_list and not _is_whole(column) and evened(column).is_dense:
+        elif self.is_list and not _is_whole(column) and filled_out(column).is_dense:
             self.kind = "vector"
-            self.feature = make.float_normalized(name, size=evened(column).shape[1] or 1)
+            self.feature = make.float_normalized(name, size=filled_out(column).shape[1] or 1)
             self.states = {"learn": Moments((-1,), owner), "report": Quantiles(owner=owner)}
         else:
             self.kind = "number"

@@ -11,8 +11,8 @@ from kprep.columns import Column
 from kprep.columns.features import FeatureSpec, read_features
 from kprep.kernel.concat import Block, side_by_side
 from kprep.kernel.encode import encode_ids
-from kprep.kernel.ids import REDUCING_MODES, checked_ids
-from kprep.kernel.layout import as_lists, held_to
+from kprep.kernel.ids import REDUCING_MODES, checked_ids, may_miss
+from kprep.kernel.layout import as_fixed_vectors, as_lists, held_to
 from kprep.kernel.ops import numpy_dtype
 from kprep.layers.base import ExactTensor, call_with_columns, runs_on_columns, torch_compile
 from kprep.layers.category_encoding import CategoryEncoding
@@ -182,18 +182,14 @@ class FeatureEncoder:
             )
         if isinstance(layer, ScalingLayer):
             # Or it would broadcast, and shift the columns after it.
-            column = held_to(self._spec_of[output.name], column)
+            spec = self._spec_of[output.name]
+            column = held_to(spec, as_fixed_vectors(spec, column))
         if not runs_on_columns(layer):
             result = call_with_columns(layer, column, column.owner)
         elif not isinstance(layer, EncodingLayer):
             result = layer._on_columns([column])
         else:
-            if (
-                column.from_lists
-                and column.missing is not None
-                and column.is_dense
-                and output.encoding
-            ):
+            if output.encoding and column.from_lists and column.is_dense and may_miss(column):
                 column = as_lists(column)
             # Not `_on_columns`, whose errors would name the layer in place of the column.
             result = layer._encode(

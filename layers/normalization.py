@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Array, Column, Shape
-from kprep.columns.features import evened
+from kprep.columns.layout import evened
 from kprep.kernel.arguments import check_choice
 from kprep.kernel.layout import with_sizes
 from kprep.kernel.live import Live

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Array, Column, Shape
-from kprep.columns.features import evened
+from kprep.columns.layout import evened
 from kprep.kernel.ops import NumpyOps, dtype_name, numpy_dtype, ops_for
 from kprep.kernel.scale import as_numbers, as_vectors, working_dtype
 from kprep.layers.base import ExactTensor, PreprocessingLayer, torch_compile

@@ -10,6 +10,8 @@ from kprep.columns.blocks import takeable
 from kprep.columns.column import CodedStrings, Column, Shape
 from kprep.columns.numbers import splits_of
 from kprep.columns.packed import Packed, offsets_of
+from kprep.columns.tables import no_tensor_form
+from kprep.columns.times import on_wall_clock
 
 # Below this many strings, finding the distinct ones costs more than it saves.
 _WORTH_CODING = 256
@@ -21,6 +23,8 @@ _BINARY_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())
 _RAY_TENSORS = ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2")
 _RAY_UNEVEN_TENSOR = "ray.data.arrow_variable_shaped_tensor"
 _RAY_OBJECT = "ray.data.arrow_pickled_object"
+# What these store is not what they mean, so each has a call that turns it into that.
+_PANDAS_FIXES = {"pandas.period": ".dt.to_timestamp()", "pandas.interval": ".astype(str)"}
 
 
 def read_arrow(array: pa.Array | pa.ChunkedArray, owner: str) -> Column:
@@ -57,10 +61,7 @@ def read_arrow(array: pa.Array | pa.ChunkedArray, owner: str) -> Column:
         return _read_times(array, owner)
     if pa.types.is_run_end_encoded(kind):
         return read_arrow(pc.run_end_decode(array), owner)
-    raise TypeError(
-        f"{owner} got a column of type {kind}, which has no tensor form. "
-        "Pass numbers, strings or lists of them."
-    )
+    raise no_tensor_form(kind, owner)
 
 
 def row_layout(kind: pa.DataType) -> tuple[Shape, pa.DataType]:
@@ -218,12 +219,12 @@ def _read_uneven_tensors(array: pa.ExtensionArray, owner: str) -> Column:
 
 
 def _read_extension(array: pa.ExtensionArray, owner: str) -> Column:
+    name = array.type.extension_name
+    if name in _PANDAS_FIXES:
+        raise TypeError(f"{owner} got a {name} column. Convert it with {_PANDAS_FIXES[name]}.")
     column = read_arrow(array.storage, owner)
-    return column.with_values(column.values != 0, column.missing) if _is_bool8(array) else column
-
-
-def _is_bool8(array: pa.ExtensionArray) -> bool:
-    return bool(array.type.extension_name == "arrow.bool8")
+    is_bool = name == "arrow.bool8"
+    return column.with_values(column.values != 0, column.missing) if is_bool else column
 
 
 def _read_decimals(array: pa.Array, owner: str) -> Column:
@@ -243,8 +244,8 @@ def _read_times(array: pa.Array, owner: str) -> Column:
     kind = array.type
     if pa.types.is_timestamp(kind) and kind.tz is not None:
         # The hour and the weekday that matter are those on the wall clock.
-        array = pc.local_timestamp(array)
-    elif pa.types.is_time(kind):
+        return Column(on_wall_clock(array), owner, _nulls(array))
+    if pa.types.is_time(kind):
         ticks = array.view(pa.int32() if kind.bit_width == 32 else pa.int64())
         array = ticks.cast(pa.int64()).view(pa.duration(kind.unit))
     return Column(_numpy(array), owner, _nulls(array))

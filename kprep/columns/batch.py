@@ -14,7 +14,7 @@ from kprep.columns.numbers import splits_of
 from kprep.columns.python import read_numpy
 from kprep.columns.read import read_column
 from kprep.columns.sources import is_table_source
-from kprep.columns.tables import Table, as_arrow, as_table
+from kprep.columns.tables import as_arrow, as_table
 
 _TIME_UNITS = ("s", "ms", "us", "ns")
 
@@ -25,12 +25,6 @@ def batch_columns(batch: Any, owner: str) -> Mapping[Any, Any] | None:
         return batch
     if is_table_source(batch):
         raise TypeError(f"{owner} got a dataset, not a batch. Stream it with kprep.to_dataset.")
-    polars = sys.modules.get("polars")
-    if polars is not None and isinstance(batch, polars.DataFrame):
-        # One at a time, so that an error can name the column that Arrow cannot take.
-        return Table(batch.columns, batch.to_series)
-    if polars is not None and isinstance(batch, polars.Series) and batch.dtype != polars.Struct:
-        return None
     return as_table(batch)
 
 
@@ -44,7 +38,7 @@ def read_batch_column(data: Any, owner: str) -> tuple[Column, Shape | None]:
 
 def typed_array(data: Any, owner: str) -> pa.Array | pa.ChunkedArray | None:
     """`data` as an Arrow array, if its own type is more than a NumPy dtype."""
-    pandas, polars = sys.modules.get("pandas"), sys.modules.get("polars")
+    pandas = sys.modules.get("pandas")
     if pandas is not None and isinstance(data, pandas.Series | pandas.Index):
         if isinstance(data.dtype, np.dtype):
             return None
@@ -52,15 +46,7 @@ def typed_array(data: Any, owner: str) -> pa.Array | pa.ChunkedArray | None:
             return pa.array(data.array, from_pandas=True)
         except (pa.ArrowException, TypeError, UnicodeEncodeError):
             return None
-    if polars is None or not isinstance(data, polars.Series):
-        return as_arrow(data)
-    try:
-        # Polars hands over objects as their addresses.
-        if data.dtype != polars.Object:
-            return as_arrow(data)
-    except pa.ArrowException as error:
-        raise no_tensor_form(data.dtype, owner) from error
-    raise no_tensor_form(data.dtype, owner)
+    return as_arrow(data, owner)
 
 
 def in_time_unit(column: Column, unit: str | None) -> Column:
@@ -85,13 +71,6 @@ def in_time_unit(column: Column, unit: str | None) -> Column:
             "time_unit."
         )
     return column.with_values(times, column.missing)
-
-
-def no_tensor_form(kind: Any, owner: str) -> TypeError:
-    return TypeError(
-        f"{owner} got a column of type {kind}, which has no tensor form. "
-        "Pass numbers, strings or lists of them."
-    )
 
 
 def _read_arrays(data: Any, owner: str) -> Column | None:

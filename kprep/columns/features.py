@@ -9,11 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from kprep.columns.column import Column, Shape
+from kprep.columns.layout import evened, filled_out, missing_as_empty
 from kprep.columns.numbers import splits_of
 from kprep.columns.python import is_missing
 from kprep.columns.read import read_column
 from kprep.columns.sources import check_columns
-from kprep.columns.tables import Table, as_table
+from kprep.columns.tables import Table, as_arrow, as_table, exports_arrow
 
 Reader = Callable[[Any, str], Column]
 
@@ -48,10 +49,14 @@ class FeatureSpec:
             column = evened(column)
         if column.is_dense and not column.shape:
             column = _indexed(column, (None,))
+        if not self.is_single and None not in self.shape:
+            column = filled_out(column, self.shape)
         shape = column.shape
         if column.is_dense and len(shape) == len(self.shape) and self.shape[-1] in (1, None):
             column = _indexed(column, (..., None))
-            column.from_lists = False
+            column.from_lists = self.shape[-1] is None
+            if self.shape == (None,):
+                column = missing_as_empty(column)
         elif column.is_dense and len(shape) == len(self.shape) + 2 and shape[-1] == 1:
             column = _indexed(column, (..., 0))
         if self.is_single and column.from_lists and column.is_dense:
@@ -74,18 +79,6 @@ class FeatureSpec:
 def _indexed(column: Column, index: Any) -> Column:
     missing = None if column.missing is None else column.missing[index]
     return column.with_values(column.values[index], missing)
-
-
-def evened(column: Column) -> Column:
-    """Known lists of one length as a dense column. Any other column is given back."""
-    if len(column.splits) != 1 or not isinstance(column.splits[0], np.ndarray):
-        return column
-    lengths = np.diff(column.splits[0])
-    if not len(lengths) or np.ptp(lengths) or not hasattr(column.values, "reshape"):
-        return column
-    dense = column.reshape((len(lengths), int(lengths[0]), *column.values.shape[1:]))
-    dense.splits = ()
-    return dense
 
 
 def named_columns(data: Any, owner: str) -> Mapping[Any, Any] | None:
@@ -111,7 +104,9 @@ def without_columns(data: Any, names: Collection[str]) -> Any:
     kept = [position for position, name in enumerate(table.names) if name not in names]
     if hasattr(data, "iloc"):
         return data.iloc[:, kept]
-    return pa.table([table.fetch(at) for at in kept], [table.names[at] for at in kept])
+    left = [table.names[at] for at in kept]
+    arrays = [as_arrow(table.fetch(at), f"Column {table.names[at]!r}") for at in kept]
+    return pa.table(arrays, left)
 
 
 def _from_records(records: Sequence[Any], owner: str) -> Table:
@@ -136,7 +131,7 @@ def read_features(
         )
     check_columns([spec.name for spec in specs], table, owner)
     columns = [read(table[spec.name], f"{owner}, column {spec.name!r},") for spec in specs]
-    is_record = not isinstance(table, Table) and _is_record(columns, specs)
+    is_record = not isinstance(table, Table) and _is_record(table, columns, specs)
     if is_record:
         columns = [
             _as_only_row(column, spec, table[spec.name])
@@ -147,13 +142,16 @@ def read_features(
     return named, is_record
 
 
-def _is_record(columns: list[Column], specs: Sequence[FeatureSpec]) -> bool:
+def _is_record(table: Any, columns: list[Column], specs: Sequence[FeatureSpec]) -> bool:
     ranks = [len(column.shape) for column in columns]
     if 0 in ranks:
         return True
     return all(
-        not spec.is_single and rank == len(spec.shape)
-        for rank, spec in zip(ranks, specs, strict=True)
+        not spec.is_single
+        and rank == len(spec.shape)
+        # A table's column has this rank too, when its lists are all missing.
+        and not (column.is_blank and exports_arrow(table[spec.name]))
+        for rank, column, spec in zip(ranks, columns, specs, strict=True)
     )
 
 

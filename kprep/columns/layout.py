@@ -1,11 +1,13 @@
 """Moves known columns between dense and ragged layouts, by their offsets alone."""
 
 import math
+from typing import Any
 
 import numpy as np
 
-from kprep.columns.column import Column, Shape
-from kprep.columns.numbers import is_float
+from kprep.columns.column import CodedStrings, Column, Shape
+from kprep.columns.numbers import is_float, splits_of
+from kprep.columns.python import placeholder
 
 
 def ragged_rank(shape: Shape) -> int:
@@ -45,6 +47,60 @@ def laid_out(column: Column, shape: Shape | None, ragged_axes: int) -> Column:
             column = column.reshape((len(lengths), length, *column.values.shape[1:]))
             column.splits = column.splits[:-1]
     return column
+
+
+def evened(column: Column) -> Column:
+    """Known lists of one length as a dense column. Any other column is given back."""
+    if len(column.splits) != 1 or not isinstance(column.splits[0], np.ndarray):
+        return column
+    lengths = np.diff(column.splits[0])
+    if not len(lengths) or np.ptp(lengths) or not hasattr(column.values, "reshape"):
+        return column
+    dense = column.reshape((len(lengths), int(lengths[0]), *column.values.shape[1:]))
+    dense.splits = ()
+    return dense
+
+
+def filled_out(column: Column, shape: Shape | None = None) -> Column:
+    """Known vectors as a dense column, in which each value of a missing one is missing.
+
+    Lists that are neither empty nor of `shape`, by default the longest's, are given back.
+    """
+    got = column.shape
+    if not got or got[1:] == shape or column.is_sparse:
+        return column
+    if shape is not None and cells_in_row(got) == 1 and column.is_blank:
+        # Rows that are all missing show nothing of the axes within them.
+        sizes: Any = (got[0], *shape)
+        return Column(np.full(sizes, np.nan), column.owner, np.ones(sizes, bool), from_lists=True)
+    column = evened(column)
+    values = column.values
+    if len(column.splits) != 1 or not isinstance(values, np.ndarray | CodedStrings):
+        return column
+    lengths = np.diff(column.splits[0])
+    width: Any = shape[0] if shape else lengths.max(initial=0)
+    is_whole = lengths == width
+    if not len(lengths) or lengths[~is_whole].any():
+        return column
+    sizes, is_given = (len(lengths), width, *values.shape[1:]), np.repeat(is_whole, width)
+    dense = np.full((len(is_given), *sizes[2:]), placeholder(values.dtype), values.dtype)
+    missing = np.ones(dense.shape, bool)
+    dense[is_given] = values.decode() if isinstance(values, CodedStrings) else values
+    missing[is_given] = False if column.missing is None else column.missing
+    return Column(dense, column.owner, missing, from_lists=True).reshape(sizes)
+
+
+def missing_as_empty(singles: Column) -> Column:
+    """One value a row as lists, since a batch whose lists are all missing looks just so."""
+    is_known = isinstance(singles.values, np.ndarray | CodedStrings)
+    missing = missing_of(singles) if is_known else None
+    if missing is None:
+        return singles
+    is_given = ~missing
+    lengths = is_given[:, 0].astype(np.int64)
+    return Column(
+        singles.values[is_given], singles.owner, splits=(splits_of(lengths),), from_lists=True
+    )
 
 
 def missing_of(column: Column) -> np.ndarray | None:

@@ -32,7 +32,7 @@ def read_column(data: Any, owner: str) -> Column:
     table = as_table(data)
     if table is not None:
         return _read_table(table, owner)
-    array = as_arrow(data)
+    array = as_arrow(data, owner)
     if array is not None:
         return read_arrow(array, owner)
     if isinstance(data, Mapping):

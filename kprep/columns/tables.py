@@ -42,20 +42,52 @@ def as_table(data: Any) -> Table | None:
         return Table(names, lambda position: data.iloc[:, position])
     if pandas is not None and isinstance(data, pandas.Series):
         return None
+    polars = sys.modules.get("polars")
+    if polars is not None and isinstance(data, polars.DataFrame):
+        # One at a time, so that an error can name the column that Arrow cannot take.
+        return Table(data.columns, data.to_series)
+    if polars is not None and isinstance(data, polars.Series) and data.dtype != polars.Struct:
+        return None
     if isinstance(data, pa.Table | pa.RecordBatch):
         return Table(data.schema.names, data.column)
-    array = as_arrow(data)
+    array = as_arrow(data, "kprep")
     if array is None or not pa.types.is_struct(array.type):
         return None
     return Table([field.name for field in array.type], array.flatten().__getitem__)
 
 
-def as_arrow(data: Any) -> pa.Array | pa.ChunkedArray | None:
+def exports_arrow(data: Any) -> bool:
+    return hasattr(data, "__arrow_c_array__") or hasattr(data, "__arrow_c_stream__")
+
+
+def as_arrow(data: Any, owner: str) -> pa.Array | pa.ChunkedArray | None:
     """`data` through Arrow's PyCapsule interface, or None if it has none."""
     if isinstance(data, pa.Array | pa.ChunkedArray):
         return data
-    if hasattr(data, "__arrow_c_array__"):
-        return pa.array(data)
-    if hasattr(data, "__arrow_c_stream__"):
-        return pa.chunked_array(data)
-    return None
+    if not exports_arrow(data):
+        return None
+    polars = sys.modules.get("polars")
+    is_polars = polars is not None and isinstance(data, polars.Series)
+    # Polars hands over objects as their addresses.
+    if is_polars and _holds_objects(data.dtype):
+        raise no_tensor_form(data.dtype, owner)
+    try:
+        return pa.array(data) if hasattr(data, "__arrow_c_array__") else pa.chunked_array(data)
+    except pa.ArrowException as error:
+        if is_polars:
+            raise no_tensor_form(data.dtype, owner) from error
+        raise
+
+
+def _holds_objects(kind: Any) -> bool:
+    """Whether a Polars type is Object, or has that inside it."""
+    inner = [field.dtype for field in getattr(kind, "fields", ())]
+    inner += [kind.inner] if hasattr(kind, "inner") else []
+    return bool(kind.is_object()) or any(map(_holds_objects, inner))
+
+
+def no_tensor_form(kind: Any, owner: str) -> TypeError:
+    return TypeError(
+        f"{owner} got a column of type {kind}, which has no tensor form. "
+        "Pass numbers, strings or lists of them."
+    )

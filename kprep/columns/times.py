@@ -1,10 +1,33 @@
-"""Dates, times and durations as whole seconds."""
+"""Dates, times and durations: on the wall clock, and as whole seconds."""
 
 from datetime import datetime
+from zoneinfo import ZoneInfo
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from kprep.columns.column import CodedStrings, Column
+
+# Arrow follows a zone's listed changes, which end here, and not its rule for the years after.
+_LAST_LISTED = np.datetime64("2037-12-31")
+# The last that Python's dates hold in every zone.
+_LAST_IN_PYTHON = np.datetime64("9999-12-30")
+
+
+def on_wall_clock(times: pa.Array) -> np.ndarray:
+    """Timestamps that have a zone, as its clocks show them."""
+    local, utc = (x.to_numpy(zero_copy_only=False) for x in (pc.local_timestamp(times), times))
+    is_late, zone = utc > _LAST_LISTED, times.type.tz
+    if zone.startswith(("+", "-")) or not is_late.any():
+        return local
+    # Clocks change only on a quarter of an hour.
+    late = np.minimum(utc[is_late].astype("M8[s]"), _LAST_IN_PYTHON).view(np.int64)
+    starts, places = np.unique(late - late % 900, return_inverse=True)
+    offsets = [datetime.fromtimestamp(at, ZoneInfo(zone)).utcoffset() for at in starts.tolist()]
+    local = local.copy()
+    local[is_late] = utc[is_late] + np.array(offsets, "m8[s]")[places]
+    return local
 
 
 def as_seconds(column: Column) -> Column:

@@ -66,6 +66,15 @@ def drops_missing(column: Column, output_mode: str) -> bool:
     return bool(column.splits) or (column.from_lists and output_mode in REDUCING_MODES)
 
 
+def may_miss(column: Column) -> bool:
+    """Whether it holds a missing value, NaN among them, or in a graph might."""
+    if column.missing is not None or column.is_strings:
+        return column.missing is not None
+    ops = ops_for(column.values)
+    has_floats = is_float(ops.dtype(column.values))
+    return has_floats and (ops is not NumpyOps or bool(np.isnan(column.values).any()))
+
+
 def checked_ids(column: Column, output_mode: str, depth: int, ignore: bool, size: str) -> Column:
     """The column as ids that are in `[0, depth)` or `DROPPED`.
 

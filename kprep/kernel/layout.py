@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from kprep.columns import Array, Column, Shape
 from kprep.columns.features import FeatureSpec
+from kprep.columns.layout import filled_out
 from kprep.kernel.ops import in_xla, ops_for
 
 
@@ -45,6 +46,23 @@ def with_sizes(x: Array, sizes: Shape, owner: str) -> Array:
             x = ops.refuse(got != size, got, message, then=x)
     # From `ensure_shape` or a reshape, TensorFlow's optimizer would infer that the check passes.
     return tf.slice(x, [0] * len(wanted), [-1 if size is None else size for size in wanted])
+
+
+def as_fixed_vectors(spec: FeatureSpec, column: Column) -> Column:
+    """Lists as the vectors of floats that `spec` takes, if it does. An empty one is all missing."""
+    if len(column.splits) != 1 or None in spec.shape or "float" not in spec.dtype:
+        return column
+    values, (splits,) = column.values, column.splits
+    if not tf.is_symbolic_tensor(values):
+        return filled_out(column, spec.shape)
+    if column.is_strings or len(spec.shape) != len(values.shape):
+        return column
+    width, lengths = spec.shape[0], splits[1:] - splits[:-1]
+    message = f"{column.owner} got a list of {{}}, but takes {width} values a row, or none."
+    values = ops_for(values).refuse((lengths != width) & (lengths != 0), lengths, message, values)
+    floats = values if values.dtype.is_floating else tf.cast(values, tf.float64)
+    lists = tf.RaggedTensor.from_row_splits(floats, splits, validate=False)
+    return Column(lists.to_tensor(np.nan, shape=[None, width, *values.shape[1:]]), column.owner)
 
 
 def held_to(spec: FeatureSpec, column: Column) -> Column:

@@ -9,15 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Column, cast_exact
-from kprep.columns.features import (
-    FeatureSpec,
-    check_same_rows,
-    evened,
-    named_columns,
-    read_features,
-)
+from kprep.columns.features import FeatureSpec, check_same_rows, named_columns, read_features
+from kprep.columns.layout import evened
 from kprep.columns.numbers import exact_floats, is_float
-from kprep.kernel.layout import held_to
+from kprep.kernel.layout import as_fixed_vectors, held_to
 from kprep.kernel.ops import numpy_dtype
 from kprep.kernel.text import fit_to_length
 from kprep.layers.base import PreprocessingLayer
@@ -184,7 +179,8 @@ def _checked(spec: FeatureSpec, column: Column) -> Column:
     values = column.values
     if spec.dtype == "float32" and isinstance(values, tf.Tensor) and values.dtype == tf.float64:
         column = column.with_values(tf.cast(values, tf.float32))
-    return held_to(spec, column)
+    # An input of single values may still take lists, for a layer that reduces them.
+    return held_to(spec, column if spec.is_single else as_fixed_vectors(spec, column))
 
 
 def _parts_like(structure: Any, data: Any) -> list[Any]:

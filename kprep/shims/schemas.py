@@ -10,8 +10,9 @@ import tensorflow as tf
 
 from kprep.columns import Shape, Table, as_table, sources
 from kprep.columns.arrow import read_arrow, row_layout
-from kprep.columns.batch import no_tensor_form, read_batch_column, typed_array
+from kprep.columns.batch import read_batch_column, typed_array
 from kprep.columns.layout import ragged_rank
+from kprep.columns.tables import no_tensor_form
 
 
 def schema_specs(schema: Any, columns: str | Sequence[str] | None = None) -> Any:

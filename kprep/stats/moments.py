@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from kprep.columns import Column
-from kprep.columns.features import evened
+from kprep.columns.layout import filled_out
 from kprep.stats.state import State, as_float64
 
 # A batch is widened to float64 this many values at a time, which stay in the core's cache.
@@ -40,7 +40,7 @@ class Moments(State):
         if column.is_sparse:
             raise TypeError(f"{self.owner} got a sparse tensor. Make it dense first.")
         if self.axis:
-            column = evened(column)
+            column = filled_out(column)
         if len(column.shape) < 2 and self.axis in ((-1,), (1,)):
             column = column.reshape((-1, 1))
         shape = column.shape
