@@ -47,19 +47,23 @@ class Survey:
         table = named_columns(batch, self.owner)
         if not self.names and table is not None:
             self._start(list(table))
+        if late := sorted(set(table or ()) - set(self.names), key=str):
+            raise ValueError(
+                f"{self.owner} got the columns {late}, which its first batch lacked. Give every "
+                "batch the same columns."
+            )
         specs = [FeatureSpec(name, "", (1,)) for name in self._columns or self.names[:1]]
-        were_lists: list[bool] = []
+        given: list[Column] = []
 
         def read(x: Any, owner: str) -> Column:
-            column = self._read(x, owner)
-            # Noted here, as lists of one item each are about to look like single values.
-            were_lists.append(column.from_lists and len(column.shape) == 2)
-            return column
+            # Kept, as lists of one item each and missing lists are about to look like values.
+            given.append(self._read(x, owner))
+            return given[-1]
 
         columns, _ = read_features(batch, specs, self.owner, read)
-        for (name, survey), is_list in zip(self._columns.items(), were_lists, strict=False):
-            survey.is_list |= is_list or columns[name].shape[1:] != (1,)
-            survey.update(columns[name])
+        for (name, survey), raw in zip(self._columns.items(), given, strict=False):
+            is_list = (raw.from_lists and len(raw.shape) == 2) or columns[name].shape[1:] != (1,)
+            survey.update(columns[name], is_list)
         self.rows += next(iter(columns.values())).shape[0] or 0
 
     @staticmethod
@@ -102,15 +106,21 @@ class _ColumnSurvey:
         self.is_list = False
         self.feature: Feature | None = None
         self.states: dict[str, Any] = {}
-        self._blanks = 0
+        # Missing values ahead of the first one that is there: in lists, and as whole rows.
+        self._blank_items = self._blank_rows = 0
         self._is_unsigned = False
 
-    def update(self, column: Column) -> None:
+    def update(self, column: Column, is_list: bool) -> None:
+        self.is_list |= is_list
         if self.kind is None:
             if column.is_blank:
-                self._blanks += column.values.size
+                self._blank_items += column.values.size * is_list
+                self._blank_rows += column.values.size * (not is_list)
                 return
             self._start(column)
+        if self.is_list and not is_list and self.kind != "vector" and column.is_blank:
+            # A missing list is an empty one.
+            return
         if "tokens" in self.states and self.kind == "number" and not _is_whole(column):
             del self.states["tokens"]
         if not column.is_strings and column.values.dtype == np.uint64:
@@ -118,6 +128,11 @@ class _ColumnSurvey:
             self._is_unsigned |= bool((column.values >= 2**63).any())
         if self.kind == "vector" and self.feature is not None:
             column = filled_out(column, self.feature.shape)
+            if column.shape[1:] != self.feature.shape:
+                raise ValueError(
+                    f"{column.owner} got lists of other lengths after vectors of "
+                    f"{self.feature.shape[0]}. Give it a feature in overrides."
+                )
         for state in self.states.values():
             state.update(column)
 
@@ -128,6 +143,7 @@ class _ColumnSurvey:
                 f"{owner} has shape {column.shape}. Give it a feature in overrides, or None."
             )
         kind = "O" if column.is_strings else column.values.dtype.kind
+        values_a_missing_row = 0 if self.is_list else 1
         if kind in "Mm":
             self.kind = "date" if kind == "M" else "duration"
             self.states = {"numbers": TimeQuantiles(owner=owner)}
@@ -139,7 +155,8 @@ class _ColumnSurvey:
             self.states = {"tokens": CappedCounts(owner)}
         elif self.is_list and not _is_whole(column) and filled_out(column).is_dense:
             self.kind = "vector"
-            self.feature = make.float_normalized(name, size=filled_out(column).shape[1] or 1)
+            values_a_missing_row = size = filled_out(column).shape[1] or 1
+            self.feature = make.float_normalized(name, size=size)
             self.states = {"learn": Moments((-1,), owner), "report": Quantiles(owner=owner)}
         else:
             self.kind = "number"
@@ -147,9 +164,10 @@ class _ColumnSurvey:
             # Counted too, where they may turn out to be ids.
             if self.is_list or _ID_NAME.search(name) or _is_large(column):
                 self.states["tokens"] = CappedCounts(owner)
+        blanks = self._blank_items + self._blank_rows * values_a_missing_row
         for state in self.states.values():
-            state.seen += self._blanks
-            state.missing += self._blanks
+            state.seen += blanks
+            state.missing += blanks
 
     def choice(self) -> tuple[Feature, dict[str, State]]:
         name, states = self.name, self.states

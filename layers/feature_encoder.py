@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from kprep.columns import Column
-from kprep.columns.features import FeatureSpec, read_features
+from kprep.columns.features import FeatureSpec, could_be_record, read_features
 from kprep.kernel.concat import Block, side_by_side
 from kprep.kernel.encode import encode_ids
 from kprep.kernel.ids import REDUCING_MODES, checked_ids, may_miss
@@ -236,7 +236,12 @@ class FeatureEncoder:
         """The same result from a call of each layer, which any tracer can follow."""
         space, encoded = self.space, {}
         results: dict[str, Any] = {}
-        self._hold_widths()
+        self._prepare_layer_calls()
+        given = [inputs[spec.name] for spec in self.specs]
+        are_tensors = all(hasattr(x, "shape") for x in given)
+        if are_tensors and could_be_record([len(x.shape) for x in given], self.specs):
+            batch = {spec.name: x[None] for spec, x in zip(self.specs, given, strict=True)}
+            return keras.tree.map_structure(lambda x: x[0], self.layer_by_layer(batch))
         for output in self.outputs:
             if output.sources:
                 result = output.layer([results[name] for name in output.sources])
@@ -244,23 +249,29 @@ class FeatureEncoder:
                 x = inputs[output.name]
                 result = output.layer(x[:, None] if len(getattr(x, "shape", ())) == 1 else x)
             results[output.name] = result
-            encoded[output.name] = self._expander(output)(result) if output.encoding else result
+            encoded[output.name] = (
+                self._expanders[output.name](result) if output.encoding else result
+            )
         if space.output_mode == "dict":
             return encoded
         dtype = space._held_dtype(space.dtype)
         return keras.ops.concatenate([keras.ops.cast(x, dtype) for x in encoded.values()], -1)
 
-    def _expander(self, output: Output) -> CategoryEncoding:
-        if output.name not in self._expanders:
-            self._expanders[output.name] = CategoryEncoding(
-                self.depth(output),
-                str(output.encoding),
-                # Keras cannot join torch's sparse tensors to dense ones.
-                self.space.sparse and self.space.output_mode == "dict",
-                out_of_range="ignore",
-                dtype=self.space.dtype,
-            )
-        return self._expanders[output.name]
+    def _prepare_layer_calls(self) -> None:
+        self._hold_widths()
+        for output in self.outputs:
+            if output.encoding and output.name not in self._expanders:
+                self._expanders[output.name] = CategoryEncoding(
+                    self.depth(output),
+                    output.encoding,
+                    # Keras cannot join torch's sparse tensors to dense ones.
+                    self.space.sparse and self.space.output_mode == "dict",
+                    out_of_range="ignore",
+                    dtype=self.space.dtype,
+                )
+
+    if torch_compile is not None:
+        _prepare_layer_calls = torch_compile.run_while_tracing(_prepare_layer_calls)
 
     def output_spec(self, inputs: Any) -> Any:
         space = self.space
@@ -268,7 +279,7 @@ class FeatureEncoder:
             raise ValueError(
                 f"{space._label} needs an input for each of {space.input_names}, as a dict."
             )
-        self._hold_widths()
+        self._prepare_layer_calls()
         results: dict[str, Any] = {}
         specs = {}
         dtype = space._held_dtype(space.dtype)
@@ -289,8 +300,6 @@ class FeatureEncoder:
                 dtype if output.encoding else result.dtype,
                 sparse=space.sparse and bool(is_vector),
             )
-            if output.encoding:
-                self._expander(output)
         if space.output_mode == "dict":
             return specs
         for name, spec in specs.items():

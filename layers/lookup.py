@@ -137,7 +137,7 @@ class LookupLayer(Adaptable, EncodingLayer):
 
     def vocabulary_size(self) -> int:
         """The number of ids, the mask's and the OOV ones included."""
-        return self._specials.first_token + len(self._table.tokens)
+        return self._specials.first_token + self._table.size
 
     def get_vocabulary(self, include_special_tokens: bool = True) -> list[Any]:
         """The tokens in the order of their ids, after the mask and OOV tokens if asked for."""

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Array, Column, Shape
-from kprep.columns.layout import evened
+from kprep.columns.layout import filled_out
 from kprep.kernel.arguments import check_choice
 from kprep.kernel.layout import with_sizes
 from kprep.kernel.live import Live
@@ -21,7 +21,7 @@ from kprep.layers.adaptable import Adaptable
 from kprep.layers.base import register, torch_compile
 from kprep.layers.encoding import is_jax_tracer
 from kprep.layers.feature_axes import FeatureAxes
-from kprep.layers.scaling import KerasOps, ScalingLayer, constant
+from kprep.layers.scaling import KerasOps, ScalingLayer, constant, split_rounded
 from kprep.shims import framework_of, to_column
 from kprep.shims.batches import Vector
 from kprep.size_limits import check_bytes
@@ -120,7 +120,9 @@ class Normalization(Adaptable, ScalingLayer):
     def _input_shape(self, inputs: Any) -> Any:
         shape = super()._input_shape(inputs)
         is_lists = not framework_of(inputs) and None in shape[1:]
-        return evened(to_column(inputs, self._label)).shape if is_lists and self.axis else shape
+        if not (is_lists and self.axis):
+            return shape
+        return filled_out(to_column(inputs, self._label)).shape
 
     def _add_statistic(self, name: str, shape: Shape, initializer: str, dtype: str) -> Any:
         options = {"trainable": False, "autocast": False, "name": name}
@@ -190,7 +192,7 @@ class Normalization(Adaptable, ScalingLayer):
         if terms is None:
             mean, variance = self._statistics()
             deviation = deviation_of(NumpyOps, variance.astype(dtype), floor, dtype)
-            terms = [np.asarray(term, dtype) for term in (*_split(mean, dtype), deviation)]
+            terms = [np.asarray(term, dtype) for term in (*split_rounded(mean, dtype), deviation)]
             latest.clear()
             latest[key] = terms
         return terms
@@ -198,7 +200,7 @@ class Normalization(Adaptable, ScalingLayer):
     def _traced_terms(self, ops: Any, x: Array, dtype: str) -> list[Array]:
         """As `_known_terms`, in tensors that follow a later `adapt`."""
         if self.input_mean is not None:
-            terms = (*_split(self._exact[0], dtype), self._exact[1])
+            terms = (*split_rounded(self._exact[0], dtype), self._exact[1])
             mean, residue, variance = [constant(ops, term, dtype, x) for term in terms]
         elif ops is TensorFlowOps and self._backend != "tensorflow":
             with tf.init_scope():
@@ -208,7 +210,7 @@ class Normalization(Adaptable, ScalingLayer):
             residue = tf.cast(exact - tf.cast(mean, "float64"), dtype)
         else:
             # From the weights, which a compiled step is handed afresh at each call.
-            mean = keras.ops.reshape(self.adapt_mean.value, [-1])
+            mean = KerasOps.reshape(self.adapt_mean.value, [-1])
             rounded, residue = self._exact_mean(x, keras.backend.standardize_dtype(mean.dtype))
             residue = ops.cast(residue, dtype) * ops.cast(mean == rounded, dtype)
             mean, variance = ops.cast(mean, dtype), ops.cast(self.adapt_variance.value, dtype)
@@ -218,7 +220,7 @@ class Normalization(Adaptable, ScalingLayer):
         """The adapted mean as a weight holds it, and the rest of it."""
 
         def parts() -> np.ndarray:
-            return np.concatenate(_split(self._exact[0].ravel(), dtype))
+            return np.concatenate(split_rounded(self._exact[0].ravel(), dtype))
 
         if self._backend == "tensorflow" and not tf.executing_eagerly():
             both = self._live.beside(x, "mean", parts)
@@ -346,9 +348,3 @@ class Normalization(Adaptable, ScalingLayer):
         if arrays := stored.arrays_from_lists(learned, cls._stored_forms, layer._label):
             layer._load_state_arrays(arrays)
         return layer
-
-
-def _split(mean: np.ndarray, dtype: str) -> list[np.ndarray]:
-    """The mean rounded to `dtype`, and what that took from it."""
-    rounded = mean.astype(dtype)
-    return [rounded, (mean - rounded).astype(dtype)]

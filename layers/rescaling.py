@@ -8,7 +8,7 @@ import numpy as np
 
 from kprep.columns import Array, Shape
 from kprep.layers.base import register
-from kprep.layers.scaling import ScalingLayer, constant
+from kprep.layers.scaling import ScalingLayer, constant, split_rounded
 from kprep.shims import to_column
 from kprep.stats.state import as_float64
 
@@ -45,14 +45,24 @@ class Rescaling(ScalingLayer):
     def _scaled(
         self, ops: Any, x: Array, dtype: str, shape: Shape, low_bits: Array = None
     ) -> Array:
+        if low_bits is not None:
+            return self._scaled_in_parts(ops, x, low_bits, shape)
         scale, offset = (
             float(v)
             if isinstance(v, int | float)
             else constant(ops, self._lined_up(v, shape), dtype, x)
             for v in (self.scale, self.offset)
         )
-        scaled = x * scale + offset
-        return scaled if low_bits is None else scaled + low_bits * scale
+        return x * scale + offset
+
+    def _scaled_in_parts(self, ops: Any, x: Array, low_bits: Array, shape: Shape) -> Array:
+        """In float32, where an offset that cancels a wide integer must be taken off it first."""
+        scale, offset = (self._lined_up(v, shape) for v in (self.scale, self.offset))
+        can_cancel = np.abs(offset) < np.abs(scale) * 2**32
+        zero_at = np.where(can_cancel, -offset, 0) / np.where(can_cancel, scale, 1)
+        terms = (*split_rounded(zero_at, "float32"), scale, np.where(can_cancel, 0, offset))
+        high, low, factor, rest = (constant(ops, term, "float32", x) for term in terms)
+        return ((x - high) + (low_bits - low)) * factor + rest
 
     def _lined_up(self, factors: Any, shape: Shape) -> np.ndarray:
         values = np.asarray(factors)

@@ -19,11 +19,16 @@ from kprep.shims import framework_of, from_column, shim
 class KerasOps:
     """The operations that scaling needs, on the backend's own tensors."""
 
-    where = staticmethod(keras.ops.where)
+    where: Any = staticmethod(keras.ops.where)
     isnan = staticmethod(keras.ops.isnan)
-    zeros_like = staticmethod(keras.ops.zeros_like)
+    zeros_like: Any = staticmethod(keras.ops.zeros_like)
     cast = staticmethod(keras.ops.cast)
-    reshape = staticmethod(keras.ops.reshape)
+    reshape: Any = staticmethod(keras.ops.reshape)
+    if torch_compile is not None:
+        # There Keras's own would cut float64 to 32 bits.
+        where = staticmethod(lambda marks, chosen, other: chosen.where(marks, other))
+        zeros_like = staticmethod(lambda x: x.new_zeros(x.shape))
+        reshape = staticmethod(lambda x, shape: x.reshape(shape))
 
 
 class ScalingLayer(PreprocessingLayer):
@@ -136,3 +141,9 @@ def constant(ops: Any, values: np.ndarray, dtype: str, beside: Array) -> Array:
     if torch_compile is not None:
         return torch_compile.constant(values, dtype, beside)
     return keras.ops.convert_to_tensor(values, dtype)
+
+
+def split_rounded(values: np.ndarray, dtype: str) -> list[np.ndarray]:
+    """`values` rounded to `dtype`, and what that took from them."""
+    rounded = values.astype(dtype)
+    return [rounded, (values - rounded).astype(dtype)]

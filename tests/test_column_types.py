@@ -46,3 +46,13 @@ def test_the_last_day_of_the_calendar_has_a_wall_clock():
     end = pl.Series([253_402_300_799_000]).cast(pl.Datetime("ms", "UTC"))
     got = kprep.to_tf(end.dt.convert_time_zone("America/New_York"), time_unit="s")
     assert lists(got) == [253_402_300_799 - 5 * 3600]
+
+
+def test_a_frames_row_is_a_record_unless_pandas_has_rounded_its_id():
+    frame = pd.DataFrame({"id": [2**60 + 1, 7], "price": [1.5, 2.5]})
+    space = kprep.FeatureSpace({"id": "integer_hashed", "price": "float"})
+    want = lists(space(frame))
+    assert [lists(space(row)) for row in frame.itertuples()] == want
+    assert lists(space(frame.iloc[1])) == want[1]
+    with pytest.raises(ValueError, match="column 'id'.*pandas has rounded"):
+        space(frame.iloc[0])

@@ -7,9 +7,19 @@ import pytest
 import tensorflow as tf
 import torch
 
-from kprep import CategoryEncoding, HashedCrossing, Hashing
+from kprep import CategoryEncoding, FeatureSpace, HashedCrossing, Hashing, IntegerLookup
 
-from helpers import BACKEND, arr, assert_same, compiled, dtype_of, lists, native, run_python
+from helpers import (
+    BACKEND,
+    adapted,
+    arr,
+    assert_same,
+    compiled,
+    dtype_of,
+    lists,
+    native,
+    run_python,
+)
 
 IDS = np.int32([[0, 5, 5], [3, 1, 2], [4, 4, 0], [2, 2, 2]])
 CALLS = {
@@ -18,6 +28,7 @@ CALLS = {
     "count": lambda: CategoryEncoding(6, "count"),
     "hashing": lambda: Hashing(1000, mask_value=0),
     "salted": lambda: Hashing(7, salt=3, output_mode="count"),
+    "lookup": lambda: IntegerLookup(vocabulary=[3, 4], output_mode="count"),
     "cross": lambda: crossing(HashedCrossing(1000)),
     "cross_count": lambda: crossing(HashedCrossing(7, "count")),
 }
@@ -43,6 +54,26 @@ def test_compiled_equals_eager(name):
 def test_vmap_equals_a_loop(name, shape):
     call, ids = CALLS[name](), IDS.ravel()[: np.prod(shape)].reshape(shape)
     assert_same(jax.vmap(call)(native(ids)), [arr(call(row)) for row in ids])
+
+
+@pytest.mark.parametrize("names", ["abc", "c"])
+def test_a_space_compiles_on_a_batch_and_on_one_record(names):
+    table = {"a": IDS[:, 0].astype("float32"), "b": IDS[:, 1].copy(), "c": IDS}
+    features = {
+        "a": "float",
+        "b": "integer_categorical",
+        "c": FeatureSpace.integer_hashed(4, "count"),
+    }
+    space = adapted(FeatureSpace({name: features[name] for name in names}), table)
+    step, want = compiled(lambda x: space(x)), arr(space(table))
+    assert_same(step({name: native(table[name]) for name in names}), want)
+    assert_same(step({name: native(table[name])[1] for name in names}), want[1])
+    table["b"] = table["b"] + 1
+    space.adapt(table)
+    want = arr(space(table))
+    assert_same(step({name: native(table[name]) for name in names}), want)
+    if BACKEND == "jax":
+        assert_same(jax.vmap(space)({name: native(table[name]) for name in names}), want)
 
 
 @pytest.mark.only("jax")

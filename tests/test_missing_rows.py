@@ -11,7 +11,7 @@ import tensorflow as tf
 import kprep
 from kprep import FeatureSpace
 
-from helpers import adapted, assert_same, in_graph, in_tf_data, lists
+from helpers import Batches, adapted, assert_same, in_graph, in_tf_data, lists
 
 TAGS, NUMBERS = [["a"], None, ["b", "a"]], [[1.0], None, [2.0, 1.0]]
 VECTORS = [[1.5, 2.5], None, [3.5, 6.5]]
@@ -103,3 +103,68 @@ def test_a_model_predicts_a_missing_row_alone_as_among_others(make, shape, dtype
     assert_same(model.predict([{"x": None}], verbose=0), [[0]])
     streamed = kprep.to_dataset(pa.table({"x": rows}), 2)
     assert_same(model.predict(streamed, verbose=0), model.predict(rows, verbose=0))
+
+
+def model_on_tags():
+    space = FeatureSpace({"x": FeatureSpace.string_categorical(None, 1, "count", vocabulary=["a"])})
+    return kprep.Model(space.get_inputs(), space.get_encoded_features())
+
+
+@pytest.mark.once
+def test_a_column_of_missing_lists_or_single_values_is_no_record():
+    model, singles = model_on_tags(), pd.DataFrame({"x": ["a", "b", "a"]})
+    for missing in ([None] * 3, np.array([None] * 3)):
+        assert lists(model.predict({"x": missing}, verbose=0)) == [[0, 0]] * 3
+    for form in (singles, dict(singles), kprep.to_dataset(singles, 3)):
+        assert lists(model.predict(form, verbose=0)) == [[0, 1], [1, 0], [0, 1]]
+    assert lists(model.predict({"x": ["a", "b", "a"]}, verbose=0)) == [[1, 2]]
+
+
+@pytest.mark.once
+def test_a_table_of_one_column_of_missing_lists_is_no_matrix():
+    lookup = kprep.StringLookup(vocabulary=["a"], output_mode="count")
+    model = kprep.Sequential([keras.Input((None,), dtype="string"), lookup])
+    assert lists(model.predict(pd.DataFrame({"tags": [None]}), verbose=0)) == [[0, 0]]
+
+
+@pytest.mark.parametrize("is_text", [False, True])
+def test_an_empty_sequence_alone_gets_a_step_of_padding(is_text):
+    if is_text:
+        layer, shape, rows = kprep.TextVectorization(vocabulary=["a"]), (), ["", "a a"]
+    else:
+        layer = kprep.StringLookup(vocabulary=["a"], mask_token="")
+        shape, rows = (None,), pa.array([[], ["a", "a"]])
+    embedding = keras.layers.Embedding(3, 2)
+    inputs = keras.Input(shape, dtype="string", name="x")
+    model = kprep.Sequential([inputs, layer, embedding, keras.layers.GlobalMaxPooling1D()])
+    want = embedding.get_weights()[0][[0, 2]]
+    assert_same(model(rows[:1]), want[:1])
+    assert_same(model.predict(kprep.to_dataset(pa.table({"x": rows}), 1), verbose=0), want)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("rows", "share"), [(TAGS, 0), (VECTORS, 1 / 3), (["a", None, "b"], 1 / 3)]
+)
+@pytest.mark.parametrize("order", [[0, 1, 2], [1, 0, 2]])
+def test_the_missing_share_does_not_depend_on_the_batches(rows, share, order):
+    records = [{"x": rows[at]} for at in order]
+    for data in (records, ([record] for record in records)):
+        assert FeatureSpace.from_data(data).summary()["x"]["missing"] == pytest.approx(share)
+
+
+@pytest.mark.once
+def test_normalization_takes_missing_vectors_from_the_start():
+    layer = adapted(kprep.Normalization(), Batches([pd.Series([row]) for row in [None, *VECTORS]]))
+    assert lists(layer.mean) == [[2.5, 4.5]]
+    assert lists(kprep.Normalization(mean=[1, 2], variance=[1, 1])([[2, 2], []])) == [[1, 0], []]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("later", "message"),
+    [({"x": [0.5, 1], "y": 1}, r"\['y'\], which its first batch"), ({"x": [0.5]}, "in overrides")],
+)
+def test_from_data_refuses_what_its_first_batch_rules_out(later, message):
+    with pytest.raises(ValueError, match=message):
+        FeatureSpace.from_data(iter([[{"x": [0.5, 1]}], [later]]))

@@ -3,9 +3,13 @@
 import keras
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.dataset
 import pytest
 
 import kprep
+
+from helpers import Batches
 
 TABLE = pd.DataFrame(np.random.default_rng(0).random((100, 4), "float32"), columns=[*"abyw"])
 X, Y, WEIGHTS = TABLE[["a", "b"]].to_numpy(), TABLE["y"].to_numpy(), TABLE["w"].to_numpy()
@@ -42,7 +46,8 @@ def test_a_validation_table_has_the_named_labels_and_weights():
     arrays = (X, Y, WEIGHTS)
     want = losses(model_of(keras.Model), X, Y, sample_weight=WEIGHTS, validation_data=arrays)
     model = model_of(kprep.Model)
-    for held_out in (TABLE, (TABLE,), [TABLE, "y", "w"]):
+    labelled = Batches([(X, Y, WEIGHTS)])
+    for held_out in (TABLE, (TABLE,), [TABLE, "y", "w"], labelled):
         got = losses(model, TABLE, "y", sample_weight="w", validation_data=held_out)
         assert got == pytest.approx(want, 1e-5)
 
@@ -50,8 +55,12 @@ def test_a_validation_table_has_the_named_labels_and_weights():
 @pytest.mark.once
 def test_a_validation_table_has_the_named_labels_of_each_output():
     want = sum(np.mean((2 * X.sum(1) - labels) ** 2) for labels in (Y, WEIGHTS))
-    got = losses(model_of(kprep.Model, "uv"), TABLE, {"u": "y", "v": "w"}, validation_data=TABLE)
-    assert got == pytest.approx([want, want], 1e-5)
+    model = model_of(kprep.Model, "uv")
+    for table in (TABLE, pa.dataset.dataset(pa.table(TABLE))):
+        got = losses(model, table, {"u": "y", "v": "w"}, validation_data=table)
+        assert got == pytest.approx([want, want], 1e-5)
+    two_rows = [model.evaluate(TABLE[:2], y, verbose=0) for y in (["y", "w"], {"u": "y", "v": "w"})]
+    assert two_rows[0] == two_rows[1]
 
 
 @pytest.mark.once
@@ -62,6 +71,8 @@ def test_a_validation_table_has_the_named_labels_of_each_output():
         ({"sample_weight": np.append(Y[1:], np.nan)}, "sample_weight, got a missing value"),
         ({"class_weight": "balanced"}, "Pass a dict"),
         ({"validation_data": (X, Y, Y, Y)}, "validation_data of 4 parts"),
+        ({"validation_data": X}, r"Pass \(x, y\)"),
+        ({"x": Batches([(TABLE, Y)]), "y": "y"}, "batches that hold their own"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -303,3 +303,36 @@ def test_a_pipeline_passes_on_a_mask():
     assert lists(Pipeline([keras.layers.GlobalAveragePooling1D()])(x, mask=mask)) == [[1]]
     padded = Pipeline([keras.layers.Masking(9.0)])(x)
     assert lists(Pipeline([keras.layers.GlobalAveragePooling1D()])(padded)) == [[1]]
+
+
+SECONDS = np.int32([[1_700_000_001], [1_700_000_039], [-5]])
+
+
+@pytest.mark.parametrize(
+    ("make", "scale"),
+    [
+        (lambda: Normalization(mean=1_700_000_020, variance=361), 1 / 19),
+        (lambda: Normalization(mean=1_700_000_020, variance=361, missing="mean"), 1 / 19),
+        (lambda: Rescaling(1, -1_700_000_020), 1),
+        (lambda: Rescaling([1 / 3600], [-1_700_000_020 / 3600]), 1 / 3600),
+    ],
+    ids=["given", "filling", "shift", "hours"],
+)
+def test_a_wide_offset_cancels_exactly_on_the_backends_own_tensors(make, scale):
+    layer, want = make(), (SECONDS.astype("float64") - 1_700_000_020) * scale
+    for got in (layer(SECONDS), layer(native(SECONDS)), compiled(layer)(native(SECONDS))):
+        np.testing.assert_allclose(arr(got), want, rtol=1e-6)
+
+
+def test_integers_take_a_scale_of_zero_or_a_far_offset():
+    got = Rescaling([0, 1e-30, 2], [3, 1, 0])(native(np.int32([[7, 7, 2**24 + 1]])))
+    np.testing.assert_allclose(arr(got), [[3, 1, 2**25 + 2]], rtol=1e-6)
+
+
+@pytest.mark.only("tensorflow", "torch")
+@pytest.mark.parametrize("invert", [False, True])
+def test_a_float64_layer_keeps_every_digit_of_a_tensor(invert):
+    layer = Normalization(invert=invert, missing="mean", dtype="float64")
+    x = np.array([[1 + 2**-40], [3], [np.nan]])
+    layer.adapt(x)
+    np.testing.assert_allclose(arr(layer(native(x))), arr(layer(x)), rtol=1e-14)

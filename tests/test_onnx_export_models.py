@@ -142,6 +142,15 @@ def test_model_with_lists_moves_and_several_outputs(tmp_path):
 
 
 @once
+def test_an_empty_sequence_alone_gets_a_step_of_padding(tmp_path):
+    text = keras.Input((1,), dtype="string", name="text")
+    export(kprep.Model(text, kprep.TextVectorization(vocabulary=["a"])(text)), tmp_path / "m.onnx")
+    for texts, want in (([[""]], [[0]]), ([[""], ["a a"]], [[0, 0], [2, 2]])):
+        got = results(tmp_path / "m.onnx", {"text": np.array(texts, object)})
+        assert got["output"].tolist() == want
+
+
+@once
 def test_nested_outputs_each_get_a_name(tmp_path):
     x = keras.Input((1,), name="x")
     a, b, c = (keras.layers.Rescaling(scale)(x) for scale in (2, 3, 4))

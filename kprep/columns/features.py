@@ -85,10 +85,10 @@ def named_columns(data: Any, owner: str) -> Mapping[Any, Any] | None:
     """`data` as columns by name, or None if it has no names."""
     if isinstance(data, Mapping):
         return data
+    if isinstance(data, tuple) and hasattr(data, "_asdict"):
+        return dict(data._asdict())
     if isinstance(data, list | tuple):
         return _from_records(data, owner) if data and isinstance(data[0], Mapping) else None
-    if hasattr(data, "_asdict"):
-        return dict(data._asdict())
     if isinstance(data, np.ndarray):
         return {name: data[name] for name in data.dtype.names} if data.dtype.names else None
     return as_table(data)
@@ -118,9 +118,17 @@ def _from_records(records: Sequence[Any], owner: str) -> Table:
 
 
 def read_features(
-    data: Any, specs: Sequence[FeatureSpec], owner: str, read: Reader = read_column
+    data: Any,
+    specs: Sequence[FeatureSpec],
+    owner: str,
+    read: Reader = read_column,
+    is_batch: bool = False,
 ) -> tuple[dict[str, Column], bool]:
-    """A column for each spec, and whether `data` was one record. Other columns are ignored."""
+    """A column for each spec, and whether `data` was one record. Other columns are ignored.
+
+    Args:
+        is_batch: Whether to take it for a batch where it could be either.
+    """
     # A row of a DataFrame is a Series.
     is_row = hasattr(data, "to_dict") and getattr(data, "ndim", None) == 1
     table = data.to_dict() if is_row else named_columns(data, owner)
@@ -130,8 +138,10 @@ def read_features(
             "columns, a list of records or one record."
         )
     check_columns([spec.name for spec in specs], table, owner)
+    if is_row:
+        _check_unrounded(table, specs, owner)
     columns = [read(table[spec.name], f"{owner}, column {spec.name!r},") for spec in specs]
-    is_record = not isinstance(table, Table) and _is_record(table, columns, specs)
+    is_record = not isinstance(table, Table) and _is_record(table, columns, specs, is_batch)
     if is_record:
         columns = [
             _as_only_row(column, spec, table[spec.name])
@@ -142,17 +152,34 @@ def read_features(
     return named, is_record
 
 
-def _is_record(table: Any, columns: list[Column], specs: Sequence[FeatureSpec]) -> bool:
+def could_be_record(ranks: Sequence[int], specs: Sequence[FeatureSpec]) -> bool:
+    """Whether inputs of these ranks lack a batch axis."""
+    pairs = zip(ranks, specs, strict=True)
+    return 0 in ranks or all(not spec.is_single and rank == len(spec.shape) for rank, spec in pairs)
+
+
+def _is_record(
+    table: Any, columns: list[Column], specs: Sequence[FeatureSpec], is_batch: bool
+) -> bool:
     ranks = [len(column.shape) for column in columns]
-    if 0 in ranks:
-        return True
-    return all(
-        not spec.is_single
-        and rank == len(spec.shape)
-        # A table's column has this rank too, when its lists are all missing.
-        and not (column.is_blank and exports_arrow(table[spec.name]))
-        for rank, column, spec in zip(ranks, columns, specs, strict=True)
+    if 0 in ranks or not could_be_record(ranks, specs):
+        return 0 in ranks
+    # Columns have a record's rank too, if each of their lists is missing or a single value.
+    return not is_batch and not any(
+        exports_arrow(table[spec.name])
+        or (column.is_blank and column.values.size and column.shape != spec.shape)
+        for column, spec in zip(columns, specs, strict=True)
     )
+
+
+def _check_unrounded(row: Mapping[str, Any], specs: Sequence[FeatureSpec], owner: str) -> None:
+    for spec in specs:
+        value = row[spec.name]
+        if "int" in spec.dtype and isinstance(value, float) and abs(value) >= 2**53:
+            raise ValueError(
+                f"{owner}, column {spec.name!r}, got {value} in a row that pandas has rounded to "
+                "floats. Pass the row as a DataFrame, as in frame.iloc[[0]]."
+            )
 
 
 def _as_only_row(column: Column, spec: FeatureSpec, given: Any) -> Column:

@@ -30,11 +30,12 @@ class TokenTable:
     """Tokens in an Arrow array. What a search needs is derived on first use."""
 
     def __init__(self, tokens: pa.Array) -> None:
-        self.tokens = tokens
         self.live = Live()
+        self.assign(tokens)
 
     def assign(self, tokens: pa.Array) -> None:
-        self.tokens = tokens
+        # The size apart, as torch.compile cannot trace an Arrow array's.
+        self.tokens, self.size = tokens, len(tokens)
         self.live.refresh()
 
     def find(self, values: Array, owner: str) -> Array:

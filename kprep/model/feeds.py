@@ -15,7 +15,7 @@ from kprep.columns.features import without_columns
 from kprep.columns.sources import check_batch_size, is_table_source, row_count, table_batches
 from kprep.model.batching import Batch, Stream, prefetched
 from kprep.model.preprocess import Preprocess
-from kprep.model.targets import class_weights, column_names, read_targets
+from kprep.model.targets import class_weights, column_names, is_only_names, read_targets
 from kprep.shims.batches import is_loader, is_py_dataset, is_stream, length_of, parts_of
 from kprep.shims.numpy import known_values
 from kprep.size_limits import limits
@@ -37,11 +37,14 @@ class Feed:
     passes: int = 1
     steps: int | None = None
 
-    def arguments(self, x: Any, y: Any = None, weights: Any = None) -> dict[str, Any]:
+    def arguments(
+        self, x: Any, y: Any = None, weights: Any = None, unless_labelled: bool = False
+    ) -> dict[str, Any]:
+        """With `unless_labelled`, `y` and `weights` give way to a stream's own labels."""
         owner = self.preprocess.owner
         if not is_stream(x):
             return self.in_memory(self.rows(x, y, weights))
-        if not all(target is None or isinstance(target, str) for target in (y, weights)):
+        if not all(target is None or is_only_names(target) for target in (y, weights)):
             raise ValueError(
                 f"{owner} got y or sample_weight beside a stream of batches. Put them in the "
                 "batches, as (x, y) or (x, y, sample_weight), or name their column."
@@ -52,7 +55,14 @@ class Feed:
 
         def encoded(element: Any) -> Batch:
             raw, labels, given = _unpacked(element, is_loader(x))
-            rows = self._weighted(self.rows(raw, y or labels, weights or given))
+            if labels is None or not unless_labelled:
+                if (y and labels is not None) or (weights and given is not None):
+                    raise ValueError(
+                        f"{owner} got a column's name for y or sample_weight, and batches that "
+                        "hold their own. Leave the name out."
+                    )
+                labels, given = y or labels, weights or given
+            rows = self._weighted(self.rows(raw, labels, given))
             # Copied, as the source may change its arrays while this batch waits its turn.
             return self._encoded(rows if is_table_source(x) else rows.take(np.arange(len(rows))))
 
@@ -145,7 +155,7 @@ class Feed:
         return self._encoded(Batch(self.preprocess.read(x), y, weights)).packed()
 
     def _elements(
-        self, x: Any, y: str | None, weights: str | None
+        self, x: Any, y: Any, weights: Any
     ) -> tuple[Callable[[], Iterable[Any]], int | None]:
         """A function that starts a pass over a stream, and the number of its batches."""
         if is_table_source(x):

@@ -8,12 +8,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from kprep.columns import Column, cast_exact
+from kprep.columns import Column, Table, cast_exact
 from kprep.columns.features import FeatureSpec, check_same_rows, named_columns, read_features
 from kprep.columns.layout import evened
 from kprep.columns.numbers import exact_floats, is_float
 from kprep.kernel.layout import as_fixed_vectors, held_to
-from kprep.kernel.ops import numpy_dtype
+from kprep.kernel.ops import numpy_dtype, ops_for
 from kprep.kernel.text import fit_to_length
 from kprep.layers.base import PreprocessingLayer
 from kprep.model import host_layers
@@ -86,8 +86,14 @@ class Preprocess:
         specs = self.specs
         table = data if isinstance(data, Mapping) else named_columns(data, self.owner)
         if self._reads_by_name(table):
-            columns = list(read_features(data, specs, self.owner, to_kernel_column)[0].values())
+            # A model's graphs are traced on batches.
+            is_batch = not tf.executing_eagerly()
+            named, _ = read_features(data, specs, self.owner, to_kernel_column, is_batch)
+            columns = list(named.values())
         else:
+            if isinstance(table, Table) and len(table) == 1 and specs[0].shape == (None,):
+                # As a matrix, a column of missing lists would be one of missing items.
+                data = table.fetch(0)
             columns = [
                 spec.conform(to_kernel_column(part, f"{self.owner}, input {spec.name!r},"))
                 for spec, part in zip(specs, self._parts(data), strict=True)
@@ -137,6 +143,8 @@ class Preprocess:
                 'Encode them with output_mode="multi_hot" or "count", or give the layer a mask, '
                 "to have them padded with id 0."
             )
+        if value in self._masked and value.shape[1:] == (None,) and column.is_dense:
+            column = _at_least_one_step(column)
         if column.is_strings:
             raise TypeError(f"{column.owner} got strings, but the model takes {value.dtype} there.")
         dtype = numpy_dtype(core_dtype(value.dtype))
@@ -168,6 +176,16 @@ def core_dtype(dtype: str) -> str:
     else:
         keeps_width = backend == "tensorflow" or keras.config.x64_mode() != "off"
     return dtype if keeps_width else dtype.replace("64", "32")
+
+
+def _at_least_one_step(ids: Column) -> Column:
+    """Pads rows that are all empty, as they would be beside others. No recurrent layer takes 0."""
+    ops = ops_for(ids.values)
+    rows, width = ops.shape(ids.values)
+    if isinstance(width, int) and width:
+        return ids
+    padding = ops.zeros_like(ops.range(rows), ops.dtype(ids.values))[:, None]
+    return ids.with_values(ops.concat([ids.values, padding], 1)[:, : ops.maximum(width, 1)])
 
 
 def _has_mask(layer: Any) -> bool:

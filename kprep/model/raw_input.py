@@ -6,7 +6,7 @@ data runs the core.
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
@@ -149,8 +149,7 @@ class RawInput(_Base):
         held_out = Feed(preprocess, held_out_size, passes=passes, steps=validation_steps)
         data = validation = None
         if validation_data is not None:
-            parts = _validation_parts(validation_data, y, sample_weight, preprocess.owner)
-            validation = held_out.arguments(*parts)
+            validation = _validation(held_out, validation_data, y, sample_weight)
         elif validation_split:
             if is_stream(x) or not 0 < validation_split < 1:
                 raise ValueError(
@@ -262,20 +261,22 @@ def _needs_one_step(inputs: Any) -> bool:
     return any(map(is_traced, parts)) or all("float" in str(part.dtype) for part in parts)
 
 
-def _validation_parts(data: Any, y: Any, weights: Any, owner: str) -> Sequence[Any]:
+def _validation(feed: Feed, data: Any, y: Any, weights: Any) -> dict[str, Any]:
     """A table alone has its labels and weights in the columns that the training data names."""
     names_labels = is_only_names(y)
     is_records = isinstance(data, list) and all(isinstance(row, Mapping) for row in data)
     is_packed = isinstance(data, tuple | list) and not (is_records and names_labels)
     parts = data if is_packed else (data,)
-    if not 1 <= len(parts) <= 3:
+    if len(parts) == 1 and names_labels:
+        named_weights = weights if is_only_names(weights) else None
+        return feed.arguments(parts[0], y, named_weights, unless_labelled=True)
+    lacks_labels = len(parts) == 1 and y is not None and not is_stream(parts[0])
+    if lacks_labels or not 1 <= len(parts) <= 3:
         raise ValueError(
-            f"{owner} got validation_data of {len(parts)} parts. Pass (x, y) or "
+            f"{feed.preprocess.owner} got validation_data of {len(parts)} parts. Pass (x, y) or "
             "(x, y, sample_weight)."
         )
-    if len(parts) > 1 or not names_labels:
-        return parts
-    return parts[0], y, weights if is_only_names(weights) else None
+    return feed.arguments(*parts)
 
 
 def _as_validation_data(arguments: dict[str, Any]) -> Any:

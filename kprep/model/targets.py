@@ -25,7 +25,7 @@ def read_targets(given: Any, x: Any, rows: int, owner: str) -> Any:
         given = table[given]
     if isinstance(given, Mapping):
         return {key: read_targets(part, x, rows, owner) for key, part in given.items()}
-    if isinstance(given, list | tuple) and given and _is_nest(given, rows):
+    if isinstance(given, list | tuple) and given and _is_nest(given, x, rows):
         return tuple(read_targets(part, x, rows, owner) for part in given)
     column = evened(to_column(given, owner))
     if column.is_strings or not column.is_dense or column.values.dtype.kind in "Mm":
@@ -64,10 +64,12 @@ def is_only_names(targets: Any) -> bool:
     return bool(names) and len(names) == len(keras.tree.flatten(targets))
 
 
-def _is_nest(given: Any, rows: int) -> bool:
+def _is_nest(given: Any, x: Any, rows: int) -> bool:
     """Whether a list holds the targets of several outputs, not the rows of one."""
     if len(given) == rows and isinstance(given[0], list | tuple):
         return False
+    if isinstance(given[0], str) and given[0] in (named_columns(x, "kprep") or ()):
+        return True
     return all(
         part is None or isinstance(part, str) or np.shape(part)[:1] == (rows,) for part in given
     ) and (len(given) != rows or not all(isinstance(part, str | None) for part in given))

@@ -71,3 +71,8 @@ def call(key: str, inputs: Sequence[torch.Tensor], shape: Sequence[Any], dtype: 
 def call_outside_graph(function: Callable[..., Any], *arguments: Any) -> Any:
     """For what torch cannot compile: sparse tensors, strings and lists."""
     return function(*arguments)
+
+
+def run_while_tracing(function: Callable[..., None]) -> Callable[..., None]:
+    """For setting up what the graph then uses, such as a layer, which torch cannot trace."""
+    return torch.compiler.assume_constant_result(function)

@@ -39,6 +39,11 @@ class Moments(State):
     def _update(self, column: Column) -> None:
         if column.is_sparse:
             raise TypeError(f"{self.owner} got a sparse tensor. Make it dense first.")
+        if len(column.shape) == 1 and self.axis in ((-1,), (1,)) and column.is_blank:
+            # Rows that are all missing show nothing of their width.
+            self.seen += column.values.size
+            self.missing += column.values.size
+            return
         if self.axis:
             column = filled_out(column)
         if len(column.shape) < 2 and self.axis in ((-1,), (1,)):

@@ -110,6 +110,10 @@ def _for_core(field: Field, value: Value, is_masked: bool) -> Field:
     if field.missing is not None:
         problem = "got a missing value for an input of Keras's layers"
         values = graph.refuse(field.missing, problem, values.cast(np.int64))
+    if is_masked and value.shape[1:] == (None,):
+        # As on the host, rows that are all empty get one step of padding.
+        lacking = (values.size(1) == 0).cast(np.int64)
+        values = graph.concat([values, graph.zeros(values.dtype, values.size(0), lacking)], 1)
     return Field(cast_exact(values, held_dtype(graph, core_dtype(value.dtype))), field.shape)
 
 
