@@ -10,9 +10,10 @@ import tensorflow as tf
 from kprep.columns import Column
 from kprep.columns.features import FeatureSpec, could_be_record, read_features
 from kprep.kernel.concat import Block, side_by_side
+from kprep.kernel.declared import as_fixed_vectors, held_to
 from kprep.kernel.encode import encode_ids
 from kprep.kernel.ids import REDUCING_MODES, checked_ids, may_miss
-from kprep.kernel.layout import as_fixed_vectors, as_lists, held_to
+from kprep.kernel.layout import as_lists
 from kprep.kernel.ops import numpy_dtype
 from kprep.layers.base import ExactTensor, call_with_columns, runs_on_columns, torch_compile
 from kprep.layers.category_encoding import CategoryEncoding

@@ -12,7 +12,7 @@ import tensorflow as tf
 from kprep.columns import Array, Column, Shape
 from kprep.columns.layout import filled_out
 from kprep.kernel.arguments import check_choice
-from kprep.kernel.layout import with_sizes
+from kprep.kernel.declared import with_sizes
 from kprep.kernel.live import Live
 from kprep.kernel.ops import NumpyOps, TensorFlowOps, ops_for
 from kprep.kernel.scale import as_numbers, deviation_of, standardize

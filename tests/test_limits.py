@@ -106,9 +106,10 @@ def try_limits():
     ]
 
 
-@pytest.mark.once
+@pytest.mark.once(on="torch")
 def test_limits_refuse_before_anything_is_allocated():
-    assert json.loads(run_python(__file__).splitlines()[-1]) == [2, 2, 4]
+    printed = run_python(__file__, backend="tensorflow")
+    assert json.loads(printed.splitlines()[-1]) == [2, 2, 4]
 
 
 if __name__ == "__main__":

@@ -8,9 +8,9 @@ import tensorflow as tf
 from kprep.columns import Array, Column
 from kprep.columns.numbers import is_float
 from kprep.kernel.arguments import check_choice, check_idf_weights, check_sparse, checked_size
+from kprep.kernel.declared import with_sizes
 from kprep.kernel.encode import OUTPUT_MODES, encode_ids
 from kprep.kernel.ids import checked_ids
-from kprep.kernel.layout import with_sizes
 from kprep.kernel.ops import numpy_dtype, ops_for
 from kprep.shims import framework_of, to_column, to_kernel_column
 from kprep.shims import tensorflow as tf_shim

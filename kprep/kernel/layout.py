@@ -5,12 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from kprep.columns import Array, Column, Shape
-from kprep.columns.features import FeatureSpec
-from kprep.columns.layout import filled_out
-from kprep.kernel.ops import in_xla, ops_for
+from kprep.columns import Array, Column
+from kprep.kernel.ops import ops_for
 
 
 def encoded_shape(shape: Sequence[Any], output_mode: str, depth: int | None) -> tuple[Any, ...]:
@@ -25,52 +22,6 @@ def encoded_shape(shape: Sequence[Any], output_mode: str, depth: int | None) -> 
 
 def is_single_column(shape: Sequence[Any]) -> bool:
     return len(shape) > 1 and isinstance(shape[-1], int) and shape[-1] == 1
-
-
-def with_sizes(x: Array, sizes: Shape, owner: str) -> Array:
-    """`x`, whose last axes a graph checks as it runs, if it did not know them when traced.
-
-    An axis of size 1 would otherwise broadcast. None among the `sizes` is any size.
-    """
-    if not tf.is_symbolic_tensor(x):
-        return x
-    wanted = tf.TensorShape([*[None] * (len(x.shape) - len(sizes)), *sizes])
-    if x.shape.is_subtype_of(wanted):
-        return x
-    if in_xla():
-        return tf.ensure_shape(x, wanted)
-    ops = ops_for(x)
-    for axis, (got, size) in enumerate(zip(ops.shape(x), wanted, strict=True)):
-        if size is not None:
-            message = f"{owner} got {{}} values on axis {axis}, but takes {size}. Check its shape."
-            x = ops.refuse(got != size, got, message, then=x)
-    # From `ensure_shape` or a reshape, TensorFlow's optimizer would infer that the check passes.
-    return tf.slice(x, [0] * len(wanted), [-1 if size is None else size for size in wanted])
-
-
-def as_fixed_vectors(spec: FeatureSpec, column: Column) -> Column:
-    """Lists as the vectors of floats that `spec` takes, if it does. An empty one is all missing."""
-    if len(column.splits) != 1 or None in spec.shape or "float" not in spec.dtype:
-        return column
-    values, (splits,) = column.values, column.splits
-    if not tf.is_symbolic_tensor(values):
-        return filled_out(column, spec.shape)
-    if column.is_strings or len(spec.shape) != len(values.shape):
-        return column
-    width, lengths = spec.shape[0], splits[1:] - splits[:-1]
-    message = f"{column.owner} got a list of {{}}, but takes {width} values a row, or none."
-    values = ops_for(values).refuse((lengths != width) & (lengths != 0), lengths, message, values)
-    floats = values if values.dtype.is_floating else tf.cast(values, tf.float64)
-    lists = tf.RaggedTensor.from_row_splits(floats, splits, validate=False)
-    return Column(lists.to_tensor(np.nan, shape=[None, width, *values.shape[1:]]), column.owner)
-
-
-def held_to(spec: FeatureSpec, column: Column) -> Column:
-    """The column, unless its rows are of another shape than the spec's."""
-    spec.check(column)
-    if not column.is_dense or type(column.values) is np.ndarray:
-        return column
-    return column.with_values(with_sizes(column.values, spec.shape, column.owner), column.missing)
 
 
 def without_missing(column: Column) -> Column:

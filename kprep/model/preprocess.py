@@ -12,7 +12,7 @@ from kprep.columns import Column, Table, cast_exact
 from kprep.columns.features import FeatureSpec, check_same_rows, named_columns, read_features
 from kprep.columns.layout import evened
 from kprep.columns.numbers import exact_floats, is_float
-from kprep.kernel.layout import as_fixed_vectors, held_to
+from kprep.kernel.declared import as_fixed_vectors, held_to
 from kprep.kernel.ops import numpy_dtype, ops_for
 from kprep.kernel.text import fit_to_length
 from kprep.layers.base import PreprocessingLayer
