@@ -19,7 +19,7 @@ import pytest
 import tensorflow as tf
 
 import kprep
-from kprep.shims.payback import Payback
+from kprep.payback import Payback
 
 BACKEND = keras.backend.backend()
 collect_ignore = ["tests/startup"]

@@ -4,12 +4,13 @@
 import keras as _keras  # noqa: F401
 
 from kprep import layers, onnx, ray, stats
+from kprep.data.convert import from_tf, to_tf
+from kprep.data.datasets import to_dataset
+from kprep.data.schemas import schema_specs
 from kprep.kernel.api import encode
 from kprep.layers import *  # noqa: F403
 from kprep.model import Model, Sequential, load_model, split
-from kprep.shims import from_tf, tensor_spec, to_tf
-from kprep.shims.datasets import to_dataset
-from kprep.shims.schemas import schema_specs
+from kprep.shims import tensor_spec
 from kprep.size_limits import limits
 
 __version__ = "0.1.0"

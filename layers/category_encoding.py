@@ -10,8 +10,8 @@ from kprep.kernel.api import weights_for
 from kprep.kernel.arguments import check_choice, checked_size
 from kprep.kernel.encode import encode_ids
 from kprep.kernel.ids import checked_ids
-from kprep.layers.base import register, torch_compile
-from kprep.layers.encoding import EncodingLayer, is_jax_tracer
+from kprep.layers.core.base import register, torch_compile
+from kprep.layers.core.encoding import EncodingLayer, is_jax_tracer
 from kprep.shims import framework_of, from_column, shim
 from kprep.shims import tensorflow as tf_shim
 
@@ -50,8 +50,8 @@ class CategoryEncoding(EncodingLayer):
         **kwargs: Any,
     ) -> None:
         super().__init__(output_mode, sparse, **kwargs)
-        self.num_tokens = checked_size(self._label, "num_tokens", num_tokens)
-        check_choice(self._label, "out_of_range", out_of_range, ("raise", "ignore"))
+        self.num_tokens = checked_size(self.owner, "num_tokens", num_tokens)
+        check_choice(self.owner, "out_of_range", out_of_range, ("raise", "ignore"))
         self.out_of_range = out_of_range
         # float32 holds every id below 2**24, and lets a 1.7 through to be refused.
         self._reads = "float32" if self.num_tokens <= 2**24 else "int64"
@@ -71,7 +71,7 @@ class CategoryEncoding(EncodingLayer):
             return self._run([inputs])
         if self.output_mode != "count":
             raise ValueError(
-                f"{self._label} got count_weights with output_mode={self.output_mode!r}. "
+                f"{self.owner} got count_weights with output_mode={self.output_mode!r}. "
                 'Use output_mode="count".'
             )
         if torch_compile is not None:
@@ -99,7 +99,7 @@ class CategoryEncoding(EncodingLayer):
         native = torch_compile if framework == "torch" else shim("jax")
         if not native.is_dense(ids) or tuple(ids.shape) != tuple(weights.shape):
             raise ValueError(
-                f"{self._label} got count_weights of shape {tuple(weights.shape)} for ids of "
+                f"{self.owner} got count_weights of shape {tuple(weights.shape)} for ids of "
                 f"shape {tuple(ids.shape)}. Traced weights need dense ids of the same shape; "
                 'pad with -1 and pass out_of_range="ignore".'
             )

@@ -13,7 +13,7 @@ from kprep.kernel.dates import EARLIEST, LATEST, PART_LABELS, date_part
 from kprep.kernel.ids import as_integers, drop_where
 from kprep.kernel.layout import is_single_column
 from kprep.kernel.ops import ops_for
-from kprep.layers.base import register
+from kprep.layers.core.base import register
 from kprep.layers.discretization import Discretization
 from kprep.stats.state import State
 from kprep.stats.table import TimeQuantiles
@@ -51,7 +51,7 @@ class DateEncoding(Discretization):
     ) -> None:
         super().__init__(num_bins=num_bins, output_mode=output_mode, **{**kwargs, "missing": "bin"})
         for part in parts:
-            check_choice(self._label, "parts", part, tuple(PART_LABELS))
+            check_choice(self.owner, "parts", part, tuple(PART_LABELS))
         self.parts = tuple(parts)
         self._reads = "int64"
 
@@ -64,7 +64,7 @@ class DateEncoding(Discretization):
         return False
 
     def _new_state(self) -> State:
-        return TimeQuantiles(self.epsilon, self._label)
+        return TimeQuantiles(self.epsilon, self.owner)
 
     def _ids_shape(self, shapes: Sequence[Shape]) -> Shape:
         shape = shapes[0]
@@ -73,16 +73,16 @@ class DateEncoding(Discretization):
     def _ids(self, *columns: Column) -> Column:
         (column,) = columns
         if not column.is_dense:
-            raise ValueError(f"{self._label} got lists or a sparse tensor. Pass one time a row.")
+            raise ValueError(f"{self.owner} got lists or a sparse tensor. Pass one time a row.")
         is_traced = tf.is_symbolic_tensor(column.values)
         column, broken = as_integers(column if is_traced else as_seconds(column))
         ops = ops_for(column.values)
         seconds = ops.cast(column.values, np.int64)
         message = (
-            f"{self._label} got {{}}, which as seconds since 1970 is outside the years 1 to 9999. "
+            f"{self.owner} got {{}}, which as seconds since 1970 is outside the years 1 to 9999. "
             "Pass dates, or divide finer ticks down to seconds."
         )
-        seconds = ops.refuse((seconds < EARLIEST) | (seconds > LATEST), seconds, message, seconds)
+        seconds = ops.raise_if((seconds < EARLIEST) | (seconds > LATEST), seconds, message, seconds)
         ids = [super()._ids(Column(seconds, column.owner, column.missing)).values]
         start = super()._depth
         for part in self.parts:

@@ -11,10 +11,10 @@ import numpy as np
 from kprep.columns import Column
 from kprep.kernel.arguments import check_choice, checked_size
 from kprep.kernel.bucketize import Boundaries, bucketize
-from kprep.layers import stored
-from kprep.layers.adaptable import Adaptable
-from kprep.layers.base import register
-from kprep.layers.encoding import EncodingLayer
+from kprep.layers.core import stored
+from kprep.layers.core.adaptable import Adaptable
+from kprep.layers.core.base import register
+from kprep.layers.core.encoding import EncodingLayer
 from kprep.shims import to_column
 from kprep.stats import Quantiles
 from kprep.stats.state import State
@@ -62,7 +62,7 @@ class Discretization(Adaptable, EncodingLayer):
         **kwargs: Any,
     ) -> None:
         super().__init__(output_mode, sparse, dtype=dtype, name=name, **kwargs)
-        owner = self._label
+        owner = self.owner
         if (bin_boundaries is None) == (num_bins is None):
             raise ValueError(
                 f"{owner} got {'neither' if num_bins is None else 'both'} of bin_boundaries and "
@@ -77,7 +77,7 @@ class Discretization(Adaptable, EncodingLayer):
         self._reads = "float64" if self.dtype == "float64" else "float32"
         self._boundaries = Boundaries()
         # Held here too, so that a SavedModel finds its variables.
-        self._live = self._boundaries.live
+        self.traced_state = self._boundaries.traced_state
         self._has_boundaries = False
         if bin_boundaries is not None:
             self.bin_boundaries = bin_boundaries
@@ -88,14 +88,14 @@ class Discretization(Adaptable, EncodingLayer):
 
     @bin_boundaries.setter
     def bin_boundaries(self, boundaries: Any) -> None:
-        edges = _sorted_numbers(boundaries, self._label)
+        edges = _sorted_numbers(boundaries, self.owner)
         most = self.num_bins or (self._num_regular_bins if self._has_boundaries else None)
         is_vectors = self.output_mode != "int"
         if most and (
             len(edges) >= most if self.num_bins else is_vectors and len(edges) + 1 != most
         ):
             raise ValueError(
-                f"{self._label} has {most} bins, which {len(edges)} boundaries do not fit. Make a "
+                f"{self.owner} has {most} bins, which {len(edges)} boundaries do not fit. Make a "
                 "new layer for them."
             )
         self._has_boundaries = True
@@ -112,7 +112,7 @@ class Discretization(Adaptable, EncodingLayer):
     def _ids(self, *columns: Column) -> Column:
         if not self._has_boundaries:
             raise ValueError(
-                f"{self._label} has no boundaries yet. Call adapt first, or pass bin_boundaries."
+                f"{self.owner} has no boundaries yet. Call adapt first, or pass bin_boundaries."
             )
         missing_bin = self._num_regular_bins
         return bucketize(columns[0], self._boundaries, self.missing, missing_bin, self.output_mode)
@@ -129,7 +129,7 @@ class Discretization(Adaptable, EncodingLayer):
 
     def _new_state(self) -> State:
         # However many bins there are, the error stays a small part of one.
-        return Quantiles(min(self.epsilon, 1 / self._num_regular_bins), self._label)
+        return Quantiles(min(self.epsilon, 1 / self._num_regular_bins), self.owner)
 
     def _prepare(self, state: Quantiles) -> Callable[[], None]:
         boundaries = state.boundaries(self._num_regular_bins)
@@ -149,7 +149,7 @@ class Discretization(Adaptable, EncodingLayer):
         if len(rounded) != len(rests) or not all(
             math.isfinite(x) and float(int(x) + rest) == x for x, rest in pairs if rest
         ):
-            raise stored.damaged(self._label, "its boundaries and their rests do not agree")
+            raise stored.damaged(self.owner, "its boundaries and their rests do not agree")
         edges = [int(x) + rest if rest else x for x, rest in pairs]
         if edges != self.bin_boundaries:
             self.bin_boundaries = edges

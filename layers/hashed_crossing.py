@@ -6,8 +6,8 @@ from typing import Any
 from kprep.columns import Column, Shape, as_table
 from kprep.kernel.arguments import checked_size
 from kprep.kernel.cross import cross_columns, crossed_shape
-from kprep.layers.base import register
-from kprep.layers.encoding import EncodingLayer
+from kprep.layers.core.base import register
+from kprep.layers.core.encoding import EncodingLayer
 
 
 @register
@@ -42,7 +42,7 @@ class HashedCrossing(EncodingLayer):
             dtype = "int64"
         sparse = sparse and output_mode != "int"
         super().__init__(output_mode, sparse, name=name, dtype=dtype, **kwargs)
-        self.num_bins = checked_size(self._label, "num_bins", num_bins)
+        self.num_bins = checked_size(self.owner, "num_bins", num_bins)
 
     @property
     def _depth(self) -> int:
@@ -60,7 +60,7 @@ class HashedCrossing(EncodingLayer):
             features = [inputs] if table is None else list(table.values())
         if len(features) < 2:
             raise ValueError(
-                f"{self._label} got a {type(inputs).__name__} that is not two or more features. "
+                f"{self.owner} got a {type(inputs).__name__} that is not two or more features. "
                 "Call it on a list or tuple of them, as in layer((a, b))."
             )
         return features
@@ -69,7 +69,7 @@ class HashedCrossing(EncodingLayer):
         return [self._shape_of(x) for x in self._features(inputs)]
 
     def _ids_shape(self, shapes: Sequence[Shape]) -> Shape:
-        return crossed_shape(shapes, self.output_mode, self._label)
+        return crossed_shape(shapes, self.output_mode, self.owner)
 
     def _ids(self, *columns: Column) -> Column:
         return cross_columns(columns, self.num_bins, self.output_mode, self._ids_dtype)

@@ -7,8 +7,8 @@ from typing import Any
 from kprep.columns import Column
 from kprep.kernel.arguments import checked_salt, checked_size
 from kprep.kernel.hashing import hash_column
-from kprep.layers.base import register
-from kprep.layers.encoding import EncodingLayer
+from kprep.layers.core.base import register
+from kprep.layers.core.encoding import EncodingLayer
 
 
 @register
@@ -44,12 +44,12 @@ class Hashing(EncodingLayer):
         super().__init__(output_mode, sparse, **kwargs)
         if output_mode == "int" and self.dtype not in ("int32", "int64"):
             raise ValueError(
-                f'{self._label} got dtype={self.dtype!r} with output_mode="int". Ids are '
+                f'{self.owner} got dtype={self.dtype!r} with output_mode="int". Ids are '
                 'integers: use "int32" or "int64".'
             )
-        self.num_bins = checked_size(self._label, "num_bins", num_bins)
-        self.mask_value = _checked_mask(self._label, mask_value)
-        self._salt = checked_salt(self._label, salt)
+        self.num_bins = checked_size(self.owner, "num_bins", num_bins)
+        self.mask_value = _checked_mask(self.owner, mask_value)
+        self._salt = checked_salt(self.owner, salt)
 
     @property
     def salt(self) -> list[int] | None:

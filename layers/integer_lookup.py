@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from kprep.kernel.arguments import check_choice
-from kprep.layers.base import register
-from kprep.layers.lookup import LookupLayer
+from kprep.layers.core.base import register
+from kprep.layers.vocabulary.lookup import LookupLayer
 
 
 @register
@@ -82,7 +82,7 @@ class IntegerLookup(LookupLayer):
             tokens = np.append(self._table.tokens.to_numpy(), np.array(specials, np.int64))
             return int(np.maximum(tokens, ~tokens).max(initial=0))
 
-        return int(self._live.known("widest", find))
+        return int(self.traced_state.cached("widest", find))
 
     def _needs_64_bits(self) -> bool:
         return not self.invert and self._widest_token() >= 2**31

@@ -10,20 +10,20 @@ import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Array, Column, Shape
-from kprep.columns.layout import filled_out
+from kprep.columns.layout import pad_missing_rows
+from kprep.data.batches import VectorMeaning
 from kprep.kernel.arguments import check_choice
 from kprep.kernel.declared import with_sizes
-from kprep.kernel.live import Live
 from kprep.kernel.ops import NumpyOps, TensorFlowOps, ops_for
 from kprep.kernel.scale import as_numbers, deviation_of, standardize
-from kprep.layers import stored
-from kprep.layers.adaptable import Adaptable
-from kprep.layers.base import register, torch_compile
-from kprep.layers.encoding import is_jax_tracer
-from kprep.layers.feature_axes import FeatureAxes
-from kprep.layers.scaling import KerasOps, ScalingLayer, constant, split_rounded
+from kprep.kernel.traced_state import TracedState
+from kprep.layers.core import stored
+from kprep.layers.core.adaptable import Adaptable
+from kprep.layers.core.base import register, torch_compile
+from kprep.layers.core.encoding import is_jax_tracer
+from kprep.layers.core.feature_axes import FeatureAxes
+from kprep.layers.core.scaling import KerasOps, ScalingLayer, constant, split_rounded
 from kprep.shims import framework_of, to_column
-from kprep.shims.batches import Vector
 from kprep.size_limits import check_bytes
 from kprep.stats import Moments
 from kprep.stats.state import State, as_float64
@@ -71,7 +71,7 @@ class Normalization(Adaptable, ScalingLayer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        owner = self._label
+        owner = self.owner
         axes = () if axis is None else axis if isinstance(axis, list | tuple) else (axis,)
         if not all(isinstance(one, numbers.Integral) for one in axes):
             raise ValueError(f"{owner} got axis={axis!r}. Pass an integer, several, or None.")
@@ -79,7 +79,7 @@ class Normalization(Adaptable, ScalingLayer):
         self.axis = tuple(map(int, axes))
         self.invert, self.missing = bool(invert), missing
         self.input_mean, self.input_variance = self._given(mean, variance)
-        self._live = Live()
+        self.traced_state = TracedState()
         self._axes: Any = None
         # The statistics in float64, of which the weights hold what their dtype can.
         self._exact = np.array([0.0, 1.0])
@@ -87,11 +87,11 @@ class Normalization(Adaptable, ScalingLayer):
     def _given(self, mean: Any, variance: Any) -> tuple[Any, Any]:
         if mean is None and variance is None:
             return None, None
-        mean, variance = (np.array(as_float64(to_column(x, self._label))) for x in (mean, variance))
+        mean, variance = (np.array(as_float64(to_column(x, self.owner))) for x in (mean, variance))
         is_sound = np.isfinite(mean).all() and (variance >= 0).all()
         if mean.shape != variance.shape or mean.ndim > len(self.axis) or not is_sound:
             raise ValueError(
-                f"{self._label} got mean={mean} and variance={variance} for axis={self.axis}. Pass "
+                f"{self.owner} got mean={mean} and variance={variance} for axis={self.axis}. Pass "
                 "both, as one number or one for each feature, with no variance below 0."
             )
         return mean, variance
@@ -103,8 +103,8 @@ class Normalization(Adaptable, ScalingLayer):
         # A plain column, or one value of it, unless the statistics say that it is a row.
         if len(shape) < 2 and self.axis == (-1,) and np.size(self.input_mean) == 1:
             shape = (None, 1) if is_given or shape in ((), (None,)) else shape
-        axes = FeatureAxes.of(tuple(self.axis), shape, self._label)
-        check_bytes(16 * math.prod(axes.sizes), self._label, "the statistics of its features")
+        axes = FeatureAxes.of(tuple(self.axis), shape, self.owner)
+        check_bytes(16 * math.prod(axes.sizes), self.owner, "the statistics of its features")
         start = (self.input_mean, self.input_variance) if is_given else (0.0, 1.0)
         try:
             self._exact = np.stack([np.broadcast_to(x, axes.sizes) for x in start])
@@ -122,7 +122,7 @@ class Normalization(Adaptable, ScalingLayer):
         is_lists = not framework_of(inputs) and None in shape[1:]
         if not (is_lists and self.axis):
             return shape
-        return filled_out(to_column(inputs, self._label)).shape
+        return pad_missing_rows(to_column(inputs, self.owner)).shape
 
     def _add_statistic(self, name: str, shape: Shape, initializer: str, dtype: str) -> Any:
         options = {"trainable": False, "autocast": False, "name": name}
@@ -158,13 +158,13 @@ class Normalization(Adaptable, ScalingLayer):
 
     def _follow_weights(self) -> None:
         """A model sets its layers' weights without telling them."""
-        traced = self._live.known("statistics", self._flat_statistics)
+        traced = self.traced_state.cached("statistics", self._flat_statistics)
         if not np.array_equal(traced, self._flat_statistics(), equal_nan=True):
-            self._live.refresh()
+            self.traced_state.refresh()
 
     def _factor_shape(self, shape: Shape) -> list[int]:
         if self._axes is None:
-            raise ValueError(f"{self._label} is not built. Call adapt or build first.")
+            raise ValueError(f"{self.owner} is not built. Call adapt or build first.")
         return self._axes.lined_up(shape)
 
     def _scaled(
@@ -174,7 +174,7 @@ class Normalization(Adaptable, ScalingLayer):
         # A ragged input's values lack its outer axes.
         lined_up = lined_up[max(len(lined_up) - len(x.shape), 0) :]
         if ops is TensorFlowOps or (ops is KerasOps and self._backend == "tensorflow"):
-            x = with_sizes(x, tuple(None if size == 1 else size for size in lined_up), self._label)
+            x = with_sizes(x, tuple(None if size == 1 else size for size in lined_up), self.owner)
         terms = self._known_terms(dtype) if ops is NumpyOps else self._traced_terms(ops, x, dtype)
         mean, residue, deviation = [ops.reshape(term, lined_up) for term in terms]
         if low_bits is not None:
@@ -186,8 +186,8 @@ class Normalization(Adaptable, ScalingLayer):
         floor = keras.config.epsilon()
         weights = () if self.input_mean is not None else (self.adapt_mean, self.adapt_variance)
         # Anyone may assign to a weight, so the terms are kept by the weights' values.
-        key = (dtype, floor, *[to_column(w.value, self._label).values.tobytes() for w in weights])
-        latest = self._live.known("terms", dict)
+        key = (dtype, floor, *[to_column(w.value, self.owner).values.tobytes() for w in weights])
+        latest = self.traced_state.cached("terms", dict)
         terms = latest.get(key)
         if terms is None:
             mean, variance = self._statistics()
@@ -205,7 +205,9 @@ class Normalization(Adaptable, ScalingLayer):
         elif ops is TensorFlowOps and self._backend != "tensorflow":
             with tf.init_scope():
                 self._follow_weights()
-            exact, variance = tf.split(self._live.beside(x, "statistics", self._flat_statistics), 2)
+            exact, variance = tf.split(
+                self.traced_state.array_for(x, "statistics", self._flat_statistics), 2
+            )
             mean, variance = tf.cast(exact, dtype), tf.cast(variance, dtype)
             residue = tf.cast(exact - tf.cast(mean, "float64"), dtype)
         else:
@@ -223,10 +225,10 @@ class Normalization(Adaptable, ScalingLayer):
             return np.concatenate(split_rounded(self._exact[0].ravel(), dtype))
 
         if self._backend == "tensorflow" and not tf.executing_eagerly():
-            both = self._live.beside(x, "mean", parts)
+            both = self.traced_state.array_for(x, "mean", parts)
         else:
             if self._backend == "jax" and is_jax_tracer(x):
-                self._live.note_jax_trace()
+                self.traced_state.note_jax_trace()
             both = constant(KerasOps, parts(), dtype, x)
         size = self._feature_count
         return [both[:size], both[size:]]
@@ -249,23 +251,23 @@ class Normalization(Adaptable, ScalingLayer):
             return column
         ops, values = ops_for(column.values), column.values
         message = (
-            f'{self._label} got a missing value ({{}}). Fill it, or pass missing="mean" or "keep".'
+            f'{self.owner} got a missing value ({{}}). Fill it, or pass missing="mean" or "keep".'
         )
         nan = ops.cast(values, np.float32) * np.nan
         return column.with_values(
-            ops.refuse(column.missing, nan, message, then=values), column.missing
+            ops.raise_if(column.missing, nan, message, then=values), column.missing
         )
 
     def _why_fixed(self) -> str | None:
         return None if self.input_mean is None else "a mean and a variance"
 
     def _new_state(self) -> State:
-        return Moments(tuple(self.axis), self._label)
+        return Moments(tuple(self.axis), self.owner)
 
-    def _as_rows(self, column: Column, vector: Vector) -> Column:
+    def _as_rows(self, column: Column, vector: VectorMeaning) -> Column:
         if len(column.shape) != 1 or not column.is_dense or column.is_strings:
             return column
-        is_row = vector is Vector.ROW if self._axes is None else self._feature_count > 1
+        is_row = vector is VectorMeaning.ROW if self._axes is None else self._feature_count > 1
         return column.reshape((1, -1)) if is_row and self.axis in ((-1,), (1,)) else column
 
     def _prepare(self, state: Moments) -> Callable[[], None]:
@@ -282,7 +284,7 @@ class Normalization(Adaptable, ScalingLayer):
         dtype = self._held_dtype(self._reads)
         if not (np.abs([mean, variance]) <= np.finfo(dtype).max).all():
             raise ValueError(
-                f"{self._label} learned a mean or variance that {dtype} cannot hold. Rescale the "
+                f"{self.owner} learned a mean or variance that {dtype} cannot hold. Rescale the "
                 'data first, or pass dtype="float64".'
             )
 
@@ -295,16 +297,16 @@ class Normalization(Adaptable, ScalingLayer):
         self.adapt_mean.assign(np.asarray(mean, dtype))
         self.adapt_variance.assign(np.asarray(variance, dtype))
         self.count.assign(min(count, 2**31 - 1))
-        self._live.refresh()
+        self.traced_state.refresh()
 
     def finalize_state(self) -> None:
         """Also brings weights that a model has set into the tf.data pipelines that exist."""
         super().finalize_state()
-        self._live.refresh()
+        self.traced_state.refresh()
 
     def set_weights(self, weights: Any) -> None:
         super().set_weights(weights)
-        self._live.refresh()
+        self.traced_state.refresh()
 
     def _state_arrays(self) -> dict[str, np.ndarray]:
         if self._axes is None or self.input_mean is not None:
@@ -319,15 +321,15 @@ class Normalization(Adaptable, ScalingLayer):
         shape = tuple(size or None for size in arrays["shape"].tolist())
         if statistics.shape != (2, *filter(None, shape)):
             fault = f"its statistics have shape {statistics.shape} for input of {shape}"
-            raise stored.damaged(self._label, fault)
+            raise stored.damaged(self.owner, fault)
         if not np.isfinite(statistics).all() or statistics[1].min() < 0 or count < 0:
             fault = "a statistic is not finite, or a variance or its count is below 0"
-            raise stored.damaged(self._label, fault)
+            raise stored.damaged(self.owner, fault)
         self._assign(shape, statistics[0, ...], statistics[1, ...], count)
 
     def _load_keras_variables(self, store: Any) -> None:
         keras.layers.Layer.load_own_variables(self, store)
-        self._live.refresh()
+        self.traced_state.refresh()
 
     def get_config(self) -> dict[str, Any]:
         given = {"mean": self.input_mean, "variance": self.input_variance}
@@ -345,6 +347,6 @@ class Normalization(Adaptable, ScalingLayer):
         config = {**config, "axis": keras.saving.deserialize_keras_object(config.get("axis", -1))}
         learned = config.pop("learned", {})
         layer = super()._from_config(config)
-        if arrays := stored.arrays_from_lists(learned, cls._stored_forms, layer._label):
+        if arrays := stored.arrays_from_lists(learned, cls._stored_forms, layer.owner):
             layer._load_state_arrays(arrays)
         return layer

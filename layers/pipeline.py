@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from kprep.columns import Column, Shape
-from kprep.layers.base import PreprocessingLayer, register, runs_on_columns
+from kprep.layers.core.base import PreprocessingLayer, register, runs_on_columns
 
 
 @register
@@ -27,7 +27,7 @@ class Pipeline(PreprocessingLayer):
         layers = list(layers)
         if not layers or not all(isinstance(layer, keras.layers.Layer) for layer in layers):
             raise ValueError(
-                f"{self._label} got layers={layers}. Pass a list of one or more layers."
+                f"{self.owner} got layers={layers}. Pass a list of one or more layers."
             )
         self._pipeline_layers = layers
         first = layers[0]

@@ -7,8 +7,8 @@ import keras
 import numpy as np
 
 from kprep.columns import Array, Shape
-from kprep.layers.base import register
-from kprep.layers.scaling import ScalingLayer, constant, split_rounded
+from kprep.layers.core.base import register
+from kprep.layers.core.scaling import ScalingLayer, constant, split_rounded
 from kprep.shims import to_column
 from kprep.stats.state import as_float64
 
@@ -30,9 +30,9 @@ class Rescaling(ScalingLayer):
         self.scale, self.offset = (self._numbers(x) for x in (scale, offset))
 
     def _numbers(self, given: Any) -> float | np.ndarray:
-        values = as_float64(to_column(given, self._label))
+        values = as_float64(to_column(given, self.owner))
         if np.isnan(values).any():
-            raise ValueError(f"{self._label} got {given!r} as a scale or offset. Pass numbers.")
+            raise ValueError(f"{self.owner} got {given!r} as a scale or offset. Pass numbers.")
         return np.array(values) if values.ndim else float(values)
 
     def _takes_vectors(self) -> bool:
@@ -71,7 +71,7 @@ class Rescaling(ScalingLayer):
         for ours, theirs in zip(values.shape[::-1], shape[::-1], strict=False):
             if theirs is not None and 1 not in (ours, theirs) and ours != theirs:
                 raise ValueError(
-                    f"{self._label} has factors of shape {values.shape}, but got shape {shape}. "
+                    f"{self.owner} has factors of shape {values.shape}, but got shape {shape}. "
                     "Give one for each channel or feature."
                 )
         return values

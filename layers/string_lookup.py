@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kprep.layers.base import register
-from kprep.layers.lookup import LookupLayer
+from kprep.layers.core.base import register
+from kprep.layers.vocabulary.lookup import LookupLayer
 
 
 @register

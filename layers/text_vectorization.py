@@ -6,6 +6,7 @@ from typing import Any
 import keras
 
 from kprep.columns import Column, Shape
+from kprep.data.batches import VectorMeaning
 from kprep.kernel.arguments import check_choice, checked_size
 from kprep.kernel.ids import REDUCING_MODES
 from kprep.kernel.ops import ops_for
@@ -18,9 +19,8 @@ from kprep.kernel.text import (
     regroup_dense,
     text_shape,
 )
-from kprep.layers.base import ExactTensor, register
-from kprep.layers.lookup import LookupLayer
-from kprep.shims.batches import Vector
+from kprep.layers.core.base import ExactTensor, register
+from kprep.layers.vocabulary.lookup import LookupLayer
 from kprep.stats.state import State
 from kprep.stats.text import TextCounts
 
@@ -89,7 +89,7 @@ class TextVectorization(LookupLayer):
             pad_to_max_tokens=pad_to_max_tokens,
             **kwargs,
         )
-        owner = self._label
+        owner = self.owner
         for argument, value, choices in (
             ("standardize", standardize, STANDARDIZE),
             ("split", split, SPLIT),
@@ -127,18 +127,18 @@ class TextVectorization(LookupLayer):
 
     def _new_state(self) -> State:
         tokenizer = self._tokenizer
-        return TextCounts(tokenizer.plain or tokenizer, self.output_mode == "tf_idf", self._label)
+        return TextCounts(tokenizer.plain or tokenizer, self.output_mode == "tf_idf", self.owner)
 
-    def _as_rows(self, column: Column, vector: Vector) -> Column:
+    def _as_rows(self, column: Column, vector: VectorMeaning) -> Column:
         if self._tokenizer.split is not None:
-            text_shape(column.shape, self._label, column.is_dense)
+            text_shape(column.shape, self.owner, column.is_dense)
             return column
         return super()._as_rows(column, vector)
 
     def _ids_shape(self, shapes: Sequence[Shape]) -> Shape:
         shape, widths = tuple(shapes[0]), self._tokenizer.ngrams
         if self._tokenizer.split is not None:
-            shape = (*text_shape(shape, self._label), None)
+            shape = (*text_shape(shape, self.owner), None)
         elif widths is not None and (not shape or shape[-1] is not None):
             length = (shape[-1] or 0) if shape else 1
             shape = (*shape[:-1], sum(max(length - width + 1, 0) for width in widths))
@@ -164,7 +164,7 @@ class TextVectorization(LookupLayer):
             ids = fit_to_length(ids, None, keep_ragged=False, padding=-1)
         if ids.splits and texts.is_dense and not self.ragged:
             # The axes around the texts were never ragged.
-            outer = text_shape(ops_for(texts.values).shape(texts.values), self._label)
+            outer = text_shape(ops_for(texts.values).shape(texts.values), self.owner)
             return regroup_dense(Column(ids.values, ids.owner), outer)
         return ids
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import kprep
-from kprep.layers import stored
+from kprep.layers.core import stored
 
 import saved_models
 from helpers import BACKEND, BACKENDS, ROOT, run_python

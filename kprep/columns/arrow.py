@@ -6,7 +6,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kprep.columns.blocks import takeable
 from kprep.columns.column import CodedStrings, Column, Shape
 from kprep.columns.numbers import splits_of
 from kprep.columns.packed import Packed, offsets_of
@@ -249,3 +248,26 @@ def _read_times(array: pa.Array, owner: str) -> Column:
         ticks = array.view(pa.int32() if kind.bit_width == 32 else pa.int64())
         array = ticks.cast(pa.int64()).view(pa.duration(kind.unit))
     return Column(_numpy(array), owner, _nulls(array))
+
+
+def takeable(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """Arrow's `take` has no kernel for views or runs."""
+    if pa.types.is_run_end_encoded(column.type):
+        column = pc.run_end_decode(column)
+    kind = _without_views(column.type)
+    return column if kind == column.type else column.cast(kind)
+
+
+def _without_views(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_string_view(kind):
+        return pa.large_string()
+    if pa.types.is_binary_view(kind):
+        return pa.large_binary()
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _without_views(kind.value_type), kind.ordered)
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(kind.value_field.with_type(_without_views(kind.value_type)), kind.list_size)
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        make = pa.list_ if pa.types.is_list(kind) else pa.large_list
+        return make(kind.value_field.with_type(_without_views(kind.value_type)))
+    return kind

@@ -9,12 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from kprep.columns.column import Column, Shape
-from kprep.columns.layout import evened, filled_out, missing_as_empty
+from kprep.columns.layout import dense_if_even, missing_as_empty, pad_missing_rows
 from kprep.columns.numbers import splits_of
 from kprep.columns.python import is_missing
 from kprep.columns.read import read_column
-from kprep.columns.sources import check_columns
-from kprep.columns.tables import Table, as_arrow, as_table, exports_arrow
+from kprep.columns.tables import Table, as_arrow, as_table, check_columns, exports_arrow
 
 Reader = Callable[[Any, str], Column]
 
@@ -46,11 +45,11 @@ class FeatureSpec:
             with np.errstate(over="ignore"):
                 column = column.with_values(values.astype(np.float32), column.missing)
         if column.splits and None not in self.shape:
-            column = evened(column)
+            column = dense_if_even(column)
         if column.is_dense and not column.shape:
             column = _indexed(column, (None,))
         if not self.is_single and None not in self.shape:
-            column = filled_out(column, self.shape)
+            column = pad_missing_rows(column, self.shape)
         shape = column.shape
         if column.is_dense and len(shape) == len(self.shape) and self.shape[-1] in (1, None):
             column = _indexed(column, (..., None))

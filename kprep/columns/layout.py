@@ -15,7 +15,7 @@ def ragged_rank(shape: Shape) -> int:
     return max((axis for axis, size in enumerate(shape) if size is None), default=0)
 
 
-def laid_out(column: Column, shape: Shape | None, ragged_axes: int) -> Column:
+def with_layout(column: Column, shape: Shape | None, ragged_axes: int) -> Column:
     """The same rows with splits for the first `ragged_axes` axes past the batch, and no more."""
     got = column.shape
     if shape is not None and 0 < len(got) < len(shape) and column.is_blank:
@@ -49,7 +49,7 @@ def laid_out(column: Column, shape: Shape | None, ragged_axes: int) -> Column:
     return column
 
 
-def evened(column: Column) -> Column:
+def dense_if_even(column: Column) -> Column:
     """Known lists of one length as a dense column. Any other column is given back."""
     if len(column.splits) != 1 or not isinstance(column.splits[0], np.ndarray):
         return column
@@ -61,7 +61,7 @@ def evened(column: Column) -> Column:
     return dense
 
 
-def filled_out(column: Column, shape: Shape | None = None) -> Column:
+def pad_missing_rows(column: Column, shape: Shape | None = None) -> Column:
     """Known vectors as a dense column, in which each value of a missing one is missing.
 
     Lists that are neither empty nor of `shape`, by default the longest's, are given back.
@@ -73,7 +73,7 @@ def filled_out(column: Column, shape: Shape | None = None) -> Column:
         # Rows that are all missing show nothing of the axes within them.
         sizes: Any = (got[0], *shape)
         return Column(np.full(sizes, np.nan), column.owner, np.ones(sizes, bool), from_lists=True)
-    column = evened(column)
+    column = dense_if_even(column)
     values = column.values
     if len(column.splits) != 1 or not isinstance(values, np.ndarray | CodedStrings):
         return column
@@ -111,7 +111,7 @@ def missing_of(column: Column) -> np.ndarray | None:
     return np.asarray(missing) if missing is not None and missing.any() else None
 
 
-def dropped(column: Column, missing: np.ndarray) -> Column:
+def drop_items(column: Column, missing: np.ndarray) -> Column:
     """A ragged column with its innermost lists shortened by the `missing` items."""
     kept_before = np.concatenate([[0], np.cumsum(~missing)])
     result = column.with_values(column.values[~missing])

@@ -57,13 +57,13 @@ class Packed:
     def __len__(self) -> int:
         return len(self.array)
 
-    def blocks(self) -> Iterator[tuple[slice, "Block"]]:
+    def blocks(self) -> Iterator[tuple[slice, "StringBlock"]]:
         """Runs of the strings, each with its place among them."""
         done = 0
         for chunk in getattr(self.array, "chunks", [self.array]):
             for first in range(0, len(chunk), _BLOCK):
                 part = chunk.slice(first, _BLOCK)
-                yield slice(done, done + len(part)), Block(part, self.gap)
+                yield slice(done, done + len(part)), StringBlock(part, self.gap)
                 done += len(part)
 
     def coded(self) -> tuple[pa.Array, np.ndarray]:
@@ -103,7 +103,7 @@ class Packed:
         return pc.binary_slice(items.view(pa.large_binary()), 0, -self.gap).view(items.type)
 
 
-class Block:
+class StringBlock:
     """Strings that lie one after another in a buffer. There is at least one."""
 
     def __init__(self, items: pa.Array, gap: int) -> None:
@@ -157,7 +157,7 @@ def strings_in(data: bytes | np.ndarray, offsets: np.ndarray, kind: pa.DataType)
 
 
 def all_words(strings: pa.Array, count: int) -> np.ndarray:
-    """As `Block.words`, with a row for each word."""
+    """As `StringBlock.words`, with a row for each word."""
     words = np.empty((count, len(strings)), np.uint64)
     for place, block in Packed(strings).blocks():
         words[:, place] = block.words(count)

@@ -1,7 +1,7 @@
 """DataFrames and Arrow tables, seen as named columns."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -91,3 +91,12 @@ def no_tensor_form(kind: Any, owner: str) -> TypeError:
         f"{owner} got a column of type {kind}, which has no tensor form. "
         "Pass numbers, strings or lists of them."
     )
+
+
+def check_columns(wanted: Iterable[Any], present: Collection[Any], owner: str) -> None:
+    absent = [name for name in wanted if name not in present]
+    if absent:
+        raise ValueError(
+            f"{owner} found no column {', '.join(map(repr, absent))}. "
+            f"The columns are {list(present)}."
+        )

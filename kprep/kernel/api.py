@@ -101,9 +101,9 @@ def weights_for(ids: Column, weights: Any) -> Array:
             # A graph learns its sizes only as it runs.
             sizes = tf.shape(ours)
             differs = sizes != tf.shape(theirs)
-            values, theirs = ops.refuse(differs, sizes, message, then=[values, theirs])
+            values, theirs = ops.raise_if(differs, sizes, message, then=[values, theirs])
         if position:
-            values = ops.refuse(ours != theirs, ours, message, then=values)
+            values = ops.raise_if(ours != theirs, ours, message, then=values)
     return with_sizes(values, tuple(ids.values.shape), ids.owner)
 
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from kprep.columns import Array, Column
 from kprep.kernel.ids import DROPPED, drops_missing
-from kprep.kernel.live import Live
 from kprep.kernel.ops import NumpyOps, ops_for
 from kprep.kernel.scale import as_numbers
+from kprep.kernel.traced_state import TracedState
 
 _SIGN_BIT = np.uint64(2**63)
 
@@ -19,11 +19,11 @@ class Boundaries:
 
     def __init__(self) -> None:
         self.numbers: Sequence[float] = ()
-        self.live = Live()
+        self.traced_state = TracedState()
 
     def assign(self, numbers: Sequence[float]) -> None:
         self.numbers = numbers
-        self.live.refresh()
+        self.traced_state.refresh()
 
     def bins(self, values: Array) -> Array:
         """The number of boundaries at or below each value."""
@@ -37,10 +37,14 @@ class Boundaries:
         else:
             form = "float64" if dtype.itemsize == 8 else "float32"
             values = ops.cast(values, form)
-        return ops.search(self.live.beside(values, form, lambda: self.edges(form)), values)
+        return ops.search(
+            self.traced_state.array_for(values, form, lambda: self.edges(form)), values
+        )
 
     def count(self, beside: Array) -> Array:
-        return self.live.beside(beside, "count", lambda: np.array([len(self.numbers)], np.int64))[0]
+        return self.traced_state.array_for(
+            beside, "count", lambda: np.array([len(self.numbers)], np.int64)
+        )[0]
 
     def edges(self, form: str) -> np.ndarray:
         if form == "float32":
@@ -72,7 +76,7 @@ def bucketize(
                 f'{column.owner} got a missing value ({{}}). Fill it, or pass missing="bin" or '
                 'missing="last" to give it a bin.'
             )
-            ids = ops.refuse(missing, ops.cast(ids, np.float32) * np.nan, message, then=ids)
+            ids = ops.raise_if(missing, ops.cast(ids, np.float32) * np.nan, message, then=ids)
         chosen = {"bin": missing_bin, "error": DROPPED}.get(on_missing)
         ids = ops.where(missing, boundaries.count(ids) if chosen is None else np.int64(chosen), ids)
     return column.with_values(np.asarray(ids) if ops is NumpyOps else ids, missing)

@@ -90,7 +90,7 @@ def _row_count(blocks: Sequence[Block], owner: str) -> Any:
     stacked = ops.stack([ops.cast(count, np.int64) for count in counts])
     message = f"{owner} got columns that differ in their number of rows, one having {{}}."
     unchecked = [block.column.values for block in blocks]
-    checked = ops.refuse(stacked != stacked[0], stacked, message, then=unchecked)
+    checked = ops.raise_if(stacked != stacked[0], stacked, message, then=unchecked)
     for block, values in zip(blocks, checked, strict=True):
         block.column = block.column.with_values(values, block.column.missing)
     return counts[0]

@@ -21,7 +21,7 @@ from kprep.kernel.layout import (
 )
 from kprep.kernel.ops import NumpyOps, in_xla, ops_for
 from kprep.kernel.strings import map_strings
-from kprep.shims.payback import Payback
+from kprep.payback import Payback
 from kprep.size_limits import limits
 
 # XLA beats NumPy from this many ids a call, and compiling costs as much as so many in all.
@@ -127,7 +127,7 @@ def _with_same_rows(features: list[Array], owner: str) -> list[Array]:
         return features
     counts = tf.stack([tf.shape(feature)[rows] for feature in features])
     message = f"{owner} got inputs that differ in their number of rows, one having {{}}."
-    return ops.refuse(counts != counts[0], counts, message, then=features)
+    return ops.raise_if(counts != counts[0], counts, message, then=features)
 
 
 def _cross_lists(
@@ -179,7 +179,7 @@ def _within_limit(ops: Any, size: Any, then: Any, owner: str) -> Any:
         "(with sparse=True for a wide output)."
     )
     shown = size if tf.is_tensor(size) else int(size)
-    return ops.refuse(size > limits.crossed_ids, shown, message, then=then)
+    return ops.raise_if(size > limits.crossed_ids, shown, message, then=then)
 
 
 def _bins(keys: list[Array], num_bins: int, dtype: str = "int64") -> Array:

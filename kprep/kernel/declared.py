@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from kprep.columns import Array, Column, Shape
 from kprep.columns.features import FeatureSpec
-from kprep.columns.layout import filled_out
+from kprep.columns.layout import pad_missing_rows
 from kprep.kernel.ops import in_xla, ops_for
 
 
@@ -25,7 +25,7 @@ def with_sizes(x: Array, sizes: Shape, owner: str) -> Array:
     for axis, (got, size) in enumerate(zip(ops.shape(x), wanted, strict=True)):
         if size is not None:
             message = f"{owner} got {{}} values on axis {axis}, but takes {size}. Check its shape."
-            x = ops.refuse(got != size, got, message, then=x)
+            x = ops.raise_if(got != size, got, message, then=x)
     # From `ensure_shape` or a reshape, TensorFlow's optimizer would infer that the check passes.
     return tf.slice(x, [0] * len(wanted), [-1 if size is None else size for size in wanted])
 
@@ -36,18 +36,18 @@ def as_fixed_vectors(spec: FeatureSpec, column: Column) -> Column:
         return column
     values, (splits,) = column.values, column.splits
     if not tf.is_symbolic_tensor(values):
-        return filled_out(column, spec.shape)
+        return pad_missing_rows(column, spec.shape)
     if column.is_strings or len(spec.shape) != len(values.shape):
         return column
     width, lengths = spec.shape[0], splits[1:] - splits[:-1]
     message = f"{column.owner} got a list of {{}}, but takes {width} values a row, or none."
-    values = ops_for(values).refuse((lengths != width) & (lengths != 0), lengths, message, values)
+    values = ops_for(values).raise_if((lengths != width) & (lengths != 0), lengths, message, values)
     floats = values if values.dtype.is_floating else tf.cast(values, tf.float64)
     lists = tf.RaggedTensor.from_row_splits(floats, splits, validate=False)
     return Column(lists.to_tensor(np.nan, shape=[None, width, *values.shape[1:]]), column.owner)
 
 
-def held_to(spec: FeatureSpec, column: Column) -> Column:
+def check_shape(spec: FeatureSpec, column: Column) -> Column:
     """The column, unless its rows are of another shape than the spec's."""
     spec.check(column)
     if not column.is_dense or type(column.values) is np.ndarray:

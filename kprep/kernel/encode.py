@@ -132,7 +132,7 @@ def _check_size(rows: _Rows, depth: int, dtype: np.dtype, sparse: bool, owner: s
         "sparse=True, use smaller batches, or raise that limit."
     )
     message = f"{owner} would make {{}} rows of {depth:,} {dtype} values, {fix}"
-    rows.ids = ops_for(rows.ids).refuse(count > most, count, message, then=rows.ids)
+    rows.ids = ops_for(rows.ids).raise_if(count > most, count, message, then=rows.ids)
 
 
 def _cells(

@@ -13,7 +13,7 @@ from kprep.kernel.blocks import Blockwise, can_compile, in_cache
 from kprep.kernel.ids import all_below, as_integers, drop_where
 from kprep.kernel.ops import NumpyOps, in_xla, ops_for
 from kprep.kernel.strings import map_strings
-from kprep.shims.payback import Payback
+from kprep.payback import Payback
 from kprep.shims.tensorflow import from_array, view
 from kprep.threads import for_each_block
 

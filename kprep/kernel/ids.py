@@ -41,7 +41,7 @@ def as_integers(column: Column) -> tuple[Column, Array | None]:
     missing = ops.isnan(values)
     whole = (ops.floor(values) == values) & (values >= -(2.0**63)) & (values < 2.0**63)
     broken = ~(whole | missing)
-    values = ops.refuse(
+    values = ops.raise_if(
         broken,
         values,
         f"{column.owner} got {{}}, which is not a whole number within int64. Round such values, "
@@ -93,7 +93,7 @@ def checked_ids(column: Column, output_mode: str, depth: int, ignore: bool, size
     outside = (wide < 0) | (wide >= depth)
     if not ignore:
         message = f"{column.owner} got id {{}}, outside [0, {depth}). Raise {size}, or "
-        wide = ops.refuse(outside, ids, message + _IGNORE_HINT, then=wide)
+        wide = ops.raise_if(outside, ids, message + _IGNORE_HINT, then=wide)
         if missing is None and ops is not NumpyOps and not in_xla():
             return column.with_values(wide)
     if missing is not None:
@@ -101,7 +101,7 @@ def checked_ids(column: Column, output_mode: str, depth: int, ignore: bool, size
         if not (ignore or drops_missing(column, output_mode)):
             message = f"{column.owner} got a missing value ({{}}), which is no id. Fill it, or "
             nan = ops.cast(wide, np.float32) * np.float32("nan")
-            wide = ops.refuse(missing, nan, message + _IGNORE_HINT, then=wide)
+            wide = ops.raise_if(missing, nan, message + _IGNORE_HINT, then=wide)
     return column.with_values(drop_where(broken, drop_where(outside, wide)), missing)
 
 

@@ -11,7 +11,7 @@ from kprep.columns.strings import as_bytes, as_text, object_array
 from kprep.kernel.hashing import Salt, hash_integers, hash_strings
 from kprep.kernel.ids import DROPPED, as_integers, drop_where, drops_missing, has_dropped
 from kprep.kernel.ops import NumpyOps, ops_for
-from kprep.kernel.strings import map_strings, refuse_in_xla
+from kprep.kernel.strings import map_strings, raise_in_xla
 from kprep.kernel.tables import NOT_FOUND, StringTable, TokenTable
 from kprep.stats.text import as_texts
 
@@ -121,11 +121,11 @@ def _refuse_unknown(column: Column, is_stray: Array, ids: Array, specials: Speci
         is_stray = is_stray & ~missing
         if specials.mask_token is None and not drops_missing(column, specials.output_mode):
             message = f"{column.owner} got a missing value ({{}}), and has no mask or OOV id. {fix}"
-            ids = ops.refuse(missing, ops.cast(ids, np.float32) * np.nan, message, then=ids)
+            ids = ops.raise_if(missing, ops.cast(ids, np.float32) * np.nan, message, then=ids)
     if isinstance(values, CodedStrings) and is_stray.any():
         values = values.decode()
     message = f"{column.owner} got {{}}, which is not in its vocabulary. {fix}"
-    return ops.refuse(is_stray, values, message, then=ids)
+    return ops.raise_if(is_stray, values, message, then=ids)
 
 
 def look_up_inverse(column: Column, table: TokenTable, specials: Specials) -> Column:
@@ -134,14 +134,14 @@ def look_up_inverse(column: Column, table: TokenTable, specials: Specials) -> Co
     ops = ops_for(column.values)
     is_text = isinstance(table, StringTable)
     if is_text and ops is not NumpyOps:
-        refuse_in_xla(column.owner)
+        raise_in_xla(column.owner)
 
     def make() -> np.ndarray:
         if isinstance(table, StringTable):
             return object_array([*specials.tokens, *table.readable(), specials.oov_token])
         return np.array([*specials.tokens, *table.to_list(), specials.oov_token], np.int64)
 
-    tokens = table.live.beside(column.values, "inverse", make)
+    tokens = table.traced_state.array_for(column.values, "inverse", make)
     unknown = ops.shape(tokens)[0] - np.int64(1)
     ids = drop_where(broken, ops.cast(column.values, np.int64))
     if column.missing is not None:

@@ -122,7 +122,7 @@ class TensorFlowOps:
         return tf.while_loop(lambda _, left: left > 1, halve, start)[0]
 
     @staticmethod
-    def refuse(bad: Any, values: Any, message: str, then: Array) -> Array:
+    def raise_if(bad: Any, values: Any, message: str, then: Array) -> Array:
         """Gives `then`, unless a value is `bad`: the first such fills the message's `{}`.
 
         In a graph only what is made from the result waits for the check, so `then` must list
@@ -131,7 +131,7 @@ class TensorFlowOps:
         XLA cannot raise, so callers must also make bad values harmless.
         """
         if not tf.is_tensor(bad) or tf.executing_eagerly():
-            return NumpyOps.refuse(np.asarray(bad), values, message, then)
+            return NumpyOps.raise_if(np.asarray(bad), values, message, then)
         if in_xla():
             return then
         offenders = tf.gather_nd(tf.reshape(values, [-1]), tf.where(tf.reshape(bad, [-1])))
@@ -217,7 +217,7 @@ class NumpyOps:
         return sums
 
     @staticmethod
-    def refuse(bad: Any, values: Any, message: str, then: Array) -> Array:
+    def raise_if(bad: Any, values: Any, message: str, then: Array) -> Array:
         if bad is not False and np.any(bad):
             first = np.asarray(values)[bad].flat[0]
             before, _, after = message.rpartition("{}")

@@ -44,7 +44,7 @@ def as_vectors(lists: Column, factor_shape: Sequence[int]) -> Array:
         f"{lists.owner} has factors for {width} features, but got a list of {{}}. Give each row "
         "a value for every feature."
     )
-    values = ops.refuse((lengths != width) & (lengths != 0), lengths, message, then=values)
+    values = ops.raise_if((lengths != width) & (lengths != 0), lengths, message, then=values)
     return ops.reshape(values, [count // width, width, *inner])
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from kprep.columns import empty_aligned
-from kprep.columns.packed import SPREAD, Block, Packed, all_words, longest_in, offsets_of
+from kprep.columns.packed import SPREAD, Packed, StringBlock, all_words, longest_in, offsets_of
 from kprep.threads import for_each_block
 
 # Enough for a UUID. Past this, finding the distinct strings first is as quick.
@@ -48,7 +48,7 @@ class ShortStrings:
         """The position of each string among the tokens. -1 if it is not there, or is long."""
         found = empty_aligned((len(strings),), np.dtype(np.int64))
 
-        def find_block(part: tuple[slice, Block]) -> None:
+        def find_block(part: tuple[slice, StringBlock]) -> None:
             place, block = part
             self._probe(block.words(self._count), found[place])
 

@@ -18,11 +18,11 @@ def map_strings(function: Callable[[tf.Tensor], tf.Tensor], strings: Array, owne
         strings = string_tensor(strings)
     if not tf.is_symbolic_tensor(strings):
         return view(function(strings))
-    refuse_in_xla(owner)
+    raise_in_xla(owner)
     return function(strings)
 
 
-def refuse_in_xla(owner: str) -> None:
+def raise_in_xla(owner: str) -> None:
     if in_xla():
         raise TypeError(
             f"{owner} works on strings, which XLA cannot compile. Pass jit_compile=False, or "

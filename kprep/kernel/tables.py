@@ -12,10 +12,10 @@ from kprep.columns import Array, CodedStrings
 from kprep.columns.packed import Packed
 from kprep.columns.strings import as_bytes, as_text, object_array, text_list
 from kprep.kernel.ids import DROPPED, has_dropped
-from kprep.kernel.live import Live
 from kprep.kernel.ops import ops_for
 from kprep.kernel.short_strings import ShortStrings
-from kprep.kernel.strings import refuse_in_xla
+from kprep.kernel.strings import raise_in_xla
+from kprep.kernel.traced_state import TracedState
 from kprep.process import in_worker
 from kprep.shims.tensorflow import string_tensor
 
@@ -30,13 +30,13 @@ class TokenTable:
     """Tokens in an Arrow array. What a search needs is derived on first use."""
 
     def __init__(self, tokens: pa.Array) -> None:
-        self.live = Live()
+        self.traced_state = TracedState()
         self.assign(tokens)
 
     def assign(self, tokens: pa.Array) -> None:
         # The size apart, as torch.compile cannot trace an Arrow array's.
         self.tokens, self.size = tokens, len(tokens)
-        self.live.refresh()
+        self.traced_state.refresh()
 
     def find(self, values: Array, owner: str) -> Array:
         """The position of each value, or `NOT_FOUND`, in an array of its own."""
@@ -57,14 +57,18 @@ class IntegerTable(TokenTable):
     def find(self, values: Array, owner: str) -> Array:
         ops = ops_for(values)
         values = ops.cast(values, np.int64)
-        slots = self.live.known("slots", self._slots) if isinstance(values, np.ndarray) else None
+        slots = (
+            self.traced_state.cached("slots", self._slots)
+            if isinstance(values, np.ndarray)
+            else None
+        )
         if slots is not None:
             lowest, positions = slots
             # Unsigned, a value below the lowest is past the end, where the last slot is empty.
             offsets = np.subtract(values, lowest).view(np.uint64)
             return positions.take(np.minimum(offsets, len(positions) - 1).view(np.int64))
-        keys = self.live.beside(values, "keys", lambda: self._sorted()[0])
-        positions = self.live.beside(values, "positions", lambda: self._sorted()[1])
+        keys = self.traced_state.array_for(values, "keys", lambda: self._sorted()[0])
+        positions = self.traced_state.array_for(values, "positions", lambda: self._sorted()[1])
         nearest = ops.search(keys[1:], values)
         is_found = ops.gather(keys, nearest) == values
         return ops.where(is_found, ops.gather(positions, nearest), np.int64(NOT_FOUND))
@@ -112,7 +116,7 @@ class StringTable(TokenTable):
         if isinstance(values, np.ndarray):
             return self._find_objects(values.ravel()).reshape(values.shape)
         if tf.is_symbolic_tensor(values):
-            refuse_in_xla(owner)
+            raise_in_xla(owner)
             return tf.ensure_shape(self._tf_table().lookup(values), values.shape)
         if values.shape.num_elements() >= _WORTH_A_TABLE and not in_worker():
             return np.array(self._tf_table().lookup(values))
@@ -129,7 +133,7 @@ class StringTable(TokenTable):
         return found.take(places).reshape(values.shape)
 
     def _find_packed(self, values: CodedStrings, packed: Packed) -> np.ndarray:
-        short = self.live.known("short", lambda: ShortStrings(self.tokens))
+        short = self.traced_state.cached("short", lambda: ShortStrings(self.tokens))
         if short.has_all:
             return short.find(packed).reshape(values.shape)
         sizes = np.concatenate([block.sizes() for _, block in packed.blocks()])
@@ -158,7 +162,7 @@ class StringTable(TokenTable):
             tokens = self.tokens.to_pylist()
             return {**self._aliases(tokens), **dict(zip(tokens, itertools.count()))}
 
-        return self.live.known("by_bytes", make)
+        return self.traced_state.cached("by_bytes", make)
 
     def _by_text(self) -> dict[str, int]:
         def make() -> dict[str, int]:
@@ -166,7 +170,7 @@ class StringTable(TokenTable):
                 return dict(zip(self.to_list(), itertools.count()))
             return {as_text(token): position for token, position in self.by_bytes().items()}
 
-        return self.live.known("by_text", make)
+        return self.traced_state.cached("by_text", make)
 
     def _aliases(self, tokens: list[bytes]) -> dict[bytes, int]:
         aliases: dict[bytes, int] = {}
@@ -200,7 +204,7 @@ class StringTable(TokenTable):
             refill(table)
             return table
 
-        return self.live.resource("table", create, refill)
+        return self.traced_state.resource("table", create, refill)
 
 
 def _get_all(positions: dict[Any, int], items: list[Any]) -> np.ndarray:

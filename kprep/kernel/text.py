@@ -15,7 +15,7 @@ from kprep.columns.strings import as_text, object_array
 from kprep.kernel.ids import DROPPED
 from kprep.kernel.layout import is_single_column, splits_from, without_missing
 from kprep.kernel.ops import NumpyOps, ops_for
-from kprep.kernel.strings import refuse_in_xla
+from kprep.kernel.strings import raise_in_xla
 from kprep.shims import tensorflow as tf_shim
 from kprep.shims import to_kernel_column
 from kprep.shims.numpy import known_values
@@ -58,7 +58,7 @@ class Tokenizer:
         column = as_texts(column)
         is_known = not tf.is_symbolic_tensor(column.values)
         if not is_known:
-            refuse_in_xla(column.owner)
+            raise_in_xla(column.owner)
         if self.split is None:
             tokens = self._standardized(column)
             return self._joined(without_missing(tokens) if tokens.splits else tokens)
@@ -184,7 +184,7 @@ def _allowed_width(width: Any, rows: Any, ids: Column) -> Any:
     is_traced = tf.is_tensor(width)
     is_past = (not is_traced and width > most) or rows * width > most
     then = width if is_traced else np.int64(width)
-    return ops_for(ids.values).refuse(is_past, then, message, then=then)
+    return ops_for(ids.values).raise_if(is_past, then, message, then=then)
 
 
 def padded_for_one_hot(ids: Column) -> Column:

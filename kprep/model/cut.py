@@ -4,11 +4,19 @@ from typing import Any
 
 import keras
 
-from kprep.layers.base import PreprocessingLayer
-from kprep.layers.encoding import EncodingLayer
-from kprep.model.graph import Graph, Step, Value, filled_in, record, symbolic_ends, values_in
+from kprep.layers.core.base import PreprocessingLayer
+from kprep.layers.core.encoding import EncodingLayer
 from kprep.model.host_layers import only_moves_values
 from kprep.model.preprocess import Preprocess, core_dtype
+from kprep.model.recording import (
+    LayerCall,
+    Placeholder,
+    Recording,
+    filled_in,
+    record,
+    symbolic_ends,
+    values_in,
+)
 
 
 def split(model: Any) -> tuple[Preprocess, Any]:
@@ -56,9 +64,9 @@ def split_graph(inputs: Any, outputs: Any, name: str) -> tuple[Preprocess, Any]:
     return preprocess, _core(graph, rest, preprocess, taken, name)
 
 
-def _partition(graph: Graph) -> tuple[list[Step], list[Step]]:
+def _partition(graph: Recording) -> tuple[list[LayerCall], list[LayerCall]]:
     # Backwards first: a layer that only moves values belongs on the host if ours follow it.
-    leads_to_ours: set[Value] = set()
+    leads_to_ours: set[Placeholder] = set()
     suited = []
     for step in reversed(graph.steps):
         operation = step.operation
@@ -75,8 +83,8 @@ def _partition(graph: Graph) -> tuple[list[Step], list[Step]]:
             leads_to_ours.update(step.reads)
         suited.append(is_suited)
     on_host = set(values_in(graph.inputs))
-    host: list[Step] = []
-    rest: list[Step] = []
+    host: list[LayerCall] = []
+    rest: list[LayerCall] = []
     for step, is_suited in zip(graph.steps, reversed(suited), strict=True):
         if is_suited and on_host.issuperset(step.reads):
             on_host.update(step.writes)
@@ -86,7 +94,7 @@ def _partition(graph: Graph) -> tuple[list[Step], list[Step]]:
     return host, rest
 
 
-def _refuse_uncuttable(graph: Graph, rest: list[Step]) -> None:
+def _refuse_uncuttable(graph: Recording, rest: list[LayerCall]) -> None:
     makers = {value: step for step in rest for value in step.writes}
     for step in rest:
         layer = step.operation
@@ -116,9 +124,9 @@ def _refuse_uncuttable(graph: Graph, rest: list[Step]) -> None:
 
 
 def _core(
-    graph: Graph, steps: list[Step], preprocess: Preprocess, taken: set[str], name: str
+    graph: Recording, steps: list[LayerCall], preprocess: Preprocess, taken: set[str], name: str
 ) -> Any:
-    known: dict[Value, Any] = {
+    known: dict[Placeholder, Any] = {
         value: keras.Input(
             batch_shape=value.shape,
             dtype=core_dtype(value.dtype),
@@ -142,7 +150,7 @@ def _core(
     return keras.Model(inputs, filled_in(graph.outputs, known), name=f"{name}_core")
 
 
-def _run_nested(step: Step, known: dict[Value, Any], name: str) -> None:
+def _run_nested(step: LayerCall, known: dict[Placeholder, Any], name: str) -> None:
     """Layers of two nested models may share a name, which those of one model may not."""
     reads = list(dict.fromkeys(step.reads))
     inner = {

@@ -40,7 +40,9 @@ def write_saved_model(
         traced = module.serve.get_concrete_function()
         # Tracing has made the layers' tables and variables, which the file must hold too.
         module.used_variables = list(traced.variables)
-        module.tables = [layer._live for layer in preprocess.layers if hasattr(layer, "_live")]
+        module.tables = [
+            layer.traced_state for layer in preprocess.layers if hasattr(layer, "traced_state")
+        ]
         # jax's half has gradients that cannot be saved twice, and serving needs none.
         no_gradients = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
         signatures = {"serve": traced, "serving_default": traced}

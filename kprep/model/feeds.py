@@ -12,11 +12,11 @@ import tensorflow as tf
 
 from kprep.columns import Column
 from kprep.columns.features import without_columns
-from kprep.columns.sources import check_batch_size, is_table_source, row_count, table_batches
+from kprep.data.batches import is_loader, is_py_dataset, is_stream, length_of, parts_of
+from kprep.data.sources import check_batch_size, is_table_source, row_count, table_batches
 from kprep.model.batching import Batch, Stream, prefetched
 from kprep.model.preprocess import Preprocess
 from kprep.model.targets import class_weights, column_names, is_only_names, read_targets
-from kprep.shims.batches import is_loader, is_py_dataset, is_stream, length_of, parts_of
 from kprep.shims.numpy import known_values
 from kprep.size_limits import limits
 
@@ -27,7 +27,7 @@ _SAMPLE_ROWS = 256
 
 
 @dataclass
-class Feed:
+class Feeder:
     """Makes the `x`, `y` and related arguments of `fit`, `evaluate` and `predict`."""
 
     preprocess: Preprocess

@@ -9,14 +9,14 @@ from kprep.columns import Column, Shape
 from kprep.columns.layout import cells_in_row
 from kprep.columns.numbers import exact_floats
 from kprep.kernel.ops import NumpyOps, ops_for
-from kprep.model.graph import Step
+from kprep.model.recording import LayerCall
 from kprep.shims.numpy import known_values
 
 _RESHAPING = (keras.layers.Reshape, keras.layers.Flatten)
 _RESHAPING_OPS = ("Reshape", "Squeeze", "ExpandDims")
 
 
-def only_moves_values(step: Step) -> bool:
+def only_moves_values(step: LayerCall) -> bool:
     """Whether `move` can do this step, and each row's values stay in their row."""
     operation = step.operation
     if type(operation) is keras.layers.Identity:

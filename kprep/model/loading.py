@@ -11,11 +11,11 @@ from typing import Any
 import keras
 
 from kprep import layers
-from kprep.layers import stored
-from kprep.layers.lookup import LookupLayer
+from kprep.layers.core import stored
+from kprep.layers.vocabulary.lookup import LookupLayer
 from kprep.model.cut import split
-from kprep.model.graph import layers_within
 from kprep.model.raw_input import RawInput
+from kprep.model.recording import layers_within
 
 _CONFIG = "config.json"
 _MOST_EXPANSION = 100
@@ -89,7 +89,7 @@ def _check_vocabularies(model: Any) -> None:
     for layer in layers_within(model):
         is_empty = isinstance(layer, LookupLayer) and not layer._has_tokens
         if is_empty and (layer._announced_size or 0) > layer.vocabulary_size():
-            raise stored.damaged(layer._label, "its vocabulary file is absent")
+            raise stored.damaged(layer.owner, "its vocabulary file is absent")
 
 
 def _gains_from_a_cut(model: Any) -> bool:

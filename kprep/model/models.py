@@ -7,12 +7,12 @@ import keras
 from kprep.columns import Column, as_table
 from kprep.columns.features import without_columns
 from kprep.layers import FeatureSpace, HashedCrossing
-from kprep.layers.base import PreprocessingLayer, register
+from kprep.layers.core.base import PreprocessingLayer, register
 from kprep.model.cut import split_graph
 from kprep.model.feeds import first_batch
-from kprep.model.graph import layers_within, symbolic_ends
 from kprep.model.preprocess import Preprocess
 from kprep.model.raw_input import Parts, RawInput
+from kprep.model.recording import layers_within, symbolic_ends
 from kprep.model.targets import column_names
 from kprep.shims import to_column
 

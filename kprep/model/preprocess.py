@@ -10,16 +10,16 @@ import tensorflow as tf
 
 from kprep.columns import Column, Table, cast_exact
 from kprep.columns.features import FeatureSpec, check_same_rows, named_columns, read_features
-from kprep.columns.layout import evened
+from kprep.columns.layout import dense_if_even
 from kprep.columns.numbers import exact_floats, is_float
-from kprep.kernel.declared import as_fixed_vectors, held_to
+from kprep.data.convert import cast_in_graph
+from kprep.kernel.declared import as_fixed_vectors, check_shape
 from kprep.kernel.ops import numpy_dtype, ops_for
 from kprep.kernel.text import fit_to_length
-from kprep.layers.base import PreprocessingLayer
+from kprep.layers.core.base import PreprocessingLayer
 from kprep.model import host_layers
-from kprep.model.graph import Graph, Step, Value, layers_within, values_in
+from kprep.model.recording import LayerCall, Placeholder, Recording, layers_within, values_in
 from kprep.shims import from_column, shim, to_kernel_column
-from kprep.shims.convert import cast_in_graph
 from kprep.shims.numpy import known_values
 
 _WIDTH_HINT = (
@@ -39,7 +39,7 @@ class Preprocess:
     """
 
     def __init__(
-        self, graph: Graph, steps: list[Step], outputs: dict[str, Value], owner: str
+        self, graph: Recording, steps: list[LayerCall], outputs: dict[str, Placeholder], owner: str
     ) -> None:
         self._structure = graph.inputs
         self._inputs = values_in(graph.inputs)
@@ -108,7 +108,7 @@ class Preprocess:
         return not is_nested and (table is not None or isinstance(self._structure, dict))
 
     def _parts(self, data: Any) -> list[Any]:
-        if isinstance(self._structure, Value):
+        if isinstance(self._structure, Placeholder):
             return [data]
         if len(self.specs) == 1 and not (isinstance(data, list | tuple) and len(data) == 1):
             return [data]
@@ -134,9 +134,13 @@ class Preprocess:
             known.update(zip(writes, results, strict=True))
         return [self._for_core(value, known[value]) for value in self.outputs.values()]
 
-    def _for_core(self, value: Value, column: Column) -> Column:
+    def _for_core(self, value: Placeholder, column: Column) -> Column:
         if column.splits:
-            column = fit_to_length(column, None, False) if value in self._masked else evened(column)
+            column = (
+                fit_to_length(column, None, False)
+                if value in self._masked
+                else dense_if_even(column)
+            )
         if column.splits:
             raise ValueError(
                 f"{column.owner} gives lists of unequal length, which Keras's layers cannot take. "
@@ -198,12 +202,12 @@ def _checked(spec: FeatureSpec, column: Column) -> Column:
     if spec.dtype == "float32" and isinstance(values, tf.Tensor) and values.dtype == tf.float64:
         column = column.with_values(tf.cast(values, tf.float32))
     # An input of single values may still take lists, for a layer that reduces them.
-    return held_to(spec, column if spec.is_single else as_fixed_vectors(spec, column))
+    return check_shape(spec, column if spec.is_single else as_fixed_vectors(spec, column))
 
 
 def _parts_like(structure: Any, data: Any) -> list[Any]:
     """The parts of `data` at the leaves of `structure`, in the order in which Keras flattens."""
-    if isinstance(structure, Value):
+    if isinstance(structure, Placeholder):
         return [data]
     if isinstance(structure, dict):
         keys = structure if isinstance(structure, OrderedDict) else sorted(structure)

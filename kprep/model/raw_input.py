@@ -12,15 +12,15 @@ from typing import Any
 import keras
 import numpy as np
 
-from kprep.layers.base import is_symbolic, torch_compile
-from kprep.layers.encoding import is_jax_tracer
+from kprep.data.batches import is_stream
+from kprep.layers.core.base import is_symbolic, torch_compile
+from kprep.layers.core.encoding import is_jax_tracer
 from kprep.model import export
 from kprep.model.batching import ENCODED
-from kprep.model.feeds import Feed
-from kprep.model.graph import layers_within
+from kprep.model.feeds import Feeder
 from kprep.model.preprocess import Preprocess
+from kprep.model.recording import layers_within
 from kprep.model.targets import is_only_names
-from kprep.shims.batches import is_stream
 
 _KERAS_JIT = keras.Model.jit_compile
 
@@ -144,9 +144,9 @@ class RawInput(_Base):
         x = self._with_known_input(x, y, sample_weight)
         preprocess, _ = self._parts()
         passes = epochs - initial_epoch
-        train = Feed(preprocess, batch_size, bool(shuffle), class_weight, passes, steps_per_epoch)
+        train = Feeder(preprocess, batch_size, bool(shuffle), class_weight, passes, steps_per_epoch)
         held_out_size = validation_batch_size or batch_size
-        held_out = Feed(preprocess, held_out_size, passes=passes, steps=validation_steps)
+        held_out = Feeder(preprocess, held_out_size, passes=passes, steps=validation_steps)
         data = validation = None
         if validation_data is not None:
             validation = _validation(held_out, validation_data, y, sample_weight)
@@ -193,7 +193,7 @@ class RawInput(_Base):
         # Only Keras's own `fit` passes more, along with data that is encoded already.
         if not kwargs:
             x = self._with_known_input(x, y, sample_weight)
-            data = Feed(self._parts()[0], batch_size, steps=steps).arguments(x, y, sample_weight)
+            data = Feeder(self._parts()[0], batch_size, steps=steps).arguments(x, y, sample_weight)
         options = {"verbose": verbose, "steps": steps, "callbacks": callbacks}
         return super().evaluate(**data, **options, return_dict=return_dict, **kwargs)
 
@@ -207,7 +207,7 @@ class RawInput(_Base):
     ) -> Any:
         """As in Keras, on raw data. One record gives a batch of one."""
         x = self._with_known_input(x)
-        data = Feed(self._parts()[0], batch_size, steps=steps).arguments(x)
+        data = Feeder(self._parts()[0], batch_size, steps=steps).arguments(x)
         return super().predict(**data, verbose=verbose, steps=steps, callbacks=callbacks)
 
     def train_on_batch(
@@ -219,18 +219,18 @@ class RawInput(_Base):
         return_dict: bool = False,
     ) -> Any:
         x = self._with_known_input(x, y, sample_weight)
-        batch = Feed(self._parts()[0], class_weight=class_weight).one_batch(x, y, sample_weight)
+        batch = Feeder(self._parts()[0], class_weight=class_weight).one_batch(x, y, sample_weight)
         return super().train_on_batch(*batch, return_dict=return_dict)
 
     def test_on_batch(
         self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
     ) -> Any:
         x = self._with_known_input(x, y, sample_weight)
-        batch = Feed(self._parts()[0]).one_batch(x, y, sample_weight)
+        batch = Feeder(self._parts()[0]).one_batch(x, y, sample_weight)
         return super().test_on_batch(*batch, return_dict=return_dict)
 
     def predict_on_batch(self, x: Any) -> Any:
-        return super().predict_on_batch(*Feed(self._parts(x)[0]).one_batch(x))
+        return super().predict_on_batch(*Feeder(self._parts(x)[0]).one_batch(x))
 
     def export(
         self,
@@ -261,7 +261,7 @@ def _needs_one_step(inputs: Any) -> bool:
     return any(map(is_traced, parts)) or all("float" in str(part.dtype) for part in parts)
 
 
-def _validation(feed: Feed, data: Any, y: Any, weights: Any) -> dict[str, Any]:
+def _validation(feed: Feeder, data: Any, y: Any, weights: Any) -> dict[str, Any]:
     """A table alone has its labels and weights in the columns that the training data names."""
     names_labels = is_only_names(y)
     is_records = isinstance(data, list) and all(isinstance(row, Mapping) for row in data)

@@ -7,8 +7,8 @@ import keras
 import numpy as np
 
 from kprep.columns.features import named_columns
-from kprep.columns.layout import evened, missing_of
-from kprep.columns.sources import check_columns
+from kprep.columns.layout import dense_if_even, missing_of
+from kprep.columns.tables import check_columns
 from kprep.model.preprocess import core_dtype
 from kprep.shims import to_column
 
@@ -27,7 +27,7 @@ def read_targets(given: Any, x: Any, rows: int, owner: str) -> Any:
         return {key: read_targets(part, x, rows, owner) for key, part in given.items()}
     if isinstance(given, list | tuple) and given and _is_nest(given, x, rows):
         return tuple(read_targets(part, x, rows, owner) for part in given)
-    column = evened(to_column(given, owner))
+    column = dense_if_even(to_column(given, owner))
     if column.is_strings or not column.is_dense or column.values.dtype.kind in "Mm":
         raise TypeError(
             f"{owner} got strings, dates or uneven lists. Encode them as numbers first."

@@ -5,11 +5,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from kprep.columns import sources
-from kprep.layers.adaptable import Adaptable
+from kprep.data import sources
+from kprep.data.batches import VectorMeaning
+from kprep.layers.core.adaptable import Adaptable
 from kprep.ray.gather import gatherer
 from kprep.ray.inputs import Names, input_columns, input_names, listed, ray_for, selected
-from kprep.shims.batches import Vector
 
 _ROWS_A_TASK = 2**18
 
@@ -67,4 +67,4 @@ def _check_shape(layer: Any, schema: pa.Schema, column: str | list[str] | None) 
     if input_names(layer) is None:
         empty = schema.empty_table()
         data = empty[column] if isinstance(column, str) else empty
-        layer._read_batch(data, Vector.COLUMN)
+        layer._read_batch(data, VectorMeaning.COLUMN)

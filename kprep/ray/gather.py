@@ -31,11 +31,11 @@ def gatherer(
     blank, is_light = cloudpickle.dumps(state), _is_light(state)
 
     def gathered(block: pa.Table) -> bytes:
-        sources = importlib.import_module("kprep.columns.sources")
+        tables = importlib.import_module("kprep.columns.tables")
         try:
             if column is not None:
                 names = [column] if isinstance(column, str) else column
-                sources.check_columns(names, block.column_names, owner)
+                tables.check_columns(names, block.column_names, owner)
                 block = block.select(names)
             result = pickle.loads(blank).update(block[column] if isinstance(column, str) else block)
         except (ValueError, TypeError) as error:

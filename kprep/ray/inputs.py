@@ -4,7 +4,8 @@ import importlib
 from collections.abc import Sequence
 from typing import Any
 
-from kprep.columns import sources
+from kprep.columns.tables import check_columns
+from kprep.data import sources
 from kprep.layers import FeatureSpace, Pipeline
 
 Names = str | Sequence[str]
@@ -46,7 +47,7 @@ def selected(dataset: Any, names: list[str] | None, owner: str) -> Any:
     schema = dataset.schema(fetch_if_missing=False)
     if names is None or schema is None:
         return dataset
-    sources.check_columns(names, schema.names, owner)
+    check_columns(names, schema.names, owner)
     return dataset.select_columns(list(dict.fromkeys(names)))
 
 

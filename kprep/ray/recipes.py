@@ -12,8 +12,8 @@ from typing import Any
 import keras
 
 from kprep.layers import Pipeline, TextVectorization
-from kprep.layers.base import runs_on_columns
-from kprep.model.graph import layers_within
+from kprep.layers.core.base import runs_on_columns
+from kprep.model.recording import layers_within
 from kprep.ray.inputs import steps_of
 
 _FILE = "layer.keras"

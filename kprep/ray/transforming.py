@@ -6,11 +6,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from kprep.columns import Column, read_column, sources
+from kprep.columns import Column, read_column
+from kprep.columns.tables import check_columns
 from kprep.columns.write import arrow_columns
+from kprep.data import sources
 from kprep.layers import FeatureSpace
-from kprep.layers.base import call_with_columns, runs_on_columns
-from kprep.model.graph import layers_within
+from kprep.layers.core.base import call_with_columns, runs_on_columns
+from kprep.model.recording import layers_within
 from kprep.ray.inputs import Names, input_columns, listed, ray_for, selected, steps_of
 from kprep.ray.recipes import built, recipe_of
 
@@ -48,7 +50,7 @@ def transform(
     dataset = selected(dataset, None if inputs is None else [*inputs, *kept], owner)
     schema = dataset.schema(fetch_if_missing=False)
     if schema is not None:
-        sources.check_columns(kept, schema.names, owner)
+        check_columns(kept, schema.names, owner)
         if isinstance(schema.base_schema, pa.Schema):
             # Mistakes show now, and not in a worker's traceback when the dataset is first used.
             encoder.check(schema.base_schema.empty_table().select(schema.names))
@@ -96,7 +98,7 @@ class _Encoder:
                 raise ValueError(f"{self.owner} got every column in keep. Pass column as well.")
             column = names[0] if len(names) == 1 else names
         names = [column] if isinstance(column, str) else column
-        sources.check_columns([*names, *self.keep], table.column_names, self.owner)
+        check_columns([*names, *self.keep], table.column_names, self.owner)
         inputs = table[column] if isinstance(column, str) else table.select(names)
         result = _called(built(self.recipe), inputs, self.owner)
         outputs = result if isinstance(result, dict) else {self.output: result}
@@ -116,7 +118,7 @@ def _called(layer: Any, inputs: pa.Table | pa.ChunkedArray, owner: str) -> Any:
     if isinstance(first, FeatureSpace):
         columns, steps = [first._on_host(inputs)], steps[1:]
     elif runs_on_columns(first):
-        columns = [read_column(x, first._label) for x in first._features(inputs)]
+        columns = [read_column(x, first.owner) for x in first._features(inputs)]
     else:
         columns = [read_column(inputs, owner)]
     for step in steps:

@@ -11,8 +11,8 @@ from jax.experimental import sparse as jax_sparse
 
 from kprep.columns import Column, empty_aligned
 from kprep.columns.numbers import ALIGNMENT
+from kprep.payback import Payback
 from kprep.shims.numpy import summed
-from kprep.shims.payback import Payback
 from kprep.shims.tensorflow import from_array, view
 
 # Under this size a copy through jit's fast dispatch beats sharing the buffer, but jit compiles

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from kprep.columns import Column
-from kprep.columns.layout import filled_out
+from kprep.columns.layout import pad_missing_rows
 from kprep.stats.state import State, as_float64
 
 # A batch is widened to float64 this many values at a time, which stay in the core's cache.
@@ -45,7 +45,7 @@ class Moments(State):
             self.missing += column.values.size
             return
         if self.axis:
-            column = filled_out(column)
+            column = pad_missing_rows(column)
         if len(column.shape) < 2 and self.axis in ((-1,), (1,)):
             column = column.reshape((-1, 1))
         shape = column.shape

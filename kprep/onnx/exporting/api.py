@@ -15,7 +15,7 @@ from kprep.onnx.exporting.files import write_model
 from kprep.onnx.exporting.graph import Graph, value_info
 from kprep.onnx.exporting.models import Core, host_plan
 from kprep.onnx.exporting.plans import Plan, layer_plan
-from kprep.onnx.exporting.probes import Batch, example_batch, unusual_batches, usual_batch
+from kprep.onnx.exporting.probes import Probe, example_batch, unusual_batches, usual_batch
 
 
 def export(
@@ -113,7 +113,7 @@ def _model(graph: Graph, plan: Plan, outputs: dict[str, Field]) -> Any:
     return model
 
 
-def _check(comparison: Comparison, plan: Plan, unusual: Iterable[Batch] = ()) -> None:
+def _check(comparison: Comparison, plan: Plan, unusual: Iterable[Probe] = ()) -> None:
     if plan.example is not None:
         comparison.agree_on(example_batch(plan.feeds, plan.example), may_refuse=False)
     usual = usual_batch(plan.feeds)

@@ -10,7 +10,7 @@ import numpy as np
 from kprep.columns import Column
 from kprep.onnx.dependencies import require_onnx, require_onnxruntime
 from kprep.onnx.exporting.fields import Field, padding_for
-from kprep.onnx.exporting.probes import Batch, as_grid
+from kprep.onnx.exporting.probes import Probe, as_grid
 from kprep.shims.numpy import known_values
 
 # Gives a graph's outputs from the layer itself, given a column for each input.
@@ -54,12 +54,12 @@ class Comparison:
         except Exception as error:
             raise self._error(f"its graph is not valid: {error}") from error
 
-    def agree_on(self, batch: Batch, may_refuse: bool = True) -> None:
+    def agree_on(self, batch: Probe, may_refuse: bool = True) -> None:
         """Checks that both give the same, or where `may_refuse`, that both refuse a row."""
         for start in range(0, len(batch), self._most_rows):
             self._agree_on(batch[start : start + self._most_rows], may_refuse)
 
-    def agree_on_no_rows(self, batch: Batch) -> None:
+    def agree_on_no_rows(self, batch: Probe) -> None:
         empty = batch[:0]
         got = self._graph_results(empty)
         if isinstance(got, Exception):
@@ -73,7 +73,7 @@ class Comparison:
         elif self._is_network and any(x.ndim and len(x) for x in got):
             raise self._error("its graph gives rows for an empty batch")
 
-    def _agree_on(self, batch: Batch, may_refuse: bool) -> None:
+    def _agree_on(self, batch: Probe, may_refuse: bool) -> None:
         wanted, got = self._layer_results(batch), self._graph_results(batch)
         if isinstance(wanted, list):
             if isinstance(got, Exception):
@@ -88,14 +88,14 @@ class Comparison:
         elif not isinstance(got, Exception):
             raise self._error(f"its graph takes {_shown(batch)}, which it refuses: {wanted}")
 
-    def _layer_results(self, batch: Batch) -> list[Column] | ValueError:
+    def _layer_results(self, batch: Probe) -> list[Column] | ValueError:
         try:
             with np.errstate(all="ignore"):
                 return self._run(batch.columns(self._owner))
         except ValueError as error:
             return error
 
-    def _graph_results(self, batch: Batch) -> Any:
+    def _graph_results(self, batch: Probe) -> Any:
         options = require_onnxruntime().RunOptions()
         options.log_severity_level = _FATAL_ONLY
         try:
@@ -103,7 +103,7 @@ class Comparison:
         except Exception as error:
             return error
 
-    def _compare(self, batch: Batch, results: list[np.ndarray], columns: list[Column]) -> None:
+    def _compare(self, batch: Probe, results: list[np.ndarray], columns: list[Column]) -> None:
         for name, got, column in zip(self._names, results, columns, strict=True):
             wanted = dense_values(column)
             is_same_type = got.dtype == wanted.dtype or self._is_network
@@ -150,12 +150,12 @@ def dense_values(column: Column) -> np.ndarray:
     return as_grid(values, column.splits[0], padding_for(values.dtype))
 
 
-def _shown(batch: Batch) -> str:
+def _shown(batch: Probe) -> str:
     text = repr({name: x[:3].tolist() for name, x in batch.inputs().items()})
     return text if len(text) < 400 else f"{text[:400]}..."
 
 
-def _hint(batch: Batch) -> str:
+def _hint(batch: Probe) -> str:
     names = [
         feed.name
         for feed, marks in zip(batch.feeds, batch.marks, strict=True)

@@ -22,7 +22,7 @@ _MOST_PROBES = 256
 
 
 @dataclass(eq=False)
-class Feed:
+class GraphInput:
     """One input of a graph.
 
     Attributes:
@@ -60,7 +60,7 @@ class Field:
     shape: Shape
     missing: Tensor | None = None
     absent: Tensor | None = None
-    feeds: tuple[Feed, ...] = ()
+    feeds: tuple[GraphInput, ...] = ()
 
     @property
     def graph(self) -> Graph:
@@ -81,11 +81,13 @@ class Field:
             feed.known += known
             feed.edges += edges
 
-    def refuse(self, bad: Tensor, problem: str, then: Tensor) -> Tensor:
-        return self.graph.refuse(bad if self.absent is None else bad & ~self.absent, problem, then)
+    def raise_if(self, bad: Tensor, problem: str, then: Tensor) -> Tensor:
+        return self.graph.raise_if(
+            bad if self.absent is None else bad & ~self.absent, problem, then
+        )
 
 
-def read_feed(graph: Graph, feed: Feed) -> Field:
+def read_feed(graph: Graph, feed: GraphInput) -> Field:
     values, shape = Tensor(graph, feed.name, feed.dtype), (None, *feed.shape)
     if not feed.is_nullable:
         return Field(values, shape, feeds=(feed,))
@@ -145,7 +147,7 @@ def as_integers(field: Field) -> Field:
     x = GraphOps.isnan(x).where(0, x.cast(np.float64))
     whole = (x.apply("Floor") == x) & (x >= -(2.0**63)) & (x < 2.0**63)
     ids = whole.where(x, 0).cast(np.int64)
-    ids = field.refuse(~whole, "got a float that is not a whole number within int64", ids)
+    ids = field.raise_if(~whole, "got a float that is not a whole number within int64", ids)
     return dataclasses.replace(field, values=ids)
 
 
@@ -157,7 +159,7 @@ def checked_ids(field: Field, depth: int, ignore: bool) -> Field:
     if field.missing is not None:
         outside = outside | field.missing
     if not ignore:
-        ids = field.refuse(outside, f"got an id that is missing or outside [0, {depth})", ids)
+        ids = field.raise_if(outside, f"got an id that is missing or outside [0, {depth})", ids)
     return field.giving(outside.where(DROPPED, ids))
 
 
@@ -178,7 +180,7 @@ def cast_exact(values: Tensor, dtype: np.dtype) -> Tensor:
         low, high = np.iinfo(dtype).min, min(np.iinfo(dtype).max, 2**63 - 1)
     ids = as_integers(Field(values, ())).values
     problem = f"got a value that {dtype} cannot hold"
-    return values.graph.refuse((ids < low) | (ids > high), problem, ids).cast(dtype)
+    return values.graph.raise_if((ids < low) | (ids > high), problem, ids).cast(dtype)
 
 
 def check_width(field: Field) -> None:

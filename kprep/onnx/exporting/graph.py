@@ -189,7 +189,7 @@ class Graph:
     def rename(self, tensor: Tensor, name: str) -> None:
         self.nodes.append(self._helper.make_node("Identity", [tensor.name], [name]))
 
-    def refuse(self, bad: Tensor, problem: str, then: Tensor) -> Tensor:
+    def raise_if(self, bad: Tensor, problem: str, then: Tensor) -> Tensor:
         """Gives the numbers `then`, but fails the run if any value is `bad`."""
         # ONNX has no assert. An index out of range is an error, which quotes the node's name.
         name = f"{self.owner} {problem} (check {next(self._numbers)})"

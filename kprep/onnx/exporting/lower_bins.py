@@ -53,7 +53,7 @@ def _bins(layer: Any, field: Field) -> Field:
     if field.missing is None:
         return field.giving(ids)
     if layer.missing == "error":
-        return field.giving(field.refuse(field.missing, "got a missing value", ids))
+        return field.giving(field.raise_if(field.missing, "got a missing value", ids))
     missing_bin = layer._num_regular_bins if layer.missing == "bin" else len(layer.bin_boundaries)
     return field.giving(field.missing.where(missing_bin, ids))
 
@@ -70,7 +70,7 @@ def _date_encoding(layer: Any, field: Field) -> Field:
     field.suggest(times, [EARLIEST - 1, EARLIEST, LATEST, LATEST + 1])
     seconds = field.values
     outside = (seconds < EARLIEST) | (seconds > LATEST)
-    seconds = field.refuse(outside, "got seconds outside the years 1 to 9999", seconds)
+    seconds = field.raise_if(outside, "got seconds outside the years 1 to 9999", seconds)
     ids = [_bins(layer, dataclasses.replace(field, values=seconds)).values]
     start = layer._num_regular_bins + 1
     for part in layer.parts:

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 
 from kprep import layers
-from kprep.layers.encoding import EncodingLayer
+from kprep.layers.core.encoding import EncodingLayer
 from kprep.onnx.exporting.fields import (
     Field,
     cast_exact,
@@ -35,7 +35,7 @@ def _feature_space(space: Any, fields: dict[str, Field]) -> Any:
     outputs: dict[str, Field] = {}
     for output in encoder.outputs:
         layer = output.layer
-        graph.owner = f"feature {output.name!r} of {space._label}"
+        graph.owner = f"feature {output.name!r} of {space.owner}"
         if output.sources:
             result = lower(graph, layer, [results[name] for name in output.sources])
         else:

@@ -78,7 +78,7 @@ def _hashed_crossing(layer: Any, fields: list[Field]) -> Field:
         crossed = fingerprint.concatenate(GraphOps, crossed, on_own_axis(key.values, axis))
     ids = (crossed % layer.num_bins).cast(np.int64)
     problem = "got inputs that differ in their number of rows"
-    ids = graph.refuse(~(rows == rows.slice(0, 1)), problem, ids)
+    ids = graph.raise_if(~(rows == rows.slice(0, 1)), problem, ids)
     absent = either(*(on_own_axis(k.absent, n) for n, k in enumerate(keys) if k.absent is not None))
     if is_grid:
         sizes = (keys[0].values.shape(0, -1), math.prod([key.values.size(-1) for key in keys]))

@@ -84,7 +84,7 @@ def _ids(layer: Any, field: Field) -> Field:
         oov_id = specials.first_oov if count else _UNKNOWN
         ids = field.missing.where(oov_id if mask is None else mask_id, ids)
     if count == 0:
-        ids = field.refuse(ids == _UNKNOWN, "got a value that is not in its vocabulary", ids)
+        ids = field.raise_if(ids == _UNKNOWN, "got a value that is not in its vocabulary", ids)
     return field.giving(ids)
 
 

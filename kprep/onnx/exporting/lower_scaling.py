@@ -32,7 +32,7 @@ def _normalization(layer: Any, field: Field) -> Field:
             raise graph.cannot("it has no statistics yet. Call adapt first.")
         layer.build(field.shape)
     if layer.missing == "error":
-        x = field.refuse(GraphOps.isnan(x), "got a missing value", x)
+        x = field.raise_if(GraphOps.isnan(x), "got a missing value", x)
     lined_up = layer._factor_shape(field.shape)
     mean, residue, deviation = (np.reshape(v, lined_up) for v in layer._known_terms(x.dtype.name))
     if math.prod(lined_up) == 1 and not layer.invert:

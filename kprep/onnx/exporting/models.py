@@ -10,10 +10,10 @@ import numpy as np
 
 from kprep.columns import Column, Shape
 from kprep.layers import FeatureSpace, HashedCrossing, Pipeline
-from kprep.layers.base import PreprocessingLayer
-from kprep.layers.scaling import ScalingLayer
-from kprep.model.graph import Step, Value, layers_within
+from kprep.layers.core.base import PreprocessingLayer
+from kprep.layers.core.scaling import ScalingLayer
 from kprep.model.preprocess import Preprocess, core_dtype
+from kprep.model.recording import LayerCall, Placeholder, layers_within
 from kprep.onnx.dependencies import require_onnx
 from kprep.onnx.exporting.checks import Run, dense_values
 from kprep.onnx.exporting.fields import Field, cast_exact, held_dtype, padded
@@ -54,7 +54,7 @@ def host_plan(preprocess: Preprocess, example: Any) -> Plan:
     return Plan(owner, feeds, columns, lowered, preprocess.encode)
 
 
-def _lower_step(graph: Graph, step: Step, inputs: Any) -> Any:
+def _lower_step(graph: Graph, step: LayerCall, inputs: Any) -> Any:
     operation = step.operation
     if isinstance(operation, HashedCrossing):
         inputs = list(inputs.values() if isinstance(inputs, dict) else inputs)
@@ -99,17 +99,17 @@ def _joined(graph: Graph, fields: list[Field], axis: int, shape: Shape) -> Field
     return Field(values, shape, missing, feeds=feeds)
 
 
-def _for_core(field: Field, value: Value, is_masked: bool) -> Field:
+def _for_core(field: Field, value: Placeholder, is_masked: bool) -> Field:
     graph = field.graph
     if field.absent is not None:
         field = padded(field, 0)
         if not is_masked and field.absent is not None:
             problem = "got lists of unequal length, and no mask to pad them with"
-            field = field.giving(graph.refuse(field.absent, problem, field.values))
+            field = field.giving(graph.raise_if(field.absent, problem, field.values))
     values = field.values
     if field.missing is not None:
         problem = "got a missing value for an input of Keras's layers"
-        values = graph.refuse(field.missing, problem, values.cast(np.int64))
+        values = graph.raise_if(field.missing, problem, values.cast(np.int64))
     if is_masked and value.shape[1:] == (None,):
         # As on the host, rows that are all empty get one step of padding.
         lacking = (values.size(1) == 0).cast(np.int64)

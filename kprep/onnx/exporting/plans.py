@@ -12,7 +12,7 @@ from kprep.columns.features import FeatureSpec
 from kprep.kernel.ids import REDUCING_MODES
 from kprep.kernel.ops import numpy_dtype
 from kprep.onnx.exporting.checks import Run
-from kprep.onnx.exporting.fields import Feed, Field
+from kprep.onnx.exporting.fields import Field, GraphInput
 from kprep.onnx.exporting.graph import STRING, Graph
 from kprep.onnx.exporting.lowering import label_of, lower, lowering_of
 from kprep.shims import to_column
@@ -29,7 +29,7 @@ class Plan:
     """
 
     owner: str
-    feeds: list[Feed]
+    feeds: list[GraphInput]
     example: list[Column] | None
     lower: Callable[[Graph, list[Field]], dict[str, Field]]
     run: Run
@@ -75,14 +75,14 @@ def layer_plan(layer: Any, example: Any) -> Plan:
     return Plan(owner, feeds, columns, lowered, run)
 
 
-def feed_of(spec: FeatureSpec, is_list: bool, owner: str) -> Feed:
+def feed_of(spec: FeatureSpec, is_list: bool, owner: str) -> GraphInput:
     dtype = STRING if spec.dtype == "string" else numpy_dtype(spec.dtype)
     if dtype == np.uint64 or dtype.kind not in "biufO" or dtype == np.float16:
         raise TypeError(
             f"{owner} cannot be exported to ONNX with {spec.dtype} input {spec.name!r}. Use "
             "int64, float32 or float64."
         )
-    return Feed(spec.name, dtype, tuple(spec.shape), is_list, is_nullable=is_list)
+    return GraphInput(spec.name, dtype, tuple(spec.shape), is_list, is_nullable=is_list)
 
 
 def _chain(layer: Any) -> list[Any]:
@@ -112,7 +112,7 @@ def _takes_any_width(chain: list[Any]) -> bool:
     return False
 
 
-def _feed_like(name: str, column: Column, chain: list[Any], owner: str) -> Feed:
+def _feed_like(name: str, column: Column, chain: list[Any], owner: str) -> GraphInput:
     shape = column.shape
     if not shape or column.is_sparse or (column.splits and len(shape) != 2):
         raise ValueError(
@@ -130,7 +130,7 @@ def _feed_like(name: str, column: Column, chain: list[Any], owner: str) -> Feed:
     return feed_of(FeatureSpec(name, dtype, row), bool(column.splits) or has_gaps, owner)
 
 
-def _usual_feed(chain: list[Any], owner: str) -> Feed:
+def _usual_feed(chain: list[Any], owner: str) -> GraphInput:
     first = chain[0]
     if isinstance(first, layers.HashedCrossing):
         raise ValueError(

@@ -12,7 +12,7 @@ from kprep.columns import Column, cast_exact
 from kprep.columns.numbers import splits_of
 from kprep.columns.strings import as_text, object_array
 from kprep.columns.times import as_seconds
-from kprep.onnx.exporting.fields import Feed, is_text
+from kprep.onnx.exporting.fields import GraphInput, is_text
 from kprep.onnx.exporting.graph import STRING
 from kprep.shims.numpy import known_values
 
@@ -38,18 +38,18 @@ _STRINGS: list[Any] = [
 
 
 @dataclass
-class Batch:
+class Probe:
     """For each feed, its values and the marks of those that are missing."""
 
-    feeds: Sequence[Feed]
+    feeds: Sequence[GraphInput]
     values: list[np.ndarray]
     marks: list[np.ndarray]
 
     def __len__(self) -> int:
         return len(self.values[0])
 
-    def __getitem__(self, rows: slice) -> "Batch":
-        return Batch(self.feeds, [x[rows] for x in self.values], [x[rows] for x in self.marks])
+    def __getitem__(self, rows: slice) -> "Probe":
+        return Probe(self.feeds, [x[rows] for x in self.values], [x[rows] for x in self.marks])
 
     def inputs(self) -> dict[str, np.ndarray]:
         """What the graph is fed."""
@@ -74,14 +74,14 @@ class Batch:
         return columns
 
 
-def usual_batch(feeds: Sequence[Feed]) -> Batch:
+def usual_batch(feeds: Sequence[GraphInput]) -> Probe:
     """Values that the layers expect, with none missing."""
     pools = [_usual(feed) for feed in feeds]
     rows = [_rows_for(feed, pool) for feed, pool in zip(feeds, pools, strict=True)]
     return _batch(feeds, pools, max(4, *rows))
 
 
-def unusual_batches(feeds: Sequence[Feed]) -> Iterator[Batch]:
+def unusual_batches(feeds: Sequence[GraphInput]) -> Iterator[Probe]:
     """For each feed in turn, its unknown, boundary and missing values beside the others' usual."""
     usual = [_usual(feed) for feed in feeds]
     for index, feed in enumerate(feeds):
@@ -97,7 +97,7 @@ def unusual_batches(feeds: Sequence[Feed]) -> Iterator[Batch]:
             yield batch
 
 
-def _usual(feed: Feed) -> np.ndarray:
+def _usual(feed: GraphInput) -> np.ndarray:
     known = _held(feed.known, feed.dtype)
     return known if len(known) else _held(["a", "b", "c", 0, 1, 1, 0, 1], feed.dtype)
 
@@ -114,30 +114,30 @@ def _held(values: list[Any], dtype: np.dtype) -> np.ndarray:
     return np.array([int(x) for x in numbers if low <= x <= high], dtype)
 
 
-def _row_shape(feed: Feed) -> list[int]:
+def _row_shape(feed: GraphInput) -> list[int]:
     return [_OPEN_SIZE if size is None else size for size in feed.shape]
 
 
-def _rows_for(feed: Feed, pool: np.ndarray) -> int:
+def _rows_for(feed: GraphInput, pool: np.ndarray) -> int:
     return math.ceil(len(pool) / max(math.prod(_row_shape(feed)), 1))
 
 
-def _batch(feeds: Sequence[Feed], pools: list[np.ndarray], rows: int) -> Batch:
+def _batch(feeds: Sequence[GraphInput], pools: list[np.ndarray], rows: int) -> Probe:
     widest = max(1, *(math.prod(_row_shape(feed)) for feed in feeds))
     rows = min(rows, max(_MOST_VALUES // widest, 2**_OPEN_SIZE))
     values = [
         np.resize(np.roll(pool, index), [rows, *_row_shape(feed)])
         for index, (feed, pool) in enumerate(zip(feeds, pools, strict=True))
     ]
-    return Batch(feeds, values, [np.zeros(x.shape, bool) for x in values])
+    return Probe(feeds, values, [np.zeros(x.shape, bool) for x in values])
 
 
-def example_batch(feeds: Sequence[Feed], columns: Sequence[Column]) -> Batch:
+def example_batch(feeds: Sequence[GraphInput], columns: Sequence[Column]) -> Probe:
     values, marks = zip(*map(_as_fed, feeds, columns), strict=True)
-    return Batch(feeds, list(values), list(marks))
+    return Probe(feeds, list(values), list(marks))
 
 
-def _as_fed(feed: Feed, column: Column) -> tuple[np.ndarray, np.ndarray]:
+def _as_fed(feed: GraphInput, column: Column) -> tuple[np.ndarray, np.ndarray]:
     owner = column.owner
     column = column.with_values(known_values(column.values), column.missing)
     if feed.dtype == np.int64:

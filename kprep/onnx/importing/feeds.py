@@ -8,9 +8,9 @@ import tensorflow as tf
 
 from kprep.columns import Array, CodedStrings, Column, Shape, as_table
 from kprep.columns.strings import as_bytes, object_array
+from kprep.data.convert import typed_column
 from kprep.kernel.ops import ops_for
 from kprep.onnx.importing.program import Port, Program
-from kprep.shims.convert import typed_column
 from kprep.shims.numpy import known_values
 
 
@@ -72,7 +72,7 @@ def _traced(column: Column, dtype: tf.DType) -> tf.Tensor:
     if dtype.is_floating:
         return tf.where(column.missing, tf.constant(np.nan, dtype), values)
     message = f"{column.owner} got a missing value, which {dtype.name} cannot hold. Fill it.{{}}"
-    return ops_for(values).refuse(column.missing, tf.fill(tf.shape(values), ""), message, values)
+    return ops_for(values).raise_if(column.missing, tf.fill(tf.shape(values), ""), message, values)
 
 
 def _known(values: Any) -> np.ndarray:

@@ -36,7 +36,7 @@ class KeyMap:
         self._table.assign(binary_array(distinct) if is_strings else pa.array(distinct, pa.int64()))
         kept = values[np.array(list(positions.values()), np.int64)]
         self._values = np.concatenate([np.array([default], values.dtype), kept])
-        node.state.append(self._table.live)
+        node.state.append(self._table.traced_state)
 
     @classmethod
     def of_positions(cls, node: Node, keys: np.ndarray, default: int = NOT_FOUND) -> "KeyMap":

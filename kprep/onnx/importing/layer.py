@@ -13,9 +13,9 @@ import tensorflow as tf
 from kprep.columns import Array, Column, Shape
 from kprep.columns.strings import as_text, object_array
 from kprep.kernel.ops import in_xla
-from kprep.layers import stored
-from kprep.layers.base import ExactTensor, PreprocessingLayer, register, torch_compile
-from kprep.layers.encoding import may_be_narrowed
+from kprep.layers.core import stored
+from kprep.layers.core.base import ExactTensor, PreprocessingLayer, register, torch_compile
+from kprep.layers.core.encoding import may_be_narrowed
 from kprep.onnx.importing.arrays import as_tensor, dtype_of
 from kprep.onnx.importing.feeds import by_name, fitted_shape, fitted_values, not_dense
 from kprep.onnx.importing.files import make_self_contained, read_model
@@ -65,7 +65,7 @@ class OnnxGraph(PreprocessingLayer):
         check_bytes(proto.ByteSize(), "The ONNX model")
         self._serialized = proto.SerializeToString()
         with tf.init_scope():
-            program = self._program = Program(proto, self._label)
+            program = self._program = Program(proto, self.owner)
         self._state = program.state
         shapes = {name: port.shape for name, port in program.inputs.items()}
         ranked = {name: shape for name, shape in shapes.items() if shape is not None}
@@ -93,22 +93,22 @@ class OnnxGraph(PreprocessingLayer):
         return self._call_known(inputs)
 
     def _call_known(self, inputs: Any) -> Any:
-        named = by_name(inputs, self._program, self._label)
+        named = by_name(inputs, self._program, self.owner)
         if torch_compile is not None and any(map(torch_compile.is_traced, named.values())):
-            raise TypeError(f"{self._label} cannot be traced by torch. Call it on real values.")
+            raise TypeError(f"{self.owner} cannot be traced by torch. Call it on real values.")
         self._report_narrowing(named)
         columns = self._run(named)
         return _bare({name: self._deliver(column) for name, column in columns.items()})
 
     def _on_host(self, inputs: Any) -> Any:
         """A `Column`, or a dict of them, with no backend involved."""
-        return _bare(self._run(by_name(inputs, self._program, self._label)))
+        return _bare(self._run(by_name(inputs, self._program, self.owner)))
 
     def _features(self, inputs: Any) -> list[Any]:
-        return list(by_name(inputs, self._program, self._label).values())
+        return list(by_name(inputs, self._program, self.owner).values())
 
     def _read(self, x: Any) -> Column:
-        return to_column(x, self._label)
+        return to_column(x, self.owner)
 
     def _on_columns(self, columns: list[Column]) -> Any:
         is_bare = len(columns) == 1
@@ -119,7 +119,7 @@ class OnnxGraph(PreprocessingLayer):
     def _run(self, named: dict[str, Any]) -> dict[str, Column]:
         if not tf.executing_eagerly() and in_xla():
             raise TypeError(
-                f"{self._label} checks values as it runs, which XLA cannot. Pass "
+                f"{self.owner} checks values as it runs, which XLA cannot. Pass "
                 "jit_compile=False, or use kprep.Model, which runs it before the compiled step."
             )
         feeds = {
@@ -127,7 +127,7 @@ class OnnxGraph(PreprocessingLayer):
             for name, port in self._program.inputs.items()
         }
         outputs = self._program.run(feeds)
-        return {name: Column(_as_texts(x), self._label) for name, x in outputs.items()}
+        return {name: Column(_as_texts(x), self.owner) for name, x in outputs.items()}
 
     def _deliver(self, column: Column) -> Any:
         dtype = dtype_of(column.values).name
@@ -135,14 +135,14 @@ class OnnxGraph(PreprocessingLayer):
             if self._backend == "tensorflow":
                 return as_tensor(column.values)
             if self._backend == "torch":
-                raise TypeError(f"{self._label} cannot give {dtype} to torch. End with a Cast.")
+                raise TypeError(f"{self.owner} cannot give {dtype} to torch. End with a Cast.")
         return self._on_default_device(from_column(column, self._backend))
 
     def _input_label(self, name: str) -> str:
-        return f"Input {name!r} of {self._label}"
+        return f"Input {name!r} of {self.owner}"
 
     def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        named = by_name(inputs, self._program, self._label)
+        named = by_name(inputs, self._program, self.owner)
         for name, x in named.items():
             if not isinstance(x, keras.KerasTensor):
                 continue
@@ -165,7 +165,7 @@ class OnnxGraph(PreprocessingLayer):
         return tuple(x.shape) if isinstance(x, keras.KerasTensor) else self._shape_of(x)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
-        specs = self._specs(by_name(input_shape, self._program, self._label))
+        specs = self._specs(by_name(input_shape, self._program, self.owner))
         return _bare({name: tuple(spec.shape) for name, spec in specs.items()})
 
     def _specs(self, shapes: dict[str, Shape]) -> dict[str, tf.TensorSpec]:
@@ -183,7 +183,7 @@ class OnnxGraph(PreprocessingLayer):
         if not cut:
             return
         message = (
-            f"{self._label} was built on 64-bit inputs {cut}, which Keras cuts to 32 bits on "
+            f"{self.owner} was built on 64-bit inputs {cut}, which Keras cuts to 32 bits on "
             f"{self._backend}. Use kprep.Model, which runs this layer first."
         )
         if self._program.needs_64_bits:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from kprep.columns import Array
-from kprep.kernel.live import Live
+from kprep.kernel.traced_state import TracedState
 from kprep.onnx.dependencies import require_onnx
 from kprep.onnx.importing.files import node_label
 from kprep.onnx.importing.tensors import dtype_name, numpy_type, read_attribute
@@ -72,7 +72,7 @@ class Node:
 
     version: int
     attributes: dict[str, Any]
-    state: list[Live] = field(default_factory=list)
+    state: list[TracedState] = field(default_factory=list)
 
     def get(self, name: str, default: Any = None) -> Any:
         return self.attributes.get(name, default)

@@ -74,7 +74,9 @@ def _distinct(axes: Array, x: Array) -> Any:
             return axes
         places = axes % max(len(x.shape), 1)
         repeats = tf.math.count_nonzero(places[:, None] == places, 1) > 1
-        return ops_for(axes).refuse(repeats, axes, "Its axes repeat {}. Name each once.", then=axes)
+        return ops_for(axes).raise_if(
+            repeats, axes, "Its axes repeat {}. Name each once.", then=axes
+        )
     places = tuple(checked_axis(axis, x) for axis in axes.tolist())
     if len(set(places)) < len(places):
         raise ValueError(f"Its axes {axes.tolist()} repeat. Name each once.")
@@ -135,7 +137,9 @@ def absolute(x: Array) -> Array:
 def _divide(a: Array, b: Array) -> Array:
     if is_float(dtype_of(a)):
         return a / b
-    b = ops_for(b).refuse(b == 0, b, "It divides an integer by {}. Cast to a float first.", then=b)
+    b = ops_for(b).raise_if(
+        b == 0, b, "It divides an integer by {}. Cast to a float first.", then=b
+    )
     return tf.truncatediv(a, b) if is_traced(a) else (a - np.fmod(a, b)) // b
 
 
@@ -146,7 +150,7 @@ def _power(base: Array, exponent: Array) -> Array:
     else:
         common, exponent = np.dtype(np.int64), ops.cast(exponent, np.int64)
         message = "It raises an integer to the power {}. Cast to a float first."
-        exponent = ops.refuse(exponent < 0, exponent, message, then=exponent)
+        exponent = ops.raise_if(exponent < 0, exponent, message, then=exponent)
     return ops.cast(base, common) ** ops.cast(exponent, common)
 
 
@@ -175,7 +179,7 @@ def _arg_max(node: Node) -> Run:
     def run(x: Array) -> Array:
         ops, axis, x = ops_for(x), checked_axis(node.get("axis", 0), x), widened(x)
         size = ops.shape(x)[axis]
-        x = ops.refuse(size == 0, size, "Its axis has {} values. Give it some.", then=x)
+        x = ops.raise_if(size == 0, size, "Its axis has {} values. Give it some.", then=x)
         places = ops.reshape(ops.range(size), [size] + [1] * (len(x.shape) - axis - 1))
         if is_float(dtype_of(x)):
             # As in onnxruntime, NaN wins only from the first place. skl2onnx's bins rely on it.

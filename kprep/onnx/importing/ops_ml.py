@@ -53,7 +53,7 @@ def _binarizer(node: Node) -> Run:
         threshold = beside(x, node.get("threshold", 0.0), np.float64)
         ops = ops_for(x)
         if is_float(dtype_of(x)):
-            x = ops.refuse(ops.isnan(x), x, "It cannot compare {}. Impute it first.", then=x)
+            x = ops.raise_if(ops.isnan(x), x, "It cannot compare {}. Impute it first.", then=x)
         return ops.cast(ops.cast(x, np.float64) > threshold, dtype_of(x))
 
     return run
@@ -132,7 +132,7 @@ def _one_hot_encoder(node: Node) -> Run:
         ids = find(cast(x, categories.dtype) if is_number else x)
         if not takes_unknown:
             message = 'It has no category {}. Fit the encoder with handle_unknown="ignore".'
-            ids = ops.refuse(ids == DROPPED, x, message, then=ids)
+            ids = ops.raise_if(ids == DROPPED, x, message, then=ids)
         hot = vectors(ops.reshape(ids, [-1, 1]), "multi_hot", len(categories))
         return ops.reshape(hot, [*ops.shape(x), len(categories)])
 
@@ -161,7 +161,7 @@ def _label_encoder(node: Node) -> Run:
         found = find(keys)
         # Both are NaN where neither equals itself.
         differs = (found != values) & ((found == found) | (values == values))
-        NumpyOps.refuse(differs, keys, "It has several values for the key {}. Keep one.", None)
+        NumpyOps.raise_if(differs, keys, "It has several values for the key {}. Keep one.", None)
     return find
 
 

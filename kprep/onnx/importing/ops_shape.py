@@ -24,7 +24,7 @@ def take(x: Array, indices: Array, axis: int, from_end: bool) -> Array:
     indices = ops.cast(indices, np.int64)
     outside = (indices >= size) | (indices < (-size if from_end else 0))
     message = f"Index {{}} is outside axis {axis}. Check that the input has all of its columns."
-    indices = ops.refuse(outside, indices, message, then=indices)
+    indices = ops.raise_if(outside, indices, message, then=indices)
     indices = ops.where(indices < 0, indices + size, indices)
     if is_traced(indices) or indices.size > size:
         x = within_limit([*sizes[:axis], *ops.shape(indices), *sizes[axis + 1 :]], dtype_of(x), x)

@@ -60,7 +60,7 @@ def string_normalizer(node: Node) -> Run:
                 raise ValueError("It drops stop words from shape [C] or [1, C]. Reshape the input.")
             if len(shape) == 2:
                 message = "It drops stop words from one row, not {}. Pass a row at a time."
-                texts = ops.refuse(shape[0] != 1, shape[0], message, then=texts)
+                texts = ops.raise_if(shape[0] != 1, shape[0], message, then=texts)
             kept = ops.select(texts, find(fold(texts) if fold else texts) < 0)
             # One empty string stands in when every word is dropped.
             count = ops.maximum(ops.shape(kept)[0], ops.minimum(ops.cast(shape[-1], np.int64), 1))
@@ -120,7 +120,7 @@ def _checked_text(texts: Array) -> Array:
     broken = shown != texts
     # Python cannot decode a TensorFlow error that quotes the broken bytes themselves.
     message = "It takes UTF-8, which {} is not. Decode the text first."
-    return ops_for(texts).refuse(broken, shown, message, then=texts)
+    return ops_for(texts).raise_if(broken, shown, message, then=texts)
 
 
 def _cut(texts: Array, pattern: str, keeps_matches: bool) -> tuple[Array, Array]:

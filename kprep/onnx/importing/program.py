@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Array, Shape
-from kprep.kernel.live import Live
+from kprep.kernel.traced_state import TracedState
 from kprep.onnx.importing.arrays import as_tensor, dtype_of
 from kprep.onnx.importing.constants import constant_value
 from kprep.onnx.importing.files import node_label
@@ -91,7 +91,7 @@ class Program:
     """
 
     def __init__(self, model: Any, owner: str) -> None:
-        self._owner, self._floats = owner, Live()
+        self._owner, self._floats = owner, TracedState()
         self._constants: dict[str, np.ndarray] = {}
         self._steps: list[_Step] = []
         self._defined: set[str] = set()
@@ -188,7 +188,7 @@ class Program:
         if array.dtype not in (np.float16, np.float32, np.float64):
             return as_tensor(array)
         # Given a constant, TensorFlow's optimizer turns NaN * 0 into 0, and x / c into x * (1 / c).
-        flat = self._floats.beside(tf.constant(0), name, array.ravel)
+        flat = self._floats.array_for(tf.constant(0), name, array.ravel)
         return tf.reshape(flat, array.shape)
 
     def _checked_output(self, name: str, x: Array) -> Array:

@@ -1,0 +1,1 @@
+"""Where rows come from: files, streams of batches, schemas, and tf.data."""

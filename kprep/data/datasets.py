@@ -1,0 +1,193 @@
+"""`to_dataset`: a table, in memory or not, as a typed `tf.data.Dataset`."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+
+from kprep.columns import Table
+from kprep.columns.layout import cells_in_row
+from kprep.columns.tables import check_columns
+from kprep.data import sources
+from kprep.data.convert import as_dtype, check_options, columns_to_tf, option_for
+from kprep.data.schemas import column_specs, spec_for
+from kprep.data.shaped import nested
+from kprep.data.typed_columns import batch_columns
+
+_OWNER = "to_dataset"
+# Python converts about this many rows at once, or this many values, and TensorFlow cuts batches.
+_ROWS_A_STEP = 2**14
+_CELLS_A_STEP = 2**21
+
+# AutoGraph has nothing to do in these functions, and warns if it cannot read their source.
+_as_written = tf.autograph.experimental.do_not_convert
+
+
+def to_dataset(
+    source: Any,
+    batch_size: int,
+    label: str | Sequence[str] | None = None,
+    shuffle: bool = False,
+    seed: int | None = None,
+    *,
+    columns: Sequence[str] | None = None,
+    dtype: Any = None,
+    fill: Any = None,
+    time_unit: Any = None,
+) -> tf.data.Dataset:
+    """Batches of a table as dicts of tensors, or as `(features, label)`.
+
+    Args:
+        source: A DataFrame, an Arrow table or a dict of columns; or a `pyarrow.dataset.Dataset`
+            or a Ray dataset, which is read anew in each epoch and never held whole.
+        batch_size: The rows in each batch but the last.
+        label: The name of the label's column, or a list of names for a dict of labels.
+        shuffle: Whether to give each epoch another order. A table in memory is shuffled whole,
+            and a dataset by pieces and in a buffer.
+        seed: Fixes the order of every epoch.
+        columns: The features to read. By default, every column but the label.
+        dtype: As for `to_tf`, like `fill` and `time_unit`.
+
+    >>> table = {"city": ["Oslo", "Lima", "Pune"], "late": [0, 1, 0]}
+    >>> features, late = next(iter(kprep.to_dataset(table, 2, label="late")))
+    >>> features["city"].numpy().tolist(), late.numpy().tolist()
+    ([b'Oslo', b'Lima'], [0, 1])
+    """
+    sources.check_batch_size(batch_size, _OWNER)
+    is_streamed = sources.is_table_source(source)
+    table = None if is_streamed else batch_columns(source, _OWNER)
+    if table is None and not is_streamed:
+        raise TypeError(
+            f"{_OWNER} got a {type(source).__name__}. Pass a DataFrame, an Arrow table, a dict of "
+            "columns, a Ray dataset, or for files pyarrow.dataset.dataset(path)."
+        )
+    present = sources.column_names(source) if table is None else list(table)
+    labels = _listed(label)
+    features = [x for x in present if x not in labels] if columns is None else _listed(columns)
+    names = list(dict.fromkeys([*features, *labels]))
+    check_columns(names, present, _OWNER)
+    if not features:
+        raise ValueError(f"{_OWNER} got no column to use as a feature, of {present}.")
+    options = {"dtype": dtype, "fill": fill, "time_unit": time_unit}
+    check_options(options, names, _OWNER)
+    seeds = np.random.SeedSequence(seed) if shuffle else None
+
+    def arranged(batch: dict[Any, Any]) -> Any:
+        x = {name: batch[name] for name in features}
+        if isinstance(label, list | tuple):
+            return x, {name: batch[name] for name in label}
+        return x if label is None else (x, batch[label])
+
+    if table is None:
+        batches = _streamed(source, names, int(batch_size), options, seeds)
+    else:
+        batches = _in_memory(table, names, int(batch_size), options, seeds)
+    return batches.map(_as_written(arranged)).prefetch(2)
+
+
+def _listed(names: Any) -> list[Any]:
+    return [] if names is None else [names] if isinstance(names, str | int) else list(names)
+
+
+def _in_memory(
+    table: Mapping[Any, Any],
+    names: list[Any],
+    batch_size: int,
+    options: dict[str, Any],
+    seeds: np.random.SeedSequence | None,
+) -> tf.data.Dataset:
+    """Converts once, so that an epoch runs no Python."""
+    tensors = columns_to_tf(Table(names, lambda at: table[names[at]]), options, _OWNER)
+    lengths = {name: x.shape[0] if x.shape.rank else None for name, x in tensors.items()}
+    rows = lengths[names[0]]
+    if rows is None or set(lengths.values()) != {rows}:
+        raise ValueError(f"{_OWNER} got columns of lengths {lengths}. Give each one value a row.")
+    for name, tensor in tensors.items():
+        if isinstance(tensor, tf.SparseTensor):
+            raise TypeError(f"{_OWNER} column {name!r} is sparse. Pass it dense, or as lists.")
+    specs = {name: _open_spec(tensor) for name, tensor in tensors.items()}
+    if seeds is None:
+        return _cut(tensors, tf.constant(rows, tf.int64), batch_size, specs)
+
+    def epoch(key: tf.Tensor) -> tf.data.Dataset:
+        order = tf.random.experimental.stateless_shuffle(tf.range(rows), tf.stack([key, key]))
+
+        def batch(start: tf.Tensor) -> dict[Any, Any]:
+            picked = order[start : start + batch_size]
+            return {
+                name: _with_spec(tf.gather(x, picked), specs[name]) for name, x in tensors.items()
+            }
+
+        return tf.data.Dataset.range(0, rows, batch_size).map(_as_written(batch))
+
+    keys = tf.data.Dataset.random(int(seeds.generate_state(1)[0]), True).take(1)
+    return _counted(keys.flat_map(_as_written(epoch)), rows, batch_size)
+
+
+def _streamed(
+    source: Any,
+    names: list[str],
+    batch_size: int,
+    options: dict[str, Any],
+    seeds: np.random.SeedSequence | None,
+) -> tf.data.Dataset:
+    specs = column_specs(_arrow_schema(source, names), names, _OWNER)
+    for name, spec in specs.items():
+        dtype = option_for(name, options["dtype"])
+        if dtype is not None:
+            specs[name] = spec_for(tuple(spec.shape), as_dtype(dtype, f"{_OWNER} column {name!r}"))
+    cells = sum(cells_in_row(tuple(spec.shape)) for spec in specs.values())
+    step = batch_size * max(1, min(_ROWS_A_STEP, _CELLS_A_STEP // cells) // batch_size)
+
+    def blocks() -> Iterator[tuple[dict[str, Any], int]]:
+        seed = None if seeds is None else int(seeds.spawn(1)[0].generate_state(1)[0])
+        for table in sources.table_batches(source, step, names, seeds is not None, seed):
+            block = Table(table.column_names, table.column)
+            yield columns_to_tf(block, {**options, "spec": specs}, _OWNER), len(table)
+
+    signature = (specs, tf.TensorSpec((), tf.int64))
+    dataset = tf.data.Dataset.from_generator(blocks, output_signature=signature).prefetch(1)
+    dataset = dataset.flat_map(_as_written(lambda x, rows: _cut(x, rows, batch_size, specs)))
+    return _counted(dataset, sources.row_count(source), batch_size)
+
+
+def _arrow_schema(source: Any, names: list[str]) -> Any:
+    if not sources.is_ray_dataset(source):
+        return source.schema
+    schema = source.schema()
+    if not isinstance(schema.base_schema, pa.Schema):
+        # The types of pandas blocks do not say what their objects are.
+        for table in itertools.islice(sources.table_batches(source.limit(1024), None, names), 1):
+            return table.schema
+    return schema
+
+
+def _cut(
+    tensors: dict[Any, Any], rows: tf.Tensor, batch_size: int, specs: dict[Any, Any]
+) -> tf.data.Dataset:
+    def batch(start: tf.Tensor) -> dict[Any, Any]:
+        end = start + batch_size
+        return {name: _with_spec(x[start:end], specs[name]) for name, x in tensors.items()}
+
+    return tf.data.Dataset.range(0, rows, batch_size).map(_as_written(batch))
+
+
+def _open_spec(tensor: Any) -> Any:
+    return spec_for((None, *tensor.shape[1:]), tensor.dtype)
+
+
+def _with_spec(tensor: Any, spec: Any) -> Any:
+    """Puts back the fixed sizes that TensorFlow forgets when it takes rows of a ragged tensor."""
+    if not isinstance(tensor, tf.RaggedTensor):
+        return tensor
+    values = tf.ensure_shape(tensor.flat_values, [None, *spec.shape[spec.ragged_rank + 1 :]])
+    return nested(values, tensor.nested_row_splits, tuple(spec.shape))
+
+
+def _counted(dataset: tf.data.Dataset, rows: int | None, batch_size: int) -> tf.data.Dataset:
+    if rows is None:
+        return dataset
+    return dataset.apply(tf.data.experimental.assert_cardinality(-(-rows // batch_size)))

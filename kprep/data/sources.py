@@ -1,0 +1,91 @@
+"""Tables too large for memory, read a batch at a time: Arrow's datasets and Ray's."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from kprep.columns.tables import check_columns
+from kprep.data import arrow_datasets
+from kprep.data.table_streams import BLOCK_ROWS, rebatched, shuffled
+
+
+def is_table_source(x: Any) -> bool:
+    """Whether `x` is a `pyarrow.dataset.Dataset` or a Ray dataset."""
+    arrow = sys.modules.get("pyarrow.dataset")
+    return (arrow is not None and isinstance(x, arrow.Dataset)) or is_ray_dataset(x)
+
+
+def is_ray_dataset(x: Any) -> bool:
+    ray_data = sys.modules.get("ray.data")
+    return ray_data is not None and isinstance(x, ray_data.Dataset)
+
+
+def column_names(source: Any) -> list[str]:
+    """The source's columns. Ray may compute a block to find them."""
+    return list(source.columns() or []) if is_ray_dataset(source) else source.schema.names
+
+
+def row_count(source: Any) -> int | None:
+    """The number of rows if metadata holds it, else None."""
+    if is_ray_dataset(source):
+        is_computed = isinstance(source, sys.modules["ray.data"].dataset.MaterializedDataset)
+        return int(source.count()) if is_computed else None
+    return arrow_datasets.row_count(source)
+
+
+def check_batch_size(batch_size: Any, owner: str) -> None:
+    is_whole = isinstance(batch_size, int | np.integer) and not isinstance(batch_size, bool)
+    if not is_whole or batch_size < 1:
+        raise ValueError(f"{owner} got batch_size={batch_size!r}. Pass a positive integer.")
+
+
+def table_batches(
+    source: Any,
+    batch_size: int | None = None,
+    columns: Sequence[str] | None = None,
+    shuffle: bool = False,
+    seed: int | None = None,
+) -> Iterator[pa.Table]:
+    """Reads the source once, in memory that does not grow with its length.
+
+    Args:
+        batch_size: The rows in each table but the last. None for large blocks of any size.
+        columns: The columns to read, or None for all.
+        shuffle: Whether to take files, row groups or blocks in random order, and mix their rows
+            in a buffer. Otherwise rows come in the source's order.
+        seed: Fixes the shuffled order.
+    """
+    if batch_size is not None:
+        check_batch_size(batch_size, "kprep")
+    if columns is not None:
+        columns = list(dict.fromkeys(columns))
+        check_columns(columns, column_names(source), "kprep")
+    rng = np.random.default_rng(seed) if shuffle else None
+    blocks = (_ray_blocks if is_ray_dataset(source) else arrow_datasets.read_blocks)(
+        source, columns, rng
+    )
+    blocks = (block for block in blocks if block.num_rows)
+    if rng is not None:
+        blocks = shuffled(blocks, rng)
+    return rebatched(blocks, batch_size or BLOCK_ROWS)
+
+
+def _ray_blocks(
+    source: Any, columns: list[str] | None, rng: np.random.Generator | None
+) -> Iterator[pa.Table]:
+    if rng is not None and row_count(source) is not None:
+        # On a lazy dataset this would wait for every block, and so hold them all.
+        source = source.randomize_block_order(seed=int(rng.integers(2**31)))
+    if columns is not None:
+        source = source.select_columns(columns)
+    # Ray gives blocks as they finish unless told otherwise, and has no such option for one run.
+    options = source.context.execution_options
+    was_ordered, options.preserve_order = options.preserve_order, True
+    try:
+        yield from source.iter_batches(batch_size=None, batch_format="pyarrow")
+    finally:
+        if not was_ordered:
+            options.preserve_order = False

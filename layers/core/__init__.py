@@ -1,0 +1,1 @@
+"""The layer protocol, and what Keras needs around it: calls, `adapt` and saving."""

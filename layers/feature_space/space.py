@@ -1,0 +1,377 @@
+"""`FeatureSpace`."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import keras
+import numpy as np
+
+from kprep.columns import Column
+from kprep.columns.features import read_features
+from kprep.data.batches import Batches, VectorMeaning, batches_of
+from kprep.kernel.arguments import check_choice
+from kprep.layers.core import stored
+from kprep.layers.core.adaptable import Adaptable, with_progress
+from kprep.layers.core.base import filled, register
+from kprep.layers.feature_space import choice as feature_choice
+from kprep.layers.feature_space import profiles as feature_profiles
+from kprep.layers.feature_space.encoder import FeatureEncoder
+from kprep.layers.feature_space.features import Cross, Feature, FeatureFactories
+from kprep.layers.feature_space.report import Report, make_report, show
+from kprep.layers.hashed_crossing import HashedCrossing
+from kprep.shims import from_column, to_column
+from kprep.shims.numpy import known_values
+from kprep.stats.state import State
+from kprep.stats.table import Collected, TableState
+
+_PLAIN = (
+    "float",
+    "float_normalized",
+    "float_rescaled",
+    "integer_categorical",
+    "string_categorical",
+    "text",
+    "datetime",
+)
+
+
+@register
+class FeatureSpace(FeatureFactories, Adaptable):
+    """Turns a table of raw columns into model input.
+
+    It takes a pandas or Polars DataFrame, an Arrow table, a dict of columns, a list of records
+    or one record. Columns that it has no feature for are ignored.
+
+    Args:
+        features: By column name, a feature from one of this class's methods, or that method's name.
+        output_mode: "concat" for one matrix, with the features and then the crosses each in the
+            order of their names; or "dict" for a tensor each.
+        crosses: Tuples of feature names, or what `FeatureSpace.cross` gives.
+        crossing_dim: The number of bins of a cross that is given as a tuple.
+        hashing_dim: That of a hashed feature that is given by name.
+        num_discretization_bins: That of a "float_discretized" one.
+        sparse: Whether encoded output is the backend's sparse tensor.
+
+    >>> space = kprep.FeatureSpace({"city": "string_categorical", "age": "float_normalized"})
+    >>> space.adapt({"city": ["Oslo", "Rome"], "age": [20, 40]})
+    >>> space.get_feature_names_out().tolist()
+    ['age', 'city=[UNK]', 'city=Rome', 'city=Oslo']
+    >>> keras.ops.convert_to_numpy(space({"city": "Oslo", "age": 40})).tolist()
+    [1.0, 0.0, 0.0, 1.0]
+    """
+
+    _stored_forms: ClassVar[stored.Forms] = {"profiles": ("uint8", 1)}
+
+    def __init__(
+        self,
+        features: Mapping[str, Any],
+        output_mode: str = "concat",
+        crosses: Sequence[Any] | None = None,
+        crossing_dim: int = 32,
+        hashing_dim: int = 32,
+        num_discretization_bins: int = 32,
+        name: str | None = None,
+        *,
+        sparse: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(name=name, **kwargs)
+        if (
+            not isinstance(features, Mapping)
+            or not features
+            or not all(isinstance(k, str) for k in features)
+        ):
+            raise ValueError(f"{self.owner} got features={features!r}. Pass a dict by column name.")
+        check_choice(self.owner, "output_mode", output_mode, ("concat", "dict"))
+        self.output_mode, self.sparse = output_mode, bool(sparse)
+        self.crossing_dim, self.hashing_dim = crossing_dim, hashing_dim
+        self.num_discretization_bins = num_discretization_bins
+        self.features = {key: self._as_feature(key, value) for key, value in features.items()}
+        self.crosses = [self._as_cross(cross) for cross in crosses or ()]
+        self.crosses_by_name = {cross.name: cross for cross in self.crosses}
+        self.preprocessors = {key: self.features[key].preprocessor for key in features}
+        self.crossers = {
+            cross.name: HashedCrossing(cross.crossing_dim, name=cross.name.replace("/", "_"))
+            for cross in self.crosses
+        }
+        self._encoder = FeatureEncoder(self, list(features))
+        self._is_adapted = not self._learners()
+        self.supports_jit = not (self.sparse and self._backend == "tensorflow")
+
+    def _as_feature(self, name: str, given: Any) -> Feature:
+        if isinstance(given, dict):
+            given = keras.saving.deserialize_keras_object(given)
+        if isinstance(given, Feature):
+            return given
+        sizes = {
+            **dict.fromkeys(_PLAIN, ()),
+            "float_discretized": (self.num_discretization_bins,),
+            "integer_hashed": (self.hashing_dim,),
+            "string_hashed": (self.hashing_dim,),
+        }
+        check_choice(self.owner, f"features[{name!r}]", given, tuple(sizes))
+        return getattr(self, given)(*sizes[given], name=name)
+
+    def _as_cross(self, given: Any) -> Cross:
+        if isinstance(given, dict):
+            given = keras.saving.deserialize_keras_object(given)
+        cross = given if isinstance(given, Cross) else Cross(given, self.crossing_dim)
+        for name in cross.feature_names:
+            if name not in self.features or self.features[name].output_mode == "float":
+                having = [key for key, one in self.features.items() if one.output_mode != "float"]
+                raise ValueError(
+                    f"{self.owner} cannot cross {name!r}. "
+                    f"Cross the features that give ids: {having}."
+                )
+        return cross
+
+    @classmethod
+    def from_data(
+        cls,
+        table: Any,
+        overrides: Mapping[str, Any] | None = None,
+        crosses: Sequence[Any] | None = None,
+        *,
+        verbose: int = 1,
+        **options: Any,
+    ) -> "FeatureSpace":
+        """Picks a feature for each column from its type and statistics, and adapts, in one pass.
+
+        `summary` shows the choices. Leave the label out of `table`, or drop it in `overrides`.
+
+        Args:
+            table: Anything that `adapt` takes.
+            overrides: By column name, the feature to use instead, or None to drop the column.
+            crosses: As for the constructor, whose other arguments may follow by name.
+        """
+        overrides = dict(overrides or {})
+        given = {name: value for name, value in overrides.items() if value is not None}
+        # A space of the overrides alone gathers their states, beside the survey of the rest.
+        fixed = cls(given, **{**options, "output_mode": "dict"}) if given else None
+        state = fixed._new_state() if fixed else None
+        survey = feature_choice.Survey(overrides)
+        for batch in with_progress(batches_of(table, None, survey.owner), verbose):
+            survey.update(batch)
+            if fixed and state:
+                state.update(fixed._read_batch(batch, VectorMeaning.COLUMN))
+        features, states = survey.choices()
+        if fixed and isinstance(state, TableState):
+            features, states = features | dict(fixed.features), states | state.states
+        ordered = {name: features[name] for name in survey.names if name in features}
+        space = cls(ordered, crosses=crosses, **options)
+        gathered = TableState(space._encoder.specs, states, space.owner)
+        gathered.seen = survey.rows
+        space._learn_from(gathered)
+        return space
+
+    @property
+    def input_names(self) -> list[str]:
+        """The columns that it reads."""
+        return [spec.name for spec in self._encoder.specs]
+
+    def adapt(self, dataset: Any, verbose: int = 1, *, steps: int | None = None) -> None:  # type: ignore[override]
+        """Learns every feature in one pass. If this fails, all of them stay as they were.
+
+        Args:
+            dataset: A table in any form that a call takes; or batches of them from tf.data,
+                grain, a `PyDataset`, a `DataLoader` or a generator; or an Arrow or Ray dataset.
+            verbose: 0 for no progress bar. Otherwise one appears after a second.
+            steps: The most batches to read.
+        """
+        super().adapt(dataset, steps, verbose=verbose)
+
+    def _batches_of(self, data: Any, steps: int | None) -> Batches:
+        return batches_of(data, steps, self.owner, columns=self.input_names)
+
+    def _read_batch(self, batch: Any, vector: VectorMeaning) -> Any:
+        columns, _ = read_features(batch, self._encoder.specs, self.owner, to_column)
+        return columns
+
+    def _learners(self) -> list[str]:
+        return [name for name, layer in self.preprocessors.items() if _has_to_learn(layer)]
+
+    def _why_fixed(self) -> str | None:
+        return None
+
+    def _new_state(self) -> State:
+        return self._table_state(self._learners())
+
+    def _table_state(self, learners: Sequence[str]) -> TableState:
+        states: dict[str, dict[str, State]] = {}
+        for spec in self._encoder.specs:
+            layer, owner = self.preprocessors[spec.name], f"{self.owner}, column {spec.name!r},"
+            own = states[spec.name] = {}
+            if spec.name in learners:
+                own["learn"] = (
+                    layer._new_state() if isinstance(layer, Adaptable) else Collected(owner)
+                )
+            if not feature_profiles.can_report(own.get("learn")):
+                own |= feature_profiles.report_state(layer)
+            for state in own.values():
+                state.owner = owner
+        return TableState(self._encoder.specs, states, self.owner)
+
+    def _prepare(self, state: TableState) -> Callable[[], None]:
+        steps, foreign = [], []
+        for name in self._learners():
+            layer, learned = self.preprocessors[name], state.states[name]["learn"]
+            if isinstance(learned, Collected):
+                foreign.append((layer, learned))
+            else:
+                steps.append(layer._checked_step(learned))
+        for layer, collected in foreign:
+            layer.adapt(np.concatenate([known_values(filled(c).values) for c in collected.columns]))
+
+        def take_on() -> None:
+            for step in steps:
+                step()
+            self._is_adapted = True
+            self._encoder.forget()
+            self._encoder.profiles = self._profiles(state, {})
+            self.built = True
+
+        return take_on
+
+    def _profiles(self, state: TableState, references: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: feature_profiles.profile(self.preprocessors[name], own, references.get(name))
+            for name, own in state.states.items()
+        }
+
+    def summary(self) -> Report:
+        """Shows each feature's encoding and width, and what `adapt` saw of it."""
+        self._require_adapted()
+        return show(make_report(self._encoder, None))
+
+    def check(self, new_data: Any, verbose: int = 1) -> Report:
+        """The summary's figures for `new_data` beside the adapted ones, so that drift shows."""
+        self._require_adapted()
+        state = self._table_state(())
+        for batch in with_progress(self._batches_of(new_data, None), verbose):
+            state.update(self._read_batch(batch, VectorMeaning.COLUMN))
+        if not state.seen:
+            raise ValueError(f"{self.owner} got no rows to check. Pass a table that has some.")
+        return make_report(self._encoder, self._profiles(state, self._encoder.profiles))
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """A name for each column of the concatenated output, as scikit-learn gives them."""
+        self._require_adapted()
+        return np.array(self._encoder.column_names(), object)
+
+    def _require_adapted(self) -> None:
+        if not self._is_adapted:
+            raise ValueError(
+                f"{self.owner} has features to learn: {self._learners()}. Call adapt first."
+            )
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        return self._encoder.inputs()
+
+    def get_inputs(self) -> dict[str, Any]:
+        """A `keras.Input` for each feature, the same ones at every call."""
+        self._require_adapted()
+        return dict(self._encoder.inputs())
+
+    def get_encoded_features(self) -> Any:
+        """The symbolic output for `get_inputs`, to build a model on."""
+        encoder = self._encoder
+        if encoder.encoded is None:
+            inputs = self.get_inputs()
+            # A layer that trains must be a node of the model, to get its gradient.
+            self.compute_output_spec(inputs)
+            trains = bool(self.trainable_weights)
+            encoder.encoded = encoder.layer_by_layer(inputs) if trains else self(inputs)
+        return encoder.encoded
+
+    def build(self, input_shape: Any = None) -> None:
+        """Each feature's layer builds itself when it is first called."""
+
+    def _input_shape(self, inputs: Any) -> Any:
+        return None
+
+    def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        self._require_adapted()
+        return self._encoder.output_spec(inputs)
+
+    def call(self, inputs: Any) -> Any:
+        self._require_adapted()
+        encoder = self._encoder
+        if encoder.needs_layer_calls(inputs):
+            return encoder.layer_by_layer(inputs)
+        encoder.report_narrowing(inputs)
+        columns, is_record = encoder.read(inputs)
+        result = encoder.encode(columns)
+
+        def deliver(column: Column) -> Any:
+            column = encoder.only_row(column) if is_record else column
+            return self._on_default_device(from_column(column, self._backend))
+
+        if isinstance(result, Column):
+            return deliver(result)
+        return {name: deliver(column) for name, column in result.items()}
+
+    def _on_host(self, inputs: Any) -> Any:
+        self._require_adapted()
+        return self._encoder.encode(self._encoder.read(inputs)[0])
+
+    def save(self, filepath: str | os.PathLike[str]) -> None:
+        """Writes a `.keras` file, which `keras.saving.load_model` opens after `import kprep`."""
+        if not os.fspath(filepath).endswith(".keras"):
+            raise ValueError(f'{self.owner} got the path {filepath}. End it in ".keras".')
+        keras.saving.save_model(self, filepath)
+
+    def _state_arrays(self) -> dict[str, np.ndarray]:
+        text = self._profiles_text().encode()
+        return {"profiles": np.frombuffer(text, np.uint8)} if self._is_adapted else {}
+
+    def _load_state_arrays(self, arrays: dict[str, np.ndarray]) -> None:
+        self._load_profiles(arrays["profiles"].tobytes().decode(errors="replace"))
+
+    def _profiles_text(self) -> str:
+        """It names every feature in order, so that weights in another order are refused."""
+        profiles = self._encoder.profiles
+        return stored.json_text({name: profiles.get(name, {}) for name in self.input_names})
+
+    def _load_profiles(self, text: str) -> None:
+        self._encoder.profiles = feature_profiles.restored(text, self.input_names, self.owner)
+        self._is_adapted = True
+
+    def get_config(self) -> dict[str, Any]:
+        serialize = keras.saving.serialize_keras_object
+        names = ("output_mode", "crossing_dim", "hashing_dim", "num_discretization_bins", "sparse")
+        return {
+            **super().get_config(),
+            **{name: getattr(self, name) for name in names},
+            # Pairs, as a column may be named like a key that Keras gives meaning to.
+            "features": [[name, serialize(self.features[name])] for name in self.input_names],
+            "crosses": [serialize(cross) for cross in self.crosses],
+            "profiles": self._profiles_text() if self._is_adapted else None,
+        }
+
+    @classmethod
+    def _from_config(cls, config: dict[str, Any]) -> Any:
+        config = {**config, "features": dict(config["features"])}
+        profiles = config.pop("profiles", None)
+        space = super()._from_config(config)
+        if profiles is not None:
+            space._load_profiles(profiles)
+        return space
+
+    def get_build_config(self) -> Any:
+        return None
+
+    def build_from_config(self, config: Any) -> None:
+        """Only a file of Keras's has this, for the layers whose vocabulary follows in it."""
+        self._is_adapted = True
+
+
+def _has_to_learn(layer: Any) -> bool:
+    if isinstance(layer, Adaptable):
+        return layer._why_fixed() is None
+    if not hasattr(layer, "adapt"):
+        return False
+    config = layer.get_config()
+    given = (config.get(name) for name in ("vocabulary", "mean"))
+    return all(value is None for value in given) and config.get("num_bins", 1) is not None

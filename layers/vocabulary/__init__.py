@@ -1,0 +1,1 @@
+"""What the layers that hold a vocabulary share."""
