@@ -31,7 +31,7 @@ def as_tensor(x: Array) -> tf.Tensor:
     return from_array(x)
 
 
-def array_for(other: Array, values: Any, dtype: Any = None) -> Array:
+def beside(other: Array, values: Any, dtype: Any = None) -> Array:
     """Known `values` in the form of `other`."""
     values = np.asarray(values, dtype)
     return as_tensor(values) if is_traced(other) else values
