@@ -3,7 +3,7 @@
 # First, so that on the torch backend torch loads before TensorFlow; the other order can crash.
 import keras as _keras  # noqa: F401
 
-from kprep import layers, onnx, ray, stats
+from kprep import layers, onnx, protocol, ray, stats
 from kprep.data.convert import from_tf, to_tf
 from kprep.data.datasets import to_dataset
 from kprep.data.schemas import schema_specs
@@ -11,19 +11,21 @@ from kprep.kernel.api import encode
 from kprep.layers import *  # noqa: F403
 from kprep.model import Model, Sequential, load_model, split
 from kprep.shims import tensor_spec
-from kprep.size_limits import limits
+from kprep.settings import config, limits
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Model",
     "Sequential",
+    "config",
     "encode",
     "from_tf",
     "layers",
     "limits",
     "load_model",
     "onnx",
+    "protocol",
     "ray",
     "schema_specs",
     "split",

@@ -1,5 +1,10 @@
 """`CategoryEncoding`."""
 
+from kprep.layers.core.base import Config, Example
+from typing import Self
+from collections.abc import Sequence
+from kprep.plan import Reads, Value
+from kprep.shims import Tensor
 from typing import Any
 
 import numpy as np
@@ -10,10 +15,15 @@ from kprep.kernel.api import weights_for
 from kprep.kernel.arguments import check_choice, checked_size
 from kprep.kernel.encode import encode_ids
 from kprep.kernel.ids import checked_ids
-from kprep.layers.core.base import register, torch_compile
-from kprep.layers.core.encoding import EncodingLayer, is_jax_tracer
-from kprep.shims import framework_of, from_column, shim
-from kprep.shims import tensorflow as tf_shim
+from kprep.layers.core.base import follows_plan, register
+from kprep.layers.core.encoding import EncodingLayer
+from kprep.layers.core.rules import Bridge
+from kprep.layers.core.tensors import BACKEND, deliver, tracer_of
+from kprep.kernel.encode import Encoding, Ids
+from kprep.columns import Shape
+from kprep.plan import ON_COLUMNS
+from kprep.shims import Backend, framework_of
+from kprep.shims.tensorflow import as_tensors
 
 
 @register
@@ -38,7 +48,8 @@ class CategoryEncoding(EncodingLayer):
            [0., 1., 0., 0.]], dtype=float32)
     """
 
-    _output_modes = ("one_hot", "multi_hot", "count")
+    reads = Reads(dtype="int64")
+    output_modes = ("one_hot", "multi_hot", "count")
 
     def __init__(
         self,
@@ -53,67 +64,85 @@ class CategoryEncoding(EncodingLayer):
         self.num_tokens = checked_size(self.owner, "num_tokens", num_tokens)
         check_choice(self.owner, "out_of_range", out_of_range, ("raise", "ignore"))
         self.out_of_range = out_of_range
-        # float32 holds every id below 2**24, and lets a 1.7 through to be refused.
-        self._reads = "float32" if self.num_tokens <= 2**24 else "int64"
-        if torch_compile is not None:
-            self._torch_ids_key = torch_compile.register(self._known_ids)
+        self._ids_bridge = _IdsBridge(self, checks_narrowing=False)
 
     @property
-    def _depth(self) -> int:
+    def compute_dtype(self) -> str:
+        # float32 holds every id below 2**24, and lets a 1.7 through to be refused.
+        return "float32" if self.num_tokens <= 2**24 else "int64"
+
+    @property
+    def num_ids(self) -> int:
         return self.num_tokens
 
-    def _ids(self, *columns: Column) -> Column:
+    def rule_on_columns(self, *columns: Column) -> Column:
         ignore = self.out_of_range == "ignore"
         return checked_ids(columns[0], self.output_mode, self.num_tokens, ignore, "num_tokens")
 
-    def call(self, inputs: Any, count_weights: Any = None) -> Any:
+    def probe_values(self) -> tuple[Sequence[int], Sequence[int]]:
+        return range(self.num_tokens), [self.num_tokens]
+
+    @follows_plan
+    def call(self, inputs: Value, count_weights: Value = None, *, is_whole: bool = False) -> Tensor:
         if count_weights is None:
-            return self._run([inputs])
+            return super().call(inputs, is_whole=is_whole)
         if self.output_mode != "count":
             raise ValueError(
                 f"{self.owner} got count_weights with output_mode={self.output_mode!r}. "
                 'Use output_mode="count".'
             )
-        if torch_compile is not None:
-            is_live = getattr(count_weights, "requires_grad", False)
-            if is_live or any(map(torch_compile.is_traced, (inputs, count_weights))):
-                return self._count_natively("torch", inputs, count_weights)
-        elif is_jax_tracer(inputs) or is_jax_tracer(count_weights):
-            return self._count_natively("jax", inputs, count_weights)
-        ids = self._ids(self._read(inputs))
-        if self._backend == framework_of(count_weights) == "tensorflow":
-            # In TensorFlow's own ops, as the weights may be under a gradient tape.
-            ids = tf_shim.as_tensors(ids)
-        return self._deliver(ids, weights_for(ids, count_weights))
+        tracer = tracer_of([inputs, count_weights])
+        if tracer is not None or BACKEND.tracks_gradient(count_weights):
+            return self._count_natively(tracer or BACKEND, inputs, count_weights)
+        ids = self.plan.run(inputs, ON_COLUMNS)
+        # In TensorFlow's own ops where the weights are its, as they may be under a gradient tape.
+        if BACKEND.weights_are_tf and framework_of(count_weights) == "tensorflow":
+            ids.column, ids.is_taped = as_tensors(ids.column), True
+        ids.weights = weights_for(ids.column, count_weights)
+        return deliver(ids)
 
-    def _count_natively(self, framework: str, inputs: Any, weights: Any) -> Any:
+    def _count_natively(self, backend: Backend, inputs: Value, weights: Value) -> Tensor:
         """The kernel checks the ids, and the backend adds the weights, to keep their gradient."""
-        if framework == "torch" and torch_compile.is_traced(inputs):
-            ids = torch_compile.call(self._torch_ids_key, [inputs], inputs.shape, "int64")
-        elif framework == "jax" and is_jax_tracer(inputs):
-            ids = self._run_in_jax([inputs], self._plain_ids, "int", sparse=False)
-        else:
-            ids = self._known_ids([inputs])
+        bridge = self._ids_bridge
+        is_traced = backend.is_traced(inputs)
+        ids = backend.call_traced(bridge, [inputs]) if is_traced else bridge.on_tensors([inputs])
         if isinstance(weights, list | tuple | np.ndarray):
-            weights = from_column(Column(np.asarray(weights, np.float32)), framework)
-        native = torch_compile if framework == "torch" else shim("jax")
-        if not native.is_dense(ids) or tuple(ids.shape) != tuple(weights.shape):
+            weights = backend.from_column(Column(np.asarray(weights, np.float32)))
+        if not backend.is_dense(ids) or tuple(ids.shape) != tuple(weights.shape):
             raise ValueError(
                 f"{self.owner} got count_weights of shape {tuple(weights.shape)} for ids of "
                 f"shape {tuple(ids.shape)}. Traced weights need dense ids of the same shape; "
                 'pad with -1 and pass out_of_range="ignore".'
             )
-        return native.count(ids, weights, self.num_tokens, self._output_dtype, self.sparse)
+        return backend.count(ids, weights, self.num_tokens, self.output_dtype, self.sparse)
 
-    def _plain_ids(self, columns: list[Column]) -> Column:
-        ids = self._ids(*columns)
-        if not isinstance(ids.values, tf.Tensor):
-            ids.values = ids.values.copy()
-        return encode_ids(ids, "int", self.num_tokens, np.dtype(np.int64))
+    @classmethod
+    def examples(cls) -> Sequence[Example]:
+        return [
+            Example(cls(4, "one_hot"), [3, 0, 1]),
+            Example(cls(4, "count"), [[0, 3, 3], [1], []]),
+            Example(cls(5, sparse=True, out_of_range="ignore"), [[4, -1], [2, 2]]),
+        ]
 
-    def _known_ids(self, features: list[Any]) -> Any:
-        return from_column(self._plain_ids([self._read(features[0])]), self._backend)
-
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         config = super().get_config()
         return {**config, "num_tokens": self.num_tokens, "out_of_range": self.out_of_range}
+
+
+class _IdsBridge(Bridge):
+    """The layer's checked ids, in place of their vectors."""
+
+    dtype, sparse = "int64", False
+
+    def output_shape(self, shapes: Sequence[Shape]) -> Shape:
+        return shapes[0]
+
+    def largest_integer(self) -> int:
+        return self.layer.num_tokens - 1
+
+    def result(self, inputs: list[Value]) -> Ids:
+        ids = self.layer.plan.run(inputs[0], ON_COLUMNS).column
+        if isinstance(ids.values, np.ndarray):
+            # They may be the caller's own array.
+            ids = ids.with_values(ids.values.copy(), ids.missing)
+        return Ids(ids, Encoding("int", self.layer.num_tokens, np.dtype(np.int64)))

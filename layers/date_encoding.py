@@ -1,5 +1,10 @@
 """`DateEncoding`."""
 
+from kprep.layers.core.base import Config, Example
+from typing import Self
+from collections.abc import Sequence
+from kprep.plan import Reads, Value
+from kprep.shims import Tensor
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,7 +45,8 @@ class DateEncoding(Discretization):
     [[1.0, 0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0, 0.0, 0.0]]
     """
 
-    _output_modes = ("int", "multi_hot")
+    encoding_name = "date"
+    output_modes = ("int", "multi_hot")
 
     def __init__(
         self,
@@ -53,29 +59,23 @@ class DateEncoding(Discretization):
         for part in parts:
             check_choice(self.owner, "parts", part, tuple(PART_LABELS))
         self.parts = tuple(parts)
-        self._reads = "int64"
+        self.reads = Reads("times", one_a_row=True)
 
     @property
-    def _depth(self) -> int:
-        return super()._depth + sum(len(PART_LABELS[part]) for part in self.parts)
+    def num_ids(self) -> int:
+        return super().num_ids + sum(len(PART_LABELS[part]) for part in self.parts)
 
-    @property
-    def _vector_is_row(self) -> bool:
-        return False
-
-    def _new_state(self) -> State:
+    def new_state(self) -> State:
         return TimeQuantiles(self.epsilon, self.owner)
 
-    def _ids_shape(self, shapes: Sequence[Shape]) -> Shape:
+    def ids_shape(self, shapes: Sequence[Shape]) -> Shape:
         shape = shapes[0]
         return (*(shape[:-1] if is_single_column(shape) else shape), 1 + len(self.parts))
 
-    def _ids(self, *columns: Column) -> Column:
+    def rule_on_columns(self, *columns: Column) -> Column:
         (column,) = columns
         if not column.is_dense:
             raise ValueError(f"{self.owner} got lists or a sparse tensor. Pass one time a row.")
-        is_traced = tf.is_symbolic_tensor(column.values)
-        column, broken = as_integers(column if is_traced else as_seconds(column))
         ops = ops_for(column.values)
         seconds = ops.cast(column.values, np.int64)
         message = (
@@ -83,15 +83,33 @@ class DateEncoding(Discretization):
             "Pass dates, or divide finer ticks down to seconds."
         )
         seconds = ops.raise_if((seconds < EARLIEST) | (seconds > LATEST), seconds, message, seconds)
-        ids = [super()._ids(Column(seconds, column.owner, column.missing)).values]
-        start = super()._depth
+        ids = [super().rule_on_columns(Column(seconds, column.owner, column.missing)).values]
+        start = super().num_ids
         for part in self.parts:
             ids.append(drop_where(column.missing, date_part(seconds, part) + start))
             start += len(PART_LABELS[part])
-        stacked = ops.stack([drop_where(broken, one) for one in ids], -1)
+        stacked = ops.stack(ids, -1)
         return Column(
             stacked[..., 0, :] if is_single_column(column.shape) else stacked, column.owner
         )
 
-    def get_config(self) -> dict[str, Any]:
+    def column_names(self) -> Sequence[str]:
+        periods = [f"period {number}" for number in range(self.num_regular_bins)]
+        return [*periods, "missing", *(name for part in self.parts for name in PART_LABELS[part])]
+
+    def probe_values(self) -> tuple[Sequence[float], Sequence[float]]:
+        # The days around the ends of February 1900 and 2000, and the middle of each month of 1969.
+        days = [*range(-25_510, -25_506), *range(11_014, 11_019), *range(-350, 0, 30)]
+        times = [day * 86_400 + shift for day in days for shift in (-1, 0)]
+        usual, edges = super().probe_values()
+        return [*usual, *times], [*edges, EARLIEST, LATEST]
+
+    @classmethod
+    def examples(cls) -> Sequence[Example]:
+        return [
+            Example(cls(2), ["1969-12-31T23:00", None, "2024-02-29", "2025-07-01T12:30"]),
+            Example(cls(3, ["weekday"], "int"), [-86_400, 0, 1_700_000_000]),
+        ]
+
+    def get_config(self) -> Config:
         return {**super().get_config(), "parts": list(self.parts)}

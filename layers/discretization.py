@@ -1,5 +1,10 @@
 """`Discretization`."""
 
+from kprep.layers.core.base import Config, Example
+from typing import Self
+from collections.abc import Sequence
+from kprep.plan import Reads, Value
+from kprep.shims import Tensor
 import itertools
 import math
 from collections.abc import Callable
@@ -45,8 +50,9 @@ class Discretization(Adaptable, EncodingLayer):
     [0.5, 2.5]
     """
 
-    _lists_hold_batches = True
-    _stored_forms: ClassVar[stored.Forms] = {"boundaries": ("float64", 1), "rests": ("int64", 1)}
+    encoding_name = "bins"
+    lists_hold_batches = True
+    stored_forms: ClassVar[stored.Forms] = {"boundaries": ("float64", 1), "rests": ("int64", 1)}
 
     def __init__(
         self,
@@ -74,10 +80,8 @@ class Discretization(Adaptable, EncodingLayer):
         self.num_bins = None if num_bins is None else checked_size(owner, "num_bins", num_bins)
         self.epsilon = float(epsilon)
         self.missing = missing
-        self._reads = "float64" if self.dtype == "float64" else "float32"
-        self._boundaries = Boundaries()
-        # Held here too, so that a SavedModel finds its variables.
-        self.traced_state = self._boundaries.traced_state
+        self.reads = Reads("numbers", "float64" if self.dtype == "float64" else "float32")
+        self._boundaries = Boundaries(self.traced_state)
         self._has_boundaries = False
         if bin_boundaries is not None:
             self.bin_boundaries = bin_boundaries
@@ -89,7 +93,7 @@ class Discretization(Adaptable, EncodingLayer):
     @bin_boundaries.setter
     def bin_boundaries(self, boundaries: Any) -> None:
         edges = _sorted_numbers(boundaries, self.owner)
-        most = self.num_bins or (self._num_regular_bins if self._has_boundaries else None)
+        most = self.num_bins or (self.num_regular_bins if self._has_boundaries else None)
         is_vectors = self.output_mode != "int"
         if most and (
             len(edges) >= most if self.num_bins else is_vectors and len(edges) + 1 != most
@@ -102,40 +106,49 @@ class Discretization(Adaptable, EncodingLayer):
         self._boundaries.assign(edges)
 
     @property
-    def _num_regular_bins(self) -> int:
+    def num_regular_bins(self) -> int:
         return self.num_bins or len(self._boundaries.numbers) + 1
 
     @property
-    def _depth(self) -> int:
-        return self._num_regular_bins + (self.missing == "bin")
+    def num_ids(self) -> int:
+        return self.num_regular_bins + (self.missing == "bin")
 
-    def _ids(self, *columns: Column) -> Column:
+    def rule_on_columns(self, *columns: Column) -> Column:
         if not self._has_boundaries:
             raise ValueError(
                 f"{self.owner} has no boundaries yet. Call adapt first, or pass bin_boundaries."
             )
-        missing_bin = self._num_regular_bins
+        missing_bin = self.num_regular_bins
         return bucketize(columns[0], self._boundaries, self.missing, missing_bin, self.output_mode)
 
-    def _needs_64_bits(self) -> bool:
+    def column_names(self) -> Sequence[str]:
+        edges = ["-inf", *(f"{edge:.10g}" for edge in self._boundaries.numbers), "inf"]
+        ranges = [f"[{low}, {high})" for low, high in itertools.pairwise(edges)]
+        return [*ranges, *["unused"] * (self.num_regular_bins - len(ranges)), "missing"]
+
+    def probe_values(self) -> tuple[Sequence[float], Sequence[float]]:
+        edges = self._boundaries.numbers
+        return [edge for edge in edges if math.isfinite(edge)], edges
+
+    def needs_64_bits(self) -> bool:
         edges = [x for x in self._boundaries.numbers if math.isfinite(x)]
-        if self._wide_input == "int64":
+        if "int64" in self.narrowing.wide.values():
             return any(abs(x) >= 2**31 for x in edges)
         with np.errstate(over="ignore"):
             return len(set(np.array(edges, np.float64).astype(np.float32))) < len(set(edges))
 
-    def _why_fixed(self) -> str | None:
+    def why_fixed(self) -> str | None:
         return "bin_boundaries" if self.num_bins is None else None
 
-    def _new_state(self) -> State:
+    def new_state(self) -> State:
         # However many bins there are, the error stays a small part of one.
-        return Quantiles(min(self.epsilon, 1 / self._num_regular_bins), self.owner)
+        return Quantiles(min(self.epsilon, 1 / self.num_regular_bins), self.owner)
 
-    def _prepare(self, state: Quantiles) -> Callable[[], None]:
-        boundaries = state.boundaries(self._num_regular_bins)
+    def prepare(self, state: Quantiles) -> Callable[[], None]:
+        boundaries = state.boundaries(self.num_regular_bins)
         return lambda: setattr(self, "bin_boundaries", boundaries)
 
-    def _state_arrays(self) -> dict[str, np.ndarray]:
+    def learned_arrays(self) -> dict[str, np.ndarray]:
         if not self._has_boundaries:
             return {}
         # With the part that float64 rounds off a wide integer.
@@ -143,7 +156,7 @@ class Discretization(Adaptable, EncodingLayer):
         rests = [x - int(float(x)) if isinstance(x, int) else 0 for x in edges]
         return {"boundaries": np.array(edges, np.float64), "rests": np.array(rests, np.int64)}
 
-    def _load_state_arrays(self, arrays: dict[str, np.ndarray]) -> None:
+    def restore(self, arrays: dict[str, np.ndarray]) -> None:
         rounded, rests = arrays["boundaries"].tolist(), arrays["rests"].tolist()
         pairs = list(zip(rounded, rests, strict=False))
         if len(rounded) != len(rests) or not all(
@@ -154,19 +167,27 @@ class Discretization(Adaptable, EncodingLayer):
         if edges != self.bin_boundaries:
             self.bin_boundaries = edges
 
-    def get_config(self) -> dict[str, Any]:
+    @classmethod
+    def examples(cls) -> Sequence[Example]:
+        return [
+            Example(cls([0, 1.5]), [-1.0, 1.5, 0.25]),
+            Example(cls(num_bins=3, output_mode="one_hot", missing="bin"), [4, None, 9, 1, 4]),
+            Example(cls([2], output_mode="count"), [[1.0, 3.0, 4.0], [], [2.0]]),
+        ]
+
+    def get_config(self) -> Config:
         names = ("bin_boundaries", "num_bins", "epsilon", "missing")
         return {**super().get_config(), **{name: getattr(self, name) for name in names}}
 
     @classmethod
-    def _from_config(cls, config: dict[str, Any]) -> Any:
+    def from_checked_config(cls, config: Config) -> Self:
         boundaries = keras.saving.deserialize_keras_object(config.get("bin_boundaries"))
         if boundaries is None or config.get("num_bins") is None:
-            return super()._from_config({**config, "bin_boundaries": boundaries})
+            return super().from_checked_config({**config, "bin_boundaries": boundaries})
         if stored.VERSION_KEY not in config:
             # Keras may learn fewer boundaries than were asked for, and is then that much narrower.
             config = {**config, "num_bins": len(boundaries) + 1}
-        layer = super()._from_config({**config, "bin_boundaries": None})
+        layer = super().from_checked_config({**config, "bin_boundaries": None})
         layer.bin_boundaries = boundaries
         return layer
 

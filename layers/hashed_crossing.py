@@ -1,5 +1,11 @@
 """`HashedCrossing`."""
 
+from kprep.layers.core.tensors import narrowest_id_dtype
+from kprep.layers.core.base import Config, Example
+from typing import Self
+from collections.abc import Sequence
+from kprep.plan import Reads, Value
+from kprep.shims import Tensor
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,6 +35,8 @@ class HashedCrossing(EncodingLayer):
     [1, 4, 3]
     """
 
+    reads = Reads(dtype="int64", several=True)
+
     def __init__(
         self,
         num_bins: int,
@@ -45,34 +53,23 @@ class HashedCrossing(EncodingLayer):
         self.num_bins = checked_size(self.owner, "num_bins", num_bins)
 
     @property
-    def _depth(self) -> int:
+    def num_ids(self) -> int:
         return self.num_bins
 
-    @property
-    def _vector_is_row(self) -> bool:
-        return False
-
-    def _features(self, inputs: Any) -> list[Any]:
-        if isinstance(inputs, list | tuple):
-            features = list(inputs)
-        else:
-            table = as_table(inputs)
-            features = [inputs] if table is None else list(table.values())
-        if len(features) < 2:
-            raise ValueError(
-                f"{self.owner} got a {type(inputs).__name__} that is not two or more features. "
-                "Call it on a list or tuple of them, as in layer((a, b))."
-            )
-        return features
-
-    def _input_shape(self, inputs: Any) -> list[Shape]:
-        return [self._shape_of(x) for x in self._features(inputs)]
-
-    def _ids_shape(self, shapes: Sequence[Shape]) -> Shape:
+    def ids_shape(self, shapes: Sequence[Shape]) -> Shape:
         return crossed_shape(shapes, self.output_mode, self.owner)
 
-    def _ids(self, *columns: Column) -> Column:
-        return cross_columns(columns, self.num_bins, self.output_mode, self._ids_dtype)
+    def rule_on_columns(self, *columns: Column) -> Column:
+        dtype = narrowest_id_dtype(self.num_bins - 1)
+        return cross_columns(columns, self.num_bins, self.output_mode, dtype)
 
-    def get_config(self) -> dict[str, Any]:
+    @classmethod
+    def examples(cls) -> Sequence[Example]:
+        return [
+            Example(cls(5), ([3, 1, 10**9], [-2, 0, 7])),
+            Example(cls(6, "one_hot"), (["a", "b", None], [101, 101, 102])),
+            Example(cls(9, "count"), ([[1, 2], [], [3]], [["x"], ["y"], ["x", "z"]])),
+        ]
+
+    def get_config(self) -> Config:
         return {**super().get_config(), "num_bins": self.num_bins}

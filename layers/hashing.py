@@ -1,5 +1,12 @@
 """`Hashing`."""
 
+from kprep.layers.core.tensors import narrowest_id_dtype
+from kprep.kernel.hashing import MaskValue
+from kprep.layers.core.base import Config, Example
+from typing import Self
+from collections.abc import Sequence
+from kprep.plan import Reads, Value
+from kprep.shims import Tensor
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -30,10 +37,13 @@ class Hashing(EncodingLayer):
     [1, 0, 1, 1, 2]
     """
 
+    encoding_name = "hashed"
+    compute_dtype = "int64"
+
     def __init__(
         self,
         num_bins: int,
-        mask_value: Any = None,
+        mask_value: MaskValue = None,
         salt: int | Sequence[int] | None = None,
         output_mode: str = "int",
         sparse: bool = False,
@@ -50,6 +60,7 @@ class Hashing(EncodingLayer):
         self.num_bins = checked_size(self.owner, "num_bins", num_bins)
         self.mask_value = _checked_mask(self.owner, mask_value)
         self._salt = checked_salt(self.owner, salt)
+        self.reads = Reads(dtype="int64" if isinstance(self.mask_value, int | float) else "string")
 
     @property
     def salt(self) -> list[int] | None:
@@ -60,16 +71,28 @@ class Hashing(EncodingLayer):
         return self._salt is not None
 
     @property
-    def _depth(self) -> int:
+    def num_ids(self) -> int:
         return self.num_bins
 
-    def _ids(self, *columns: Column) -> Column:
-        return hash_column(columns[0], self.num_bins, self._salt, self.mask_value, self._ids_dtype)
+    def rule_on_columns(self, *columns: Column) -> Column:
+        dtype = narrowest_id_dtype(self.num_bins - 1)
+        return hash_column(columns[0], self.num_bins, self._salt, self.mask_value, dtype)
 
-    def _needs_64_bits(self) -> bool:
+    def probe_values(self) -> tuple[Sequence[object], Sequence[object]]:
+        return (), [] if self.mask_value is None else [self.mask_value]
+
+    def needs_64_bits(self) -> bool:
         return isinstance(self.mask_value, int) and not -(2**31) <= self.mask_value < 2**31
 
-    def get_config(self) -> dict[str, Any]:
+    @classmethod
+    def examples(cls) -> Sequence[Example]:
+        return [
+            Example(cls(7), ["Oslo", None, "", "Tromsø"]),
+            Example(cls(5, mask_value=0, salt=3, output_mode="one_hot"), [0, -4, 10**9]),
+            Example(cls(6, output_mode="multi_hot"), [["a", "b"], [], ["c"]]),
+        ]
+
+    def get_config(self) -> Config:
         config = super().get_config()
         return {
             **config,
@@ -79,7 +102,7 @@ class Hashing(EncodingLayer):
         }
 
 
-def _checked_mask(owner: str, mask_value: Any) -> Any:
+def _checked_mask(owner: str, mask_value: Any) -> MaskValue:
     if hasattr(mask_value, "item"):
         mask_value = mask_value.item()
     if mask_value is None or isinstance(mask_value, str | bytes | int):

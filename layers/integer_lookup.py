@@ -1,5 +1,10 @@
 """`IntegerLookup`."""
 
+from kprep.layers.core.base import Config, Example
+from typing import Self
+from collections.abc import Sequence
+from kprep.plan import Reads, Value
+from kprep.shims import Tensor
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,7 +33,7 @@ class IntegerLookup(LookupLayer):
     [3, 1, 0]
     """
 
-    _kind = "integer"
+    token_kind = "integer"
 
     def __init__(
         self,
@@ -79,16 +84,25 @@ class IntegerLookup(LookupLayer):
 
         def find() -> int:
             specials = [token for token in (self.mask_token, self.oov_token) if token is not None]
-            tokens = np.append(self._table.tokens.to_numpy(), np.array(specials, np.int64))
+            tokens = np.append(self.table.tokens.to_numpy(), np.array(specials, np.int64))
             return int(np.maximum(tokens, ~tokens).max(initial=0))
 
         return int(self.traced_state.cached("widest", find))
 
-    def _needs_64_bits(self) -> bool:
+    def needs_64_bits(self) -> bool:
         return not self.invert and self._widest_token() >= 2**31
 
-    def _largest_output(self) -> int:
-        return self._widest_token() if self.invert else super()._largest_output()
+    def largest_output(self) -> int:
+        return self._widest_token() if self.invert else super().largest_output()
 
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), **self._specials_config(), "oov_method": self.oov_method}
+    @classmethod
+    def examples(cls) -> Sequence[Example]:
+        return [
+            Example(cls(), [12, 36, None, 12]),
+            Example(cls(vocabulary=[5, -3], num_oov_indices=2, output_mode="one_hot"), [5, 8, -3, 7]),
+            Example(cls(mask_token=0, output_mode="tf_idf"), [[4, 4, 9], [0], [9, 2]]),
+            Example(cls(vocabulary=[70, 80], invert=True), [2, 0, 1]),
+        ]
+
+    def get_config(self) -> Config:
+        return {**super().get_config(), **self.specials_config(), "oov_method": self.oov_method}

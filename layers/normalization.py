@@ -1,5 +1,10 @@
 """`Normalization`."""
 
+from kprep.layers.core.base import Config, Example
+from typing import Self
+from collections.abc import Sequence
+from kprep.plan import Reads, Value
+from kprep.shims import Tensor
 import math
 import numbers
 from collections.abc import Callable
@@ -14,17 +19,21 @@ from kprep.columns.layout import pad_missing_rows
 from kprep.data.batches import VectorMeaning
 from kprep.kernel.arguments import check_choice
 from kprep.kernel.declared import with_sizes
-from kprep.kernel.ops import NumpyOps, TensorFlowOps, ops_for
+from kprep.kernel.ops import NUMPY, TENSORFLOW, ops_for
 from kprep.kernel.scale import as_numbers, deviation_of, standardize
 from kprep.kernel.traced_state import TracedState
 from kprep.layers.core import stored
 from kprep.layers.core.adaptable import Adaptable
-from kprep.layers.core.base import register, torch_compile
-from kprep.layers.core.encoding import is_jax_tracer
+from kprep.layers.core.base import register
 from kprep.layers.core.feature_axes import FeatureAxes
-from kprep.layers.core.scaling import KerasOps, ScalingLayer, constant, split_rounded
+from kprep.layers.core.moment_weights import MomentWeights
+from kprep.layers.core.scaling import ScalingLayer
+from kprep.layers.core.tensors import BACKEND
+from kprep.kernel.ids import raise_if_missing
+from kprep.kernel.ops import Ops
+from dataclasses import replace
 from kprep.shims import framework_of, to_column
-from kprep.size_limits import check_bytes
+from kprep.settings import check_bytes
 from kprep.stats import Moments
 from kprep.stats.state import State, as_float64
 
@@ -51,10 +60,11 @@ class Normalization(Adaptable, ScalingLayer):
     [1.0, 0.0]
     """
 
-    _lists_hold_batches = True
+    encoding_name = "normalized"
+    lists_hold_batches = True
     # The first axis may hold features.
-    _rows_a_step = None
-    _stored_forms: ClassVar[stored.Forms] = {
+    rows_a_step = None
+    stored_forms: ClassVar[stored.Forms] = {
         "statistics": ("float64", None),
         "shape": ("int64", 1),
         "count": ("int64", 0),
@@ -79,12 +89,11 @@ class Normalization(Adaptable, ScalingLayer):
         self.axis = tuple(map(int, axes))
         self.invert, self.missing = bool(invert), missing
         self.input_mean, self.input_variance = self._given(mean, variance)
-        self.traced_state = TracedState()
-        self._axes: Any = None
-        # The statistics in float64, of which the weights hold what their dtype can.
-        self._exact = np.array([0.0, 1.0])
+        self._axes: FeatureAxes | None = None
+        self._moments = MomentWeights(self.traced_state)
+        self.reads = replace(self.reads, shape=np.shape(self.input_mean) or (1,), vectors=bool(axes))
 
-    def _given(self, mean: Any, variance: Any) -> tuple[Any, Any]:
+    def _given(self, mean: Any, variance: Any) -> tuple[np.ndarray, np.ndarray] | tuple[None, None]:
         if mean is None and variance is None:
             return None, None
         mean, variance = (np.array(as_float64(to_column(x, self.owner))) for x in (mean, variance))
@@ -96,7 +105,7 @@ class Normalization(Adaptable, ScalingLayer):
             )
         return mean, variance
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Shape | None) -> None:
         if input_shape is None or self._axes is not None:
             return
         shape, is_given = tuple(input_shape), self.input_mean is not None
@@ -107,170 +116,105 @@ class Normalization(Adaptable, ScalingLayer):
         check_bytes(16 * math.prod(axes.sizes), self.owner, "the statistics of its features")
         start = (self.input_mean, self.input_variance) if is_given else (0.0, 1.0)
         try:
-            self._exact = np.stack([np.broadcast_to(x, axes.sizes) for x in start])
+            self._moments.exact = np.stack([np.broadcast_to(x, axes.sizes) for x in start])
         except ValueError:
             raise axes.mismatch(shape, np.shape(self.input_mean)) from None
         self._axes = axes
+        has_vectors = self._moments.feature_count > 1
+        self.reads = replace(self.reads, shape=axes.shape[1:] or (1,), vectors=has_vectors)
         if not is_given:
-            dtype = self._held_dtype(self._reads)
+            dtype = BACKEND.held_dtype(self.reads.dtype)
             self.adapt_mean = self._add_statistic("mean", axes.sizes, "zeros", dtype)
             self.adapt_variance = self._add_statistic("variance", axes.sizes, "ones", dtype)
             self.count = self._add_statistic("count", (), "zeros", "int")
+            self._moments.weights = (self.adapt_mean, self.adapt_variance)
 
-    def _input_shape(self, inputs: Any) -> Any:
-        shape = super()._input_shape(inputs)
+    def shape_to_build(self, inputs: Value) -> Shape:
+        shape = super().shape_to_build(inputs)
         is_lists = not framework_of(inputs) and None in shape[1:]
         if not (is_lists and self.axis):
             return shape
         return pad_missing_rows(to_column(inputs, self.owner)).shape
 
-    def _add_statistic(self, name: str, shape: Shape, initializer: str, dtype: str) -> Any:
+    def _add_statistic(self, name: str, shape: Shape, initializer: str, dtype: str) -> keras.Variable:
         options = {"trainable": False, "autocast": False, "name": name}
         return self.add_weight(shape=shape, initializer=initializer, dtype=dtype, **options)
 
     @property
-    def _feature_count(self) -> int:
-        return self._exact.size // 2
-
-    @property
-    def mean(self) -> Any:
+    def mean(self) -> Tensor:
         return self._statistic(0)
 
     @property
-    def variance(self) -> Any:
+    def variance(self) -> Tensor:
         return self._statistic(1)
 
-    def _statistic(self, which: int) -> Any:
+    def _statistic(self, which: int) -> Tensor:
         if self._axes is None:
             return None
-        values = self._statistics()[which].reshape([size or 1 for size in self._axes.shape])
-        return keras.ops.convert_to_tensor(values, self._held_dtype(self._reads))
+        values = self._moments.values()[which].reshape([size or 1 for size in self._axes.shape])
+        return keras.ops.convert_to_tensor(values, BACKEND.held_dtype(self.reads.dtype))
 
-    def _statistics(self) -> np.ndarray:
-        """The mean and variance in float64: exact, unless the weights were set to others."""
-        if self.input_mean is not None:
-            return self._exact
-        weights = np.stack([self.adapt_mean.numpy(), self.adapt_variance.numpy()])
-        return np.where(weights == self._exact.astype(weights.dtype), self._exact, weights)
-
-    def _flat_statistics(self) -> np.ndarray:
-        return self._statistics().ravel()
-
-    def _follow_weights(self) -> None:
-        """A model sets its layers' weights without telling them."""
-        traced = self.traced_state.cached("statistics", self._flat_statistics)
-        if not np.array_equal(traced, self._flat_statistics(), equal_nan=True):
-            self.traced_state.refresh()
-
-    def _factor_shape(self, shape: Shape) -> list[int]:
+    def factor_shape(self, shape: Shape) -> list[int]:
         if self._axes is None:
             raise ValueError(f"{self.owner} is not built. Call adapt or build first.")
         return self._axes.lined_up(shape)
 
-    def _scaled(
-        self, ops: Any, x: Array, dtype: str, shape: Shape, low_bits: Array = None
+    def scaled(
+        self, ops: Ops, x: Array, dtype: str, shape: Shape, low_bits: Array = None
     ) -> Array:
-        lined_up = self._factor_shape(shape)
+        lined_up = self.factor_shape(shape)
         # A ragged input's values lack its outer axes.
         lined_up = lined_up[max(len(lined_up) - len(x.shape), 0) :]
-        if ops is TensorFlowOps or (ops is KerasOps and self._backend == "tensorflow"):
+        if not BACKEND.is_traced(x):
             x = with_sizes(x, tuple(None if size == 1 else size for size in lined_up), self.owner)
-        terms = self._known_terms(dtype) if ops is NumpyOps else self._traced_terms(ops, x, dtype)
+        terms = self._moments.terms(ops, x, dtype)
         mean, residue, deviation = [ops.reshape(term, lined_up) for term in terms]
         if low_bits is not None:
             x, residue = (x + low_bits, residue) if self.invert else (x, residue - low_bits)
         return standardize(ops, x, mean, residue, deviation, self.invert, self.missing == "mean")
 
-    def _known_terms(self, dtype: str) -> list[np.ndarray]:
-        """The mean in `dtype`, what rounding took from it, and the deviation."""
-        floor = keras.config.epsilon()
-        weights = () if self.input_mean is not None else (self.adapt_mean, self.adapt_variance)
-        # Anyone may assign to a weight, so the terms are kept by the weights' values.
-        key = (dtype, floor, *[to_column(w.value, self.owner).values.tobytes() for w in weights])
-        latest = self.traced_state.cached("terms", dict)
-        terms = latest.get(key)
-        if terms is None:
-            mean, variance = self._statistics()
-            deviation = deviation_of(NumpyOps, variance.astype(dtype), floor, dtype)
-            terms = [np.asarray(term, dtype) for term in (*split_rounded(mean, dtype), deviation)]
-            latest.clear()
-            latest[key] = terms
-        return terms
+    def rule_on_columns(self, *columns: Column) -> Column:
+        return super().rule_on_columns(self._checked(columns[0]))
 
-    def _traced_terms(self, ops: Any, x: Array, dtype: str) -> list[Array]:
-        """As `_known_terms`, in tensors that follow a later `adapt`."""
-        if self.input_mean is not None:
-            terms = (*split_rounded(self._exact[0], dtype), self._exact[1])
-            mean, residue, variance = [constant(ops, term, dtype, x) for term in terms]
-        elif ops is TensorFlowOps and self._backend != "tensorflow":
-            with tf.init_scope():
-                self._follow_weights()
-            exact, variance = tf.split(
-                self.traced_state.array_for(x, "statistics", self._flat_statistics), 2
-            )
-            mean, variance = tf.cast(exact, dtype), tf.cast(variance, dtype)
-            residue = tf.cast(exact - tf.cast(mean, "float64"), dtype)
-        else:
-            # From the weights, which a compiled step is handed afresh at each call.
-            mean = KerasOps.reshape(self.adapt_mean.value, [-1])
-            rounded, residue = self._exact_mean(x, keras.backend.standardize_dtype(mean.dtype))
-            residue = ops.cast(residue, dtype) * ops.cast(mean == rounded, dtype)
-            mean, variance = ops.cast(mean, dtype), ops.cast(self.adapt_variance.value, dtype)
-        return [mean, residue, deviation_of(ops, variance, keras.config.epsilon(), dtype)]
-
-    def _exact_mean(self, x: Array, dtype: str) -> list[Array]:
-        """The adapted mean as a weight holds it, and the rest of it."""
-
-        def parts() -> np.ndarray:
-            return np.concatenate(split_rounded(self._exact[0].ravel(), dtype))
-
-        if self._backend == "tensorflow" and not tf.executing_eagerly():
-            both = self.traced_state.array_for(x, "mean", parts)
-        else:
-            if self._backend == "jax" and is_jax_tracer(x):
-                self.traced_state.note_jax_trace()
-            both = constant(KerasOps, parts(), dtype, x)
-        size = self._feature_count
-        return [both[:size], both[size:]]
-
-    def _on_tensor(self, x: Any) -> Any:
-        if self.missing == "error":
-            is_traced = (
-                torch_compile.is_traced(x) if torch_compile is not None else is_jax_tracer(x)
-            )
-            if not is_traced:
-                checked = self._checked(as_numbers(self._read(x))).values
-                x = checked if isinstance(checked, tf.Tensor) else x
-        return super()._on_tensor(x)
-
-    def _takes_vectors(self) -> bool:
-        return bool(self.axis) and (self._axes is None or self._feature_count > 1)
+    def on_tensor(self, x: Tensor) -> Tensor:
+        if self.missing == "error" and not BACKEND.is_traced(x):
+            checked = self._checked(as_numbers(to_column(x, self.owner))).values
+            # A graph runs the check only for what is made from its result.
+            x = checked if tf.is_symbolic_tensor(checked) else x
+        return super().on_tensor(x)
 
     def _checked(self, column: Column) -> Column:
         if self.missing != "error" or column.missing is None:
             return column
-        ops, values = ops_for(column.values), column.values
         message = (
-            f'{self.owner} got a missing value ({{}}). Fill it, or pass missing="mean" or "keep".'
+            f'{column.owner} got a missing value ({{}}). Fill it, or pass missing="mean" or "keep".'
         )
-        nan = ops.cast(values, np.float32) * np.nan
-        return column.with_values(
-            ops.raise_if(column.missing, nan, message, then=values), column.missing
-        )
+        values = raise_if_missing(column.missing, message, then=column.values)
+        return column.with_values(values, column.missing)
 
-    def _why_fixed(self) -> str | None:
+    def unsupported(self) -> dict[str, str]:
+        is_ready = self._axes is not None or self.input_mean is not None
+        return {} if is_ready else {"onnx": "it has no statistics yet. Call adapt first."}
+
+    def probe_values(self) -> tuple[Sequence[float], Sequence[float]]:
+        if self._moments.feature_count > 1 or self.invert:
+            return (), ()
+        mean, variance = self._moments.values().ravel().tolist()
+        return [mean + steps * math.sqrt(abs(variance)) for steps in (0, -1, 2)], ()
+
+    def why_fixed(self) -> str | None:
         return None if self.input_mean is None else "a mean and a variance"
 
-    def _new_state(self) -> State:
+    def new_state(self) -> State:
         return Moments(tuple(self.axis), self.owner)
 
-    def _as_rows(self, column: Column, vector: VectorMeaning) -> Column:
+    def as_rows(self, column: Column, vector: VectorMeaning) -> Column:
         if len(column.shape) != 1 or not column.is_dense or column.is_strings:
             return column
-        is_row = vector is VectorMeaning.ROW if self._axes is None else self._feature_count > 1
+        is_row = vector is VectorMeaning.ROW if self._axes is None else self._moments.feature_count > 1
         return column.reshape((1, -1)) if is_row and self.axis in ((-1,), (1,)) else column
 
-    def _prepare(self, state: Moments) -> Callable[[], None]:
+    def prepare(self, state: Moments) -> Callable[[], None]:
         # A feature that had no value passes through unchanged.
         variance = np.where(state.count > 0, state.variance, 1)
         self._check_fit(state.input_shape, state.mean, variance)
@@ -278,45 +222,40 @@ class Normalization(Adaptable, ScalingLayer):
             state.input_shape, state.mean, variance, int(np.max(state.count))
         )
 
-    def _check_fit(self, shape: Any, mean: np.ndarray, variance: np.ndarray) -> None:
+    def _check_fit(self, shape: Shape, mean: np.ndarray, variance: np.ndarray) -> None:
         if self._axes is not None and np.shape(mean) != self._axes.sizes:
             raise self._axes.mismatch(shape, self._axes.sizes)
-        dtype = self._held_dtype(self._reads)
+        dtype = BACKEND.held_dtype(self.reads.dtype)
         if not (np.abs([mean, variance]) <= np.finfo(dtype).max).all():
             raise ValueError(
                 f"{self.owner} learned a mean or variance that {dtype} cannot hold. Rescale the "
                 'data first, or pass dtype="float64".'
             )
 
-    def _assign(self, shape: Any, mean: np.ndarray, variance: np.ndarray, count: int) -> None:
+    def _assign(self, shape: Shape, mean: np.ndarray, variance: np.ndarray, count: int) -> None:
         self._check_fit(shape, mean, variance)
-        dtype = self._held_dtype(self._reads)
-        if self._axes is None:
-            self.build(shape)
-        self._exact = np.stack([mean, variance])
-        self.adapt_mean.assign(np.asarray(mean, dtype))
-        self.adapt_variance.assign(np.asarray(variance, dtype))
+        self.build(shape)
         self.count.assign(min(count, 2**31 - 1))
-        self.traced_state.refresh()
+        self._moments.assign(mean, variance)
 
     def finalize_state(self) -> None:
         """Also brings weights that a model has set into the tf.data pipelines that exist."""
         super().finalize_state()
         self.traced_state.refresh()
 
-    def set_weights(self, weights: Any) -> None:
+    def set_weights(self, weights: Sequence[np.ndarray]) -> None:
         super().set_weights(weights)
         self.traced_state.refresh()
 
-    def _state_arrays(self) -> dict[str, np.ndarray]:
+    def learned_arrays(self) -> dict[str, np.ndarray]:
         if self._axes is None or self.input_mean is not None:
             return {}
         shape = np.array([size or 0 for size in self._axes.shape], np.int64)
         count = np.array(self.count.numpy(), np.int64)
-        return {"shape": shape, "statistics": self._statistics(), "count": count}
+        return {"shape": shape, "statistics": self._moments.values(), "count": count}
 
-    def _load_state_arrays(self, arrays: dict[str, np.ndarray]) -> None:
-        self._checked_new_state()
+    def restore(self, arrays: dict[str, np.ndarray]) -> None:
+        self.checked_new_state()
         statistics, count = arrays["statistics"], int(arrays["count"])
         shape = tuple(size or None for size in arrays["shape"].tolist())
         if statistics.shape != (2, *filter(None, shape)):
@@ -327,11 +266,19 @@ class Normalization(Adaptable, ScalingLayer):
             raise stored.damaged(self.owner, fault)
         self._assign(shape, statistics[0, ...], statistics[1, ...], count)
 
-    def _load_keras_variables(self, store: Any) -> None:
+    def load_keras_variables(self, store: stored.Store) -> None:
         keras.layers.Layer.load_own_variables(self, store)
         self.traced_state.refresh()
 
-    def get_config(self) -> dict[str, Any]:
+    @classmethod
+    def examples(cls) -> Sequence[Example]:
+        return [
+            Example(cls(missing="mean"), [2019, 2021, None]),
+            Example(cls(), [[1.0, 10.0], [3.0, 30.0], [2.0, -4.0]]),
+            Example(cls(mean=2.0, variance=4.0, invert=True), [[0.5], [-1.0]]),
+        ]
+
+    def get_config(self) -> Config:
         given = {"mean": self.input_mean, "variance": self.input_variance}
         return {
             **super().get_config(),
@@ -339,14 +286,14 @@ class Normalization(Adaptable, ScalingLayer):
             "axis": list(self.axis),
             "invert": self.invert,
             "missing": self.missing,
-            "learned": {name: values.tolist() for name, values in self._state_arrays().items()},
+            "learned": {name: values.tolist() for name, values in self.learned_arrays().items()},
         }
 
     @classmethod
-    def _from_config(cls, config: dict[str, Any]) -> Any:
+    def from_checked_config(cls, config: Config) -> Self:
         config = {**config, "axis": keras.saving.deserialize_keras_object(config.get("axis", -1))}
         learned = config.pop("learned", {})
-        layer = super()._from_config(config)
-        if arrays := stored.arrays_from_lists(learned, cls._stored_forms, layer.owner):
-            layer._load_state_arrays(arrays)
+        layer = super().from_checked_config(config)
+        if arrays := stored.arrays_from_lists(learned, cls.stored_forms, layer.owner):
+            layer.restore(arrays)
         return layer

@@ -1,5 +1,13 @@
 """`StringLookup`."""
 
+from kprep.columns import Column
+from kprep.kernel.encode import Ids
+from kprep.kernel.ops import from_engine
+from kprep.layers.core.base import Config, Example
+from typing import Self
+from collections.abc import Sequence
+from kprep.plan import Reads, Value
+from kprep.shims import Tensor
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,8 +44,6 @@ class StringLookup(LookupLayer):
     >>> keras.ops.convert_to_numpy(layer(["red", "blue"])).tolist()
     [2, 0]
     """
-
-    _reads = "string"
 
     def __init__(
         self,
@@ -77,12 +83,22 @@ class StringLookup(LookupLayer):
             min_frequency=min_frequency,
             **kwargs,
         )
-        if self.invert:
-            self._reads = "int64"
 
     @property
-    def _output_dtype(self) -> str:
-        return "string" if self.invert else super()._output_dtype
+    def output_dtype(self) -> str:
+        return "string" if self.invert else super().output_dtype
 
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), **self._specials_config()}
+    def as_output(self, result: Column) -> Column | Ids:
+        return from_engine(result) if self.invert else super().as_output(result)
+
+    @classmethod
+    def examples(cls) -> Sequence[Example]:
+        return [
+            Example(cls(), ["red", "green", None, "green"]),
+            Example(cls(vocabulary=["a", "b"], num_oov_indices=3, output_mode="one_hot"), ["b", "zebra", "ñ"]),
+            Example(cls(mask_token="", output_mode="count"), [["a", "a", ""], [], ["b"]]),
+            Example(cls(vocabulary=["a", "b"], invert=True), [2, 0, 1]),
+        ]
+
+    def get_config(self) -> Config:
+        return {**super().get_config(), **self.specials_config()}

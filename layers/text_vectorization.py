@@ -1,5 +1,10 @@
 """`TextVectorization`."""
 
+from kprep.layers.core.base import Config, Example
+from typing import Self
+from collections.abc import Sequence
+from kprep.plan import Reads, Value
+from kprep.shims import Tensor
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,12 +19,13 @@ from kprep.kernel.text import (
     SPLIT,
     STANDARDIZE,
     Tokenizer,
-    fit_to_length,
-    padded_for_one_hot,
-    regroup_dense,
     text_shape,
 )
-from kprep.layers.core.base import ExactTensor, register
+from kprep.layers.core.base import register
+from kprep.layers.core.tensors import BACKEND, ExactTensor, Symbolic
+from kprep.kernel.ids import DROPPED
+from kprep.kernel.ops import NUMPY, to_engine
+from kprep.kernel.padding import fit_to_length
 from kprep.layers.vocabulary.lookup import LookupLayer
 from kprep.stats.state import State
 from kprep.stats.text import TextCounts
@@ -51,14 +57,14 @@ class TextVectorization(LookupLayer):
     [[2, 3, 0], [1, 3, 0]]
     """
 
-    _reads = "string"
-    _rows_a_step = 2**15
+    encoding_name = "text"
+    rows_a_step = 2**15
 
     def __init__(
         self,
         max_tokens: int | None = None,
-        standardize: str | Callable[..., Any] | None = "lower_and_strip_punctuation",
-        split: str | Callable[..., Any] | None = "whitespace",
+        standardize: str | Callable[[Tensor], Tensor] | None = "lower_and_strip_punctuation",
+        split: str | Callable[[Tensor], Tensor] | None = "whitespace",
         ngrams: int | Sequence[int] | None = None,
         output_mode: str = "int",
         output_sequence_length: int | None = None,
@@ -109,7 +115,8 @@ class TextVectorization(LookupLayer):
         self.ragged = bool(ragged)
         self._ngrams_is_count = not isinstance(ngrams, list | tuple)
         widths = _ngram_widths(owner, ngrams)
-        self._tokenizer = Tokenizer(standardize, split, widths, self._backend != "tensorflow")
+        self._tokenizer = Tokenizer(standardize, split, widths, not BACKEND.weights_are_tf)
+        self.reads = Reads("strings", one_a_row=split is not None)
 
     def adapt(  # type: ignore[override]
         self,
@@ -122,20 +129,20 @@ class TextVectorization(LookupLayer):
         """As `StringLookup.adapt`. `batch_size` has no effect, as in Keras."""
         super().adapt(data, steps, verbose=verbose)
 
-    def build(self, input_shape: Any = None) -> None:
+    def build(self, input_shape: Shape | None = None) -> None:
         """There is nothing to build. As in Keras, the shape may be left out."""
 
-    def _new_state(self) -> State:
+    def new_state(self) -> State:
         tokenizer = self._tokenizer
         return TextCounts(tokenizer.plain or tokenizer, self.output_mode == "tf_idf", self.owner)
 
-    def _as_rows(self, column: Column, vector: VectorMeaning) -> Column:
+    def as_rows(self, column: Column, vector: VectorMeaning) -> Column:
         if self._tokenizer.split is not None:
             text_shape(column.shape, self.owner, column.is_dense)
             return column
-        return super()._as_rows(column, vector)
+        return super().as_rows(column, vector)
 
-    def _ids_shape(self, shapes: Sequence[Shape]) -> Shape:
+    def ids_shape(self, shapes: Sequence[Shape]) -> Shape:
         shape, widths = tuple(shapes[0]), self._tokenizer.ngrams
         if self._tokenizer.split is not None:
             shape = (*text_shape(shape, self.owner), None)
@@ -146,29 +153,67 @@ class TextVectorization(LookupLayer):
             return shape
         return (*shape[:-1], None if self.ragged else self.output_sequence_length)
 
-    def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        spec = super().compute_output_spec(inputs, *args, **kwargs)
-        is_ragged = self.ragged and (self._tokenizer.split is not None or inputs.ragged)
+    def output_spec_for(self, inputs: list[Symbolic]) -> Symbolic:
+        spec = super().output_spec_for(inputs)
+        is_ragged = self.ragged and (self._tokenizer.split is not None or inputs[0].ragged)
         return ExactTensor(spec.shape, spec.dtype, spec.sparse, ragged=is_ragged)
 
-    def _ids(self, *columns: Column) -> Column:
+    def rule_on_columns(self, *columns: Column) -> Column:
         (texts,) = columns
-        ids = super()._ids(self._tokenizer(texts))
+        ops = ops_for(texts.values)
+        ids = super().rule_on_columns(to_engine(ops.tokenize(self._tokenizer, texts)))
         if self.output_mode in REDUCING_MODES and len(ids.splits) < 2:
             return ids
-        if self.output_mode == "one_hot":
-            ids = padded_for_one_hot(ids)
-        elif self.output_mode == "int":
+        if self.output_mode == "int":
             ids = fit_to_length(ids, self.output_sequence_length, self.ragged)
-        else:
-            ids = fit_to_length(ids, None, keep_ragged=False, padding=-1)
-        if ids.splits and texts.is_dense and not self.ragged:
-            # The axes around the texts were never ragged.
-            outer = text_shape(ops_for(texts.values).shape(texts.values), self.owner)
-            return regroup_dense(Column(ids.values, ids.owner), outer)
-        return ids
+        elif ids.splits:
+            ids = fit_to_length(ids, None, padding=DROPPED)
+            if self.output_mode == "one_hot":
+                # The new axis keeps that of the tokens, even where no text has more than one.
+                ids = ids.with_values(ids.values[..., None])
+        if not (ids.splits and texts.is_dense) or self.ragged:
+            return ids
+        # The axes around the texts were never ragged.
+        outer = text_shape(list(texts.values.shape) if ops is NUMPY else ops.shape(texts.values), self.owner)
+        ops = ops_for(ids.values)
+        return Column(ops.reshape(ids.values, [*outer, *ops.shape(ids.values)[1:]]), ids.owner)
 
-    def get_config(self) -> dict[str, Any]:
+    def unsupported(self) -> dict[str, str]:
+        tokenizer = self._tokenizer
+        functions = [name for name in ("standardize", "split") if callable(getattr(tokenizer, name))]
+        if functions:
+            return {
+                "onnx": f"its {functions[0]} is a Python function. Use a built-in choice, or apply "
+                f"the function before the graph and pass {functions[0]}=None."
+            }
+        if tokenizer.standardize == "unicode":
+            return {
+                "onnx": 'no operator lowers every script as standardize="unicode" does. Use '
+                "another choice, or standardize before the graph and pass standardize=None."
+            }
+        if tokenizer.split == "character":
+            return {
+                "onnx": "no standard operator splits a text into characters. Split before the "
+                "graph, and pass split=None."
+            }
+        return {}
+
+    def probe_values(self) -> tuple[Sequence[object], Sequence[object]]:
+        words = list(map(str, self.get_vocabulary(False)))
+        some = words[:: len(words) // 256 + 1]
+        sentences = [" ".join(some[start : start + 5]) for start in range(0, len(some), 3)]
+        noisy = [f"\t{text.title().replace(' ', ',  ')}!\n{text}" for text in sentences[:16]]
+        return some + sentences, noisy
+
+    @classmethod
+    def examples(cls) -> Sequence[Example]:
+        return [
+            Example(cls(output_sequence_length=3), ["Good day!", None, "A good, good day out"]),
+            Example(cls(ngrams=2, output_mode="tf_idf"), ["to be or not to be", "", "Be"]),
+            Example(cls(standardize="unicode", split="character", output_mode="count"), ["Été", "été!"]),
+        ]
+
+    def get_config(self) -> Config:
         tokenizer = self._tokenizer
         widths = tokenizer.ngrams
         return {
@@ -181,16 +226,16 @@ class TextVectorization(LookupLayer):
         }
 
     @classmethod
-    def _from_config(cls, config: dict[str, Any]) -> Any:
+    def from_checked_config(cls, config: Config) -> Self:
         functions = {
             name: keras.saving.deserialize_keras_object(config[name])
             for name in ("standardize", "split")
             if isinstance(config.get(name), dict)
         }
-        return super()._from_config({**config, **functions})
+        return super().from_checked_config({**config, **functions})
 
 
-def _ngram_widths(owner: str, ngrams: Any) -> tuple[int, ...] | None:
+def _ngram_widths(owner: str, ngrams: int | Sequence[int] | None) -> tuple[int, ...] | None:
     if ngrams is None:
         return None
     is_listed = isinstance(ngrams, list | tuple) and len(ngrams) > 0

@@ -1,6 +1,5 @@
-"""The encoding kernel: functions from columns to columns.
+"""The encoding kernel: rules from columns to columns.
 
-Each rule is written once, against the few operations of `ops`. TensorFlow runs them in graphs
-and under XLA. NumPy runs them on known values, where TensorFlow's dispatch would cost more
-than the work, and where a forked worker cannot use its thread pool.
+Each is written once, against `ops.Ops`. TensorFlow is the reference engine. NumPy runs the same
+rules on known values, and ONNX export runs them to build its graph.
 """

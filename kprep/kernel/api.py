@@ -11,8 +11,8 @@ from kprep.kernel.arguments import check_choice, check_idf_weights, check_sparse
 from kprep.kernel.declared import with_sizes
 from kprep.kernel.encode import OUTPUT_MODES, encode_ids
 from kprep.kernel.ids import checked_ids
-from kprep.kernel.ops import numpy_dtype, ops_for
-from kprep.shims import framework_of, to_column, to_kernel_column
+from kprep.kernel.ops import numpy_dtype, ops_for, uses_tensorflow
+from kprep.shims import framework_of, to_column
 from kprep.shims import tensorflow as tf_shim
 
 
@@ -59,8 +59,8 @@ def encode(
 
     # Weights that are tf tensors stay so, as they may be under a gradient tape.
     is_tf_weights = "tensorflow" in map(framework_of, (count_weights, idf_weights))
-    in_tf = is_tf_weights or not tf.executing_eagerly()
-    column = to_kernel_column(inputs, owner)
+    in_tf = is_tf_weights or uses_tensorflow()
+    column = to_column(inputs, owner)
     column = checked_ids(column, output_mode, depth, out_of_range == "ignore", "depth")
     if in_tf:
         column = tf_shim.as_tensors(column)

@@ -4,14 +4,14 @@ import numbers
 from typing import Any
 
 
-def check_choice(owner: str, name: str, value: Any, choices: tuple[Any, ...]) -> None:
+def check_choice(owner: str, name: str, value: object, choices: tuple[str | None, ...]) -> None:
     if not isinstance(value, str | None) or value not in choices:
         raise ValueError(f"{owner} got {name}={value!r}. Use one of {choices}.")
 
 
-def checked_size(owner: str, name: str, value: Any, least: int = 1) -> int:
-    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not is_integer or not least <= value < 2**63:
+def checked_size(owner: str, name: str, value: object, least: int = 1) -> int:
+    is_bool = isinstance(value, bool)
+    if is_bool or not isinstance(value, numbers.Integral) or not least <= int(value) < 2**63:
         raise ValueError(f"{owner} got {name}={value!r}. Pass an integer of {least} or more.")
     return int(value)
 
@@ -24,7 +24,7 @@ def check_sparse(owner: str, sparse: bool, output_mode: str) -> None:
         )
 
 
-def check_idf_weights(owner: str, idf_weights: Any, output_mode: str) -> None:
+def check_idf_weights(owner: str, idf_weights: object, output_mode: str) -> None:
     if (idf_weights is None) == (output_mode == "tf_idf"):
         raise ValueError(
             f'{owner} takes idf_weights with output_mode="tf_idf" and no other, but got '
@@ -32,7 +32,7 @@ def check_idf_weights(owner: str, idf_weights: Any, output_mode: str) -> None:
         )
 
 
-def checked_salt(owner: str, salt: Any) -> tuple[int, int] | None:
+def checked_salt(owner: str, salt: object) -> tuple[int, int] | None:
     if salt is None:
         return None
     pair = salt if isinstance(salt, list | tuple) else (salt, salt)

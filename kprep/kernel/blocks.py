@@ -40,7 +40,7 @@ class Blockwise:
 
     def __init__(self, function: Callable[..., tf.Tensor], dtype: str) -> None:
         self._function = lambda *tensors: tf.cast(function(*tensors), dtype)
-        self._compiled: dict[Any, Any] = {}
+        self._compiled: dict[tuple[tf.DType, ...], Callable[..., tf.Tensor]] = {}
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
         shape, size = arrays[0].shape, arrays[0].size
@@ -56,7 +56,7 @@ class Blockwise:
         joined = parts[0] if len(parts) == 1 else np.concatenate(parts)
         return joined if joined.shape == shape else joined.reshape(shape)
 
-    def _compiled_for(self, tensors: list[tf.Tensor]) -> Any:
+    def _compiled_for(self, tensors: list[tf.Tensor]) -> Callable[..., tf.Tensor]:
         key = tuple(tensor.dtype for tensor in tensors)
         if key not in self._compiled:
             function = tf.function(self._function, jit_compile=True, autograph=False)

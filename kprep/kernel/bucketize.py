@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from kprep.columns import Array, Column
-from kprep.kernel.ids import DROPPED, drops_missing
-from kprep.kernel.ops import NumpyOps, ops_for
+from kprep.kernel.ids import DROPPED, drops_missing, raise_if_missing
+from kprep.kernel.ops import NUMPY, ops_for
 from kprep.kernel.scale import as_numbers
 from kprep.kernel.traced_state import TracedState
 
@@ -17,9 +17,9 @@ _SIGN_BIT = np.uint64(2**63)
 class Boundaries:
     """Sorted Python numbers, and their form for each kind of input."""
 
-    def __init__(self) -> None:
+    def __init__(self, traced_state: TracedState) -> None:
         self.numbers: Sequence[float] = ()
-        self.traced_state = TracedState()
+        self.traced_state = traced_state
 
     def assign(self, numbers: Sequence[float]) -> None:
         self.numbers = numbers
@@ -41,9 +41,9 @@ class Boundaries:
             self.traced_state.array_for(values, form, lambda: self.edges(form)), values
         )
 
-    def count(self, beside: Array) -> Array:
+    def count(self, like: Array) -> Array:
         return self.traced_state.array_for(
-            beside, "count", lambda: np.array([len(self.numbers)], np.int64)
+            like, "count", lambda: np.array([len(self.numbers)], np.int64)
         )[0]
 
     def edges(self, form: str) -> np.ndarray:
@@ -67,7 +67,6 @@ def bucketize(
     column: Column, boundaries: Boundaries, on_missing: str, missing_bin: int, output_mode: str
 ) -> Column:
     """The bin of each value. `on_missing` is "last", "bin" for `missing_bin`, or "error"."""
-    column = as_numbers(column)
     ops, missing = ops_for(column.values), column.missing
     ids = boundaries.bins(column.values)
     if missing is not None:
@@ -76,7 +75,7 @@ def bucketize(
                 f'{column.owner} got a missing value ({{}}). Fill it, or pass missing="bin" or '
                 'missing="last" to give it a bin.'
             )
-            ids = ops.raise_if(missing, ops.cast(ids, np.float32) * np.nan, message, then=ids)
+            ids = raise_if_missing(missing, message, then=ids)
         chosen = {"bin": missing_bin, "error": DROPPED}.get(on_missing)
         ids = ops.where(missing, boundaries.count(ids) if chosen is None else np.int64(chosen), ids)
-    return column.with_values(np.asarray(ids) if ops is NumpyOps else ids, missing)
+    return column.with_values(np.asarray(ids) if ops is NUMPY else ids, missing)

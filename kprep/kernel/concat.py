@@ -1,64 +1,62 @@
-"""Many features side by side, written into one matrix by one encoding."""
+"""Many features side by side, as the lit cells of one matrix."""
 
+from kprep.kernel.encode import within_limit
+from kprep.kernel.declared import row_count, with_same_rows
+from dataclasses import replace
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from kprep.columns import Array, Column
-from kprep.kernel.encode import encode_ids
-from kprep.kernel.ids import DROPPED, has_dropped
+from kprep.kernel.encode import Encoding, Ids
+from kprep.kernel.ids import DROPPED, REDUCING_MODES
 from kprep.kernel.layout import is_single_column
-from kprep.kernel.ops import NumpyOps, ops_for
+from kprep.kernel.ops import NUMPY, has_dropped, ops_for, to_engine
 
 
-@dataclass(slots=True)
-class Block:
-    """One feature's columns of the output.
-
-    Attributes:
-        column: Ids to light, or with `encoding` None, the values themselves.
-        encoding: "multi_hot", "count" or None.
-    """
-
-    column: Column
-    width: int
-    encoding: str | None
-
-
-def side_by_side(blocks: Sequence[Block], dtype: np.dtype, sparse: bool, owner: str) -> Column:
-    ops = ops_for(blocks[0].column.values)
+def side_by_side(
+    features: Sequence[Ids | Column], dtype: np.dtype, sparse: bool, owner: str
+) -> Ids:
+    """Each feature gets the next columns: one for each of its ids, or for each of its numbers."""
+    features = [x if _is_one_vector_a_row(x) else _as_matrix(x) for x in features]
+    columns = [to_engine(x.column if isinstance(x, Ids) else x) for x in features]
+    ops = ops_for(columns[0].values)
     summing = dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
-    rows = _row_count(blocks, owner)
-    # Single ids and dense values, each with the output columns that they start at or fill.
+    rows = row_count(columns[0])
+    if ops is not NUMPY:
+        columns = with_same_rows(columns, owner)
+
+    # Single ids and dense numbers, each with the output columns that they start at or fill.
     singles: list[Array] = []
     starts: list[int] = []
     numbers: list[Array] = []
     places: list[int] = []
     cells: list[tuple[Array, Array, Array]] = []
     start = 0
-    for block in blocks:
-        column = block.column
-        if block.encoding is None and column.is_dense:
+    for feature, column in zip(features, columns, strict=True):
+        how = feature.encoding if isinstance(feature, Ids) else None
+        width = how.depth if how else column.shape[1] or 0
+        if how is None and column.is_dense:
             numbers.append(ops.cast(column.values, summing))
-            places += range(start, start + block.width)
-        elif block.encoding and column.is_dense and is_single_column(column.shape):
+            places += range(start, start + width)
+        elif how and how.mode != "tf_idf" and _holds_single_ids(column):
             singles.append(ops.cast(column.values, np.int64))
             starts.append(start)
         else:
-            if block.encoding:
-                column = encode_ids(column, block.encoding, block.width, summing, sparse=True)
+            if isinstance(feature, Ids):
+                own = replace(feature.encoding, dtype=summing)
+                column = to_engine(Ids(column, own, feature.weights).encoded(sparse=True))
             assert column.indices is not None
             row_of, place = column.indices[:, 0], column.indices[:, 1]
             cells.append((row_of, place + start, ops.cast(column.values, summing)))
-        start += block.width
+        start += width
 
+    counts = Encoding("count", start, dtype, sparse)
     grid: list[tuple[Array, Array]] = []
     if singles:
         ids = _shifted(ops.concat(singles, 1), np.array(starts))
         if not (numbers or cells):
-            return encode_ids(Column(ids, owner), "multi_hot", start, dtype, sparse)
+            return Ids(Column(ids, owner), Encoding("multi_hot", start, dtype, sparse))
         grid.append((ids, ops.ones_like(ids, summing)))
     if numbers:
         weights = ops.concat(numbers, 1)
@@ -66,38 +64,61 @@ def side_by_side(blocks: Sequence[Block], dtype: np.dtype, sparse: bool, owner: 
     if grid:
         ids, weights = (ops.concat(list(parts), 1) for parts in zip(*grid, strict=True))
         if not cells:
-            return encode_ids(Column(ids, owner), "count", start, dtype, sparse, weights)
+            return Ids(Column(ids, owner), counts, weights)
         row_of = ops.zeros_like(ids) + ops.range(rows)[:, None]
         cells.insert(0, tuple(ops.reshape(x, [-1]) for x in (row_of, ids, weights)))
     row_of, ids, weights = (ops.concat(list(parts), 0) for parts in zip(*cells, strict=True))
-    scattered = Column(ids, owner, indices=row_of[:, None], dense_shape=(rows, 1))
-    return encode_ids(scattered, "count", start, dtype, sparse, weights)
+    return Ids(Column(ids, owner, indices=row_of[:, None], dense_shape=(rows, 1)), counts, weights)
+
+
+def within_limit_together(features: Sequence[Ids | Column], owner: str) -> list[Ids | Column]:
+    """Features that stay apart, checked to have the same rows and to fit the limit as one."""
+    columns = [x.column if isinstance(x, Ids) else x for x in features]
+    if not all(isinstance(column, Column) and column.shape for column in columns):
+        return list(features)
+    if not all(ops_for(column.values).is_eager() for column in columns):
+        columns = with_same_rows(list(map(to_engine, columns)), owner)
+    encodings = [x.encoding if isinstance(x, Ids) else None for x in features]
+    dense = {n: how for n, how in enumerate(encodings) if how and how.mode != "int" and not how.sparse}
+    if len(dense) > 1:
+        width, dtype = sum(how.depth for how in dense.values()), dense[min(dense)].dtype
+        for n in dense:
+            column = columns[n]
+            values = within_limit(row_count(column), width, dtype, False, owner, column.values)
+            columns[n] = column.with_values(values, column.missing)
+    return [
+        replace(x, column=column) if isinstance(x, Ids) else column
+        for x, column in zip(features, columns, strict=True)
+    ]
+
+
+def _is_one_vector_a_row(feature: Ids | Column) -> bool:
+    if not isinstance(feature, Ids):
+        return False
+    shape, mode = feature.column.shape, feature.encoding.mode
+    return len(shape) == 2 and (mode in REDUCING_MODES or (mode == "one_hot" and shape[1] == 1))
+
+
+def _holds_single_ids(ids: Column) -> bool:
+    may_lose_items = ids.from_lists and ids.missing is not None
+    return ids.is_dense and is_single_column(ids.shape) and not may_lose_items
+
+
+def _as_matrix(feature: Ids | Column) -> Column:
+    column = feature.encoded() if isinstance(feature, Ids) else feature
+    shape = column.shape
+    if len(shape) != 2 or shape[1] is None or column.is_strings:
+        raise ValueError(
+            f"{column.owner} gives {'strings' if column.is_strings else shape}, which cannot be "
+            'joined to other features. Encode it, or use output_mode="dict".'
+        )
+    return column
 
 
 def _shifted(ids: Array, starts: np.ndarray) -> Array:
     ops = ops_for(ids)
-    if ops is NumpyOps and not has_dropped(ids):
+    if ops is NUMPY and not has_dropped(ids):
         return ids + starts
     return ops.where(ids < 0, np.int64(DROPPED), ids + starts)
 
 
-def _row_count(blocks: Sequence[Block], owner: str) -> Any:
-    first = blocks[0].column
-    ops = ops_for(first.values)
-    if ops is NumpyOps:
-        return first.shape[0]
-    counts = [_rows_of(block.column) for block in blocks]
-    stacked = ops.stack([ops.cast(count, np.int64) for count in counts])
-    message = f"{owner} got columns that differ in their number of rows, one having {{}}."
-    unchecked = [block.column.values for block in blocks]
-    checked = ops.raise_if(stacked != stacked[0], stacked, message, then=unchecked)
-    for block, values in zip(blocks, checked, strict=True):
-        block.column = block.column.with_values(values, block.column.missing)
-    return counts[0]
-
-
-def _rows_of(column: Column) -> Any:
-    if column.is_sparse:
-        return column.dense_shape[0]
-    ops = ops_for(column.values)
-    return ops.shape(column.splits[0])[0] - 1 if column.splits else ops.shape(column.values)[0]

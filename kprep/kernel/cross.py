@@ -1,5 +1,6 @@
 """Crosses of features: each row's Cartesian product, hashed to bins."""
 
+import operator
 import functools
 import math
 from collections.abc import Sequence
@@ -19,10 +20,11 @@ from kprep.kernel.layout import (
     splits_from,
     without_missing,
 )
-from kprep.kernel.ops import NumpyOps, in_xla, ops_for
-from kprep.kernel.strings import map_strings
+from kprep.kernel.ops import NUMPY, in_xla, ops_for
+from kprep.kernel.ops import Ops
+from kprep.kernel.ops.protocol import Size
 from kprep.payback import Payback
-from kprep.size_limits import limits
+from kprep.settings import limits
 
 # XLA beats NumPy from this many ids a call, and compiling costs as much as so many in all.
 _LEAST_COMPILED = 2**17
@@ -45,7 +47,7 @@ def crossed_shape(shapes: Sequence[Shape], output_mode: str, owner: str) -> Shap
     rows = tuple(sizes[0] if sizes else None for sizes in known)
     if rank < 2:
         return (*rows, 1) if output_mode in REDUCING_MODES else rows
-    lengths: list[Any] = [shape[-1] for shape in shapes if len(shape) > 1]
+    lengths: list[Size] = [shape[-1] for shape in shapes if len(shape) > 1]
     return (*rows, None if any(n is None for n in lengths) else math.prod(lengths))
 
 
@@ -75,7 +77,7 @@ def cross_columns(
             ops.zeros_like(column.values, bool) if marks is None else marks
             for column, marks in zip(keyed, broken, strict=True)
         ]
-        ids = drop_where(functools.reduce(tf.logical_or, _combinations(marks, owner)), ids)
+        ids = drop_where(functools.reduce(operator.or_, _combinations(marks, owner)), ids)
     if len(shape) > len(ids.shape):
         ids = ids[..., None]
     return Column(ids, owner)
@@ -84,7 +86,7 @@ def cross_columns(
 def _keys(column: Column) -> tuple[Column, Array | None]:
     """What stands for each value in a cross: an integer itself, or a string's fingerprint."""
     if column.is_strings:
-        keys = map_strings(_fingerprints, column.values, column.owner)
+        keys = ops_for(column.values).fingerprint_strings(column.values)
         return column.with_values(keys, column.missing), None
     column, broken = as_integers(column)
     if column.missing is None:
@@ -92,11 +94,6 @@ def _keys(column: Column) -> tuple[Column, Array | None]:
     ops = ops_for(column.values)
     keys = ops.where(column.missing, _EMPTY_KEY, ops.cast(column.values, np.int64))
     return column.with_values(keys, column.missing), broken
-
-
-def _fingerprints(strings: tf.Tensor) -> tf.Tensor:
-    words = tf.bitcast(tf.fingerprint(tf.reshape(strings, [-1])), tf.int64)
-    return tf.reshape(words, tf.shape(strings))
 
 
 def _combinations(features: list[Array], owner: str) -> list[Array]:
@@ -111,11 +108,10 @@ def _combinations(features: list[Array], owner: str) -> list[Array]:
     lengths = [ops.shape(feature)[-1] for feature in features]
     size = math.prod([n if isinstance(n, int) else ops.cast(n, np.float64) for n in rows + lengths])
     features = _within_limit(ops, size, features, owner)
-    spread = np.broadcast_to if ops is NumpyOps else tf.broadcast_to
     combined = []
     for axis, feature in enumerate(features):
         alone = [length if other == axis else 1 for other, length in enumerate(lengths)]
-        grid = spread(ops.reshape(feature, rows + alone), rows + lengths)
+        grid = ops.broadcast_to(ops.reshape(feature, rows + alone), rows + lengths)
         combined.append(ops.reshape(grid, [*rows, math.prod(lengths)]))
     return combined
 
@@ -123,9 +119,10 @@ def _combinations(features: list[Array], owner: str) -> list[Array]:
 def _with_same_rows(features: list[Array], owner: str) -> list[Array]:
     """In a graph the batch sizes are not known yet, and a batch of one would broadcast."""
     ops, rows = ops_for(features[0]), slice(max(len(features[0].shape) - 1, 1))
-    if ops is NumpyOps or all(feature.shape[rows].is_fully_defined() for feature in features):
+    if ops is NUMPY or all(None not in tuple(x.shape[rows]) for x in features):
         return features
-    counts = tf.stack([tf.shape(feature)[rows] for feature in features])
+    counts = ops.stack([ops.cast(size, np.int64) for x in features for size in ops.shape(x)[rows]], 0)
+    counts = ops.reshape(counts, [len(features), rows.stop])
     message = f"{owner} got inputs that differ in their number of rows, one having {{}}."
     return ops.raise_if(counts != counts[0], counts, message, then=features)
 
@@ -139,7 +136,7 @@ def _cross_lists(
             f"{owner} got shapes {[column.shape for column in columns]}. Ragged and sparse "
             "features cross as one list a row, so give them rank 2."
         )
-    if ops is not NumpyOps and in_xla():
+    if ops.is_xla():
         raise ValueError(
             f"{owner} cannot cross ragged or sparse features under XLA, as the number of ids is "
             "not fixed. Cross them before the compiled step, or pass jit_compile=False."
@@ -172,18 +169,18 @@ def _cross_lists(
     return crossed
 
 
-def _within_limit(ops: Any, size: Any, then: Any, owner: str) -> Any:
+def _within_limit(ops: Ops, size: Size, then: Array, owner: str) -> Array:
     message = (
         f"{owner} would cross lists into {{}} ids, more than the {limits.crossed_ids:,} of "
         "kprep.limits.crossed_ids. Shorten the lists, use smaller batches, or raise that limit "
         "(with sparse=True for a wide output)."
     )
-    shown = size if tf.is_tensor(size) else int(size)
+    shown = int(size) if ops_for(size) is NUMPY else size
     return ops.raise_if(size > limits.crossed_ids, shown, message, then=then)
 
 
 def _bins(keys: list[Array], num_bins: int, dtype: str = "int64") -> Array:
-    if isinstance(keys[0], tf.Tensor):
+    if ops_for(keys[0]) is not NUMPY:
         return _fold(keys, num_bins)
     size = keys[0].size
     if size >= _LEAST_COMPILED and can_compile() and _payback.is_due((num_bins, dtype), size):

@@ -15,7 +15,8 @@ EARLIEST, LATEST = -62_135_596_800, 253_402_300_799
 _DAY = 86_400
 # The calendar repeats after this many days, which are 400 years.
 _CYCLE = 146_097
-MONTH_OF_DAY = (np.arange(_CYCLE).astype("M8[D]").astype("M8[M]").view(np.int64) % 12).astype("i1")
+# From the first of March of the year 0 to 1970.
+_DAYS_SINCE_MARCH = 719_468
 
 
 def date_part(seconds: Array, part: str) -> Array:
@@ -26,5 +27,8 @@ def date_part(seconds: Array, part: str) -> Array:
     if part == "weekday":
         # 1970 began on a Thursday.
         return (days + 3) % 7
-    ops = ops_for(seconds)
-    return ops.cast(ops.gather(MONTH_OF_DAY, days % _CYCLE), np.int64)
+    # Counted from March within the cycle, so that a leap day ends its year.
+    day = (days + _DAYS_SINCE_MARCH) % _CYCLE
+    year = (day - day // 1460 + day // 36_524 - day // 146_096) // 365
+    day = day - (year * 365 + year // 4 - year // 100)
+    return ((day * 5 + 2) // 153 + 2) % 12

@@ -1,4 +1,4 @@
-"""Holds input to the shape that is declared for it, also where only a running graph can tell."""
+"""Checks that input has the shape that is declared for it, also in a running graph."""
 
 import numpy as np
 import tensorflow as tf
@@ -6,7 +6,11 @@ import tensorflow as tf
 from kprep.columns import Array, Column, Shape
 from kprep.columns.features import FeatureSpec
 from kprep.columns.layout import pad_missing_rows
-from kprep.kernel.ops import in_xla, ops_for
+from kprep.kernel.ops import NUMPY, in_xla, ops_for
+from kprep.kernel.ops.protocol import Size
+from kprep.kernel.padding import fit_to_length
+from kprep.columns.numbers import is_float
+from collections.abc import Sequence
 
 
 def with_sizes(x: Array, sizes: Shape, owner: str) -> Array:
@@ -35,16 +39,16 @@ def as_fixed_vectors(spec: FeatureSpec, column: Column) -> Column:
     if len(column.splits) != 1 or None in spec.shape or "float" not in spec.dtype:
         return column
     values, (splits,) = column.values, column.splits
-    if not tf.is_symbolic_tensor(values):
+    ops = ops_for(values)
+    if ops is NUMPY:
         return pad_missing_rows(column, spec.shape)
     if column.is_strings or len(spec.shape) != len(values.shape):
         return column
     width, lengths = spec.shape[0], splits[1:] - splits[:-1]
     message = f"{column.owner} got a list of {{}}, but takes {width} values a row, or none."
-    values = ops_for(values).raise_if((lengths != width) & (lengths != 0), lengths, message, values)
-    floats = values if values.dtype.is_floating else tf.cast(values, tf.float64)
-    lists = tf.RaggedTensor.from_row_splits(floats, splits, validate=False)
-    return Column(lists.to_tensor(np.nan, shape=[None, width, *values.shape[1:]]), column.owner)
+    values = ops.raise_if((lengths != width) & (lengths != 0), lengths, message, values)
+    floats = values if is_float(ops.dtype(values)) else ops.cast(values, np.float64)
+    return fit_to_length(column.with_values(floats), width, padding=np.nan)
 
 
 def check_shape(spec: FeatureSpec, column: Column) -> Column:
@@ -53,3 +57,23 @@ def check_shape(spec: FeatureSpec, column: Column) -> Column:
     if not column.is_dense or type(column.values) is np.ndarray:
         return column
     return column.with_values(with_sizes(column.values, spec.shape, column.owner), column.missing)
+
+
+def row_count(column: Column) -> Size:
+    if column.is_sparse:
+        return column.dense_shape[0]
+    edges = column.splits[0] if column.splits else column.values
+    size = ops_for(edges).shape(edges)[0]
+    return size - 1 if column.splits else size
+
+
+def with_same_rows(columns: Sequence[Column], owner: str) -> list[Column]:
+    """The columns, checked to be of one length when the graph that they are in runs."""
+    ops = ops_for(columns[0].values)
+    counts = list(map(row_count, columns))
+    if all(isinstance(count, int) and count == counts[0] for count in counts):
+        return list(columns)
+    stacked = ops.stack([ops.cast(count, np.int64) for count in counts], 0)
+    message = f"{owner} got columns that differ in their number of rows, one having {{}}."
+    checked = ops.raise_if(stacked != stacked[0], stacked, message, [c.values for c in columns])
+    return [c.with_values(values, c.missing) for c, values in zip(columns, checked, strict=True)]

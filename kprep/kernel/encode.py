@@ -1,26 +1,72 @@
 """Ids to one-hot, multi-hot, count and tf-idf vectors, dense or sparse."""
 
+from collections.abc import Callable
+from kprep.kernel.ops import from_engine, to_engine
+from kprep.kernel.ops.protocol import Size
 import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from kprep.columns import Array, Column, cast_exact
 from kprep.columns.numbers import is_float
-from kprep.kernel import scatter
-from kprep.kernel.ids import REDUCING_MODES, drop_where, drops_missing
+from kprep.kernel.ids import REDUCING_MODES, cast_checked, drop_where, drops_missing
 from kprep.kernel.layout import (
     encoded_shape,
     ravel_index,
     sparse_column,
     without_missing,
 )
-from kprep.kernel.ops import NumpyOps, in_xla, ops_for
-from kprep.size_limits import limits
+from kprep.kernel.ops import NUMPY, in_xla, ops_for
+from kprep.settings import limits
 
 OUTPUT_MODES = ("int", "one_hot", *REDUCING_MODES)
+
+
+@dataclass(slots=True)
+class Encoding:
+    """How ids are to be given.
+
+    Attributes:
+        depth: The number of ids there are. In "int" mode, one more than the largest.
+        column_weights: For "tf_idf", gives each column's factor in the engine of its argument.
+    """
+
+    mode: str
+    depth: int
+    dtype: np.dtype
+    sparse: bool = False
+    column_weights: Callable[[Array], Array] | None = None
+
+
+@dataclass(slots=True)
+class Ids:
+    """Ids with their encoding still to come, so that no matrix is made unless one is wanted.
+
+    Attributes:
+        weights: What each id counts for, if not 1.
+        is_taped: Whether the weights may be under a gradient tape, which NumPy would lose.
+    """
+
+    column: Column
+    encoding: Encoding
+    weights: Array | None = None
+    is_taped: bool = False
+
+    def encoded(self, sparse: bool | None = None) -> Column:
+        """The ids themselves in "int" mode, else their vectors: `sparse` or as declared."""
+        column, how = self.column, self.encoding
+        if how.mode == "int":
+            if how.dtype != np.int64 and ops_for(column.values).is_xla():
+                # XLA cannot raise, so any id that might not fit is refused now.
+                cast_exact(np.array([how.depth - 1]), how.dtype, column.owner)
+            return encode_ids(from_engine(column), "int", 0, how.dtype)
+        column = to_engine(column)
+        sparse = how.sparse and ops_for(column.values).has_sparse if sparse is None else sparse
+        factors = how.column_weights and how.column_weights(column.values)
+        vectors = encode_ids(column, how.mode, how.depth, how.dtype, sparse, self.weights, factors)
+        return vectors if self.is_taped else from_engine(vectors)
 
 
 @dataclass(slots=True)
@@ -36,8 +82,8 @@ class _Rows:
 
     ids: Array
     of_id: Array | None
-    shape: list[Any]
-    count: Any
+    shape: list[Size]
+    count: Size
     splits: tuple[Array, ...]
 
 
@@ -57,10 +103,10 @@ def encode_ids(
     if column.missing is not None and drops_missing(column, output_mode):
         if output_mode in REDUCING_MODES:
             column = column.with_values(drop_where(column.missing, column.values))
-        elif ops_for(column.values) is NumpyOps or not in_xla():
+        elif not ops_for(column.values).is_xla():
             column = without_missing(column)
     if output_mode == "int":
-        return column.with_values(_cast(column.values, dtype, column.owner))
+        return column.with_values(cast_checked(column.values, dtype, column.owner))
 
     rows = _group(column, output_mode)
     ops = ops_for(rows.ids)
@@ -69,36 +115,28 @@ def encode_ids(
     summing = dtype if dtype.itemsize >= 4 else np.dtype("f4" if is_float(dtype) else "i8")
     if count_weights is not None:
         count_weights = ops.reshape(
-            _cast(count_weights, summing, column.owner), ops.shape(rows.ids)
+            cast_checked(count_weights, summing, column.owner), ops.shape(rows.ids)
         )
     if idf_weights is not None:
-        idf_weights = _cast(idf_weights, summing, column.owner)
-    _check_size(rows, depth, dtype, sparse, column.owner)
+        idf_weights = cast_checked(idf_weights, summing, column.owner)
+    rows.ids = within_limit(rows.count, depth, dtype, sparse, column.owner, then=rows.ids)
 
     if sparse:
         positions, values = _cells(rows, depth, summing, is_binary, count_weights, idf_weights)
-        values = _cast(values, dtype, column.owner)
+        values = cast_checked(values, dtype, column.owner)
         return sparse_column(values, positions, [*rows.shape, depth], rows.splits, column.owner)
-    expand = scatter.in_numpy if ops is NumpyOps else scatter.in_tensorflow
-    dense = expand(
+    dense = ops.scatter(
         rows.ids,
         rows.of_id,
         (rows.count, depth),
-        dtype if is_binary and ops is NumpyOps else summing,
+        dtype if is_binary and ops is NUMPY else summing,
         is_binary,
         count_weights,
         idf_weights,
     )
-    dense = ops.reshape(_cast(dense, dtype, column.owner), [*rows.shape, depth])
+    dense = ops.cast(dense, dtype) if is_binary else cast_checked(dense, dtype, column.owner)
+    dense = dense if len(rows.shape) == 1 else ops.reshape(dense, [*rows.shape, depth])
     return Column(dense, column.owner, splits=rows.splits)
-
-
-def _cast(values: Array, dtype: np.dtype, owner: str) -> Array:
-    if type(values) is np.ndarray and values.dtype == dtype:
-        return values
-    if isinstance(values, tf.Tensor):
-        return tf.cast(values, dtype)
-    return cast_exact(np.asarray(values), dtype, owner)
 
 
 def _group(column: Column, output_mode: str) -> _Rows:
@@ -116,15 +154,18 @@ def _group(column: Column, output_mode: str) -> _Rows:
         return _Rows(ids, ops.row_ids(splits[-1], sizes[0]), [count], count, splits[:-1])
     shape = list(encoded_shape(sizes, output_mode, None)[:-1])
     count = math.prod(shape)
-    grid = ops.reshape(ids, [count, math.prod(sizes[len(shape) :])])
+    is_grid = len(sizes) == 2 and len(shape) == 1
+    grid = ids if is_grid else ops.reshape(ids, [count, math.prod(sizes[len(shape) :])])
     return _Rows(grid, None, shape, count, splits)
 
 
-def _check_size(rows: _Rows, depth: int, dtype: np.dtype, sparse: bool, owner: str) -> None:
-    count = rows.count
+def within_limit(
+    count: Size, depth: int, dtype: np.dtype, sparse: bool, owner: str, then: Array
+) -> Array:
+    """Gives the array `then`, unless a matrix of `count` rows would be too large."""
     most = (2**63 - 1 if sparse else limits.dense_bytes // dtype.itemsize) // max(depth, 1)
     if isinstance(count, int) and count <= most:
-        return
+        return then
     fix = (
         "more cells than int64 can number. Use smaller batches or fewer columns."
         if sparse
@@ -132,7 +173,7 @@ def _check_size(rows: _Rows, depth: int, dtype: np.dtype, sparse: bool, owner: s
         "sparse=True, use smaller batches, or raise that limit."
     )
     message = f"{owner} would make {{}} rows of {depth:,} {dtype} values, {fix}"
-    rows.ids = ops_for(rows.ids).raise_if(count > most, count, message, then=rows.ids)
+    return ops_for(then).raise_if(count > most, count, message, then=then)
 
 
 def _cells(
@@ -145,7 +186,7 @@ def _cells(
 ) -> tuple[Array, Array]:
     """The sorted row-major positions of the lit cells, and their values."""
     ops = ops_for(rows.ids)
-    positions = scatter.positions(rows.ids, rows.of_id, depth)
+    positions = ops.cell_positions(rows.ids, rows.of_id, depth)
     order = ops.argsort(positions)
     positions = ops.gather(positions, order)
     starts = positions != ops.concat([np.full(1, -2, np.int64), positions], 0)[:-1]
@@ -158,7 +199,7 @@ def _cells(
     if idf_weights is not None:
         values = values * ops.gather(idf_weights, positions % depth)
     lit = starts & (positions >= 0)
-    if ops is not NumpyOps and in_xla():
+    if ops.is_xla():
         # XLA fixes the number of stored values, so the spare ones are zeros.
         return ops.maximum(positions, 0), ops.where(lit, values, ops.zeros_like(values))
     return ops.select(positions, lit), ops.select(values, lit)

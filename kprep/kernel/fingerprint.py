@@ -4,6 +4,7 @@ Keras hashes an integer as its decimal text, and XLA has no strings. So the text
 64-bit words, and FarmHash's Fingerprint64 or SipHash-2-4 is computed on those.
 """
 
+from kprep.kernel.ops import Ops
 import itertools
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +25,7 @@ EMPTY_STRING = K2
 SHORT_IDS = 10**8
 
 
-def concatenate(ops: Any, first: Array, second: Array) -> Array:
+def concatenate(ops: Ops, first: Array, second: Array) -> Array:
     """FingerprintCat64: one fingerprint of two."""
     mixed = mix(ops, second * _CAT_FACTOR) * _CAT_FACTOR ^ (first ^ _CAT_FACTOR)
     return mix(ops, mix(ops, mixed * _CAT_FACTOR) * _CAT_FACTOR)
@@ -44,7 +45,7 @@ class Text:
     tail: list[Array]
 
 
-def decimal_text(ops: Any, ids: Array, is_short: bool = False) -> Text:
+def decimal_text(ops: Ops, ids: Array, is_short: bool = False) -> Text:
     """The decimal text of int64 or uint64 ids. `is_short` promises ids in `[0, SHORT_IDS)`."""
     is_signed = ops.dtype(ids) == np.int64
     size = ops.bitcast(ids, U) if is_signed else ids
@@ -79,7 +80,7 @@ def decimal_text(ops: Any, ids: Array, is_short: bool = False) -> Text:
     return Text(length, head, tail)
 
 
-def farmhash(ops: Any, text: Text) -> Array:
+def farmhash(ops: Ops, text: Text) -> Array:
     """Fingerprint64 of text of 1 to 24 bytes."""
     length, first, last = text.length, text.head[0], text.tail[-1]
     factor = length * U(2) + K2
@@ -104,7 +105,7 @@ def farmhash(ops: Any, text: Text) -> Array:
     return ops.where(length < U(4), mix(ops, y * K2 ^ z * K0) * K2, mixed)
 
 
-def siphash(ops: Any, text: Text, key: tuple[int, int]) -> Array:
+def siphash(ops: Ops, text: Text, key: tuple[int, int]) -> Array:
     """SipHash-2-4 of text of up to 23 bytes."""
     zero = ops.zeros_like(text.length)
     state = [zero + U(start ^ key[index % 2] % 2**64) for index, start in enumerate(SIP_START)]
@@ -120,7 +121,7 @@ def siphash(ops: Any, text: Text, key: tuple[int, int]) -> Array:
     return a ^ b ^ c ^ d
 
 
-def sip_rounds(ops: Any, state: list[Array], rounds: int) -> list[Array]:
+def sip_rounds(ops: Ops, state: list[Array], rounds: int) -> list[Array]:
     a, b, c, d = state
     for _ in range(rounds):
         a, c = a + b, c + d
@@ -131,7 +132,7 @@ def sip_rounds(ops: Any, state: list[Array], rounds: int) -> list[Array]:
     return [a, b, c, d]
 
 
-def _eight_digits(ops: Any, number: Array) -> Array:
+def _eight_digits(ops: Ops, number: Array) -> Array:
     """The eight characters of a number under 10**8, by splitting all its parts at once."""
     # Each product and shift is a division that is exact in its range: by 10**4, 100 and 10.
     high = ops.shift_right(number * U(109951163), U(40))
@@ -142,14 +143,14 @@ def _eight_digits(ops: Any, number: Array) -> Array:
     return (high | ops.shift_left(word - high * U(10), U(8))) + _ZEROS
 
 
-def _pick(ops: Any, index: Array, choices: list[Array]) -> Array:
+def _pick(ops: Ops, index: Array, choices: list[Array]) -> Array:
     return ops.where(index == U(0), choices[0], ops.where(index == U(1), choices[1], choices[2]))
 
 
-def mix(ops: Any, word: Array) -> Array:
+def mix(ops: Ops, word: Array) -> Array:
     return word ^ ops.shift_right(word, U(47))
 
 
-def rotate(ops: Any, word: Array, bits: int) -> Array:
+def rotate(ops: Ops, word: Array, bits: int) -> Array:
     """Rotates to the right."""
     return ops.shift_right(word, U(bits)) | ops.shift_left(word, U(64 - bits))

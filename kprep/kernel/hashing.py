@@ -10,14 +10,15 @@ from kprep.columns import Array, Column, empty_aligned
 from kprep.columns.strings import as_bytes
 from kprep.kernel import fingerprint
 from kprep.kernel.blocks import Blockwise, can_compile, in_cache
-from kprep.kernel.ids import all_below, as_integers, drop_where
-from kprep.kernel.ops import NumpyOps, in_xla, ops_for
-from kprep.kernel.strings import map_strings
+from kprep.kernel.ids import as_integers, drop_where
+from kprep.kernel.ops import NUMPY, in_xla, ops_for
+from kprep.kernel.ops import TENSORFLOW, Salt
+from kprep.kernel.ops.numpy import all_below
 from kprep.payback import Payback
 from kprep.shims.tensorflow import from_array, view
 from kprep.threads import for_each_block
 
-Salt = tuple[int, int] | None
+MaskValue = str | bytes | int | float | None
 # From so many ids a call, arithmetic beats the string ops: in NumPy on short ids, and in XLA.
 _LEAST_IN_NUMPY, _LEAST_COMPILED = 2048, 8192
 # Compiling costs as much as hashing this many ids without.
@@ -30,7 +31,7 @@ _TABLE_BLOCK = 2**16
 
 
 def hash_column(
-    column: Column, num_bins: int, salt: Salt, mask_value: Any, dtype: str = "int64"
+    column: Column, num_bins: int, salt: Salt, mask_value: MaskValue, dtype: str = "int64"
 ) -> Column:
     """The bin of each value. With a `mask_value`, it and missing values own bin 0.
 
@@ -38,50 +39,35 @@ def hash_column(
     """
     has_mask = mask_value is not None and num_bins > 1
     bins = num_bins - has_mask
+    ops, broken = ops_for(column.values), None
     if column.is_strings:
-        if has_mask and not (isinstance(mask_value, str | bytes) or column.is_blank):
-            raise _mask_error(column, mask_value, "strings")
-
-        def hash_or_mask(strings: tf.Tensor) -> tf.Tensor:
-            ids = hash_strings(strings, bins, salt)
-            if not has_mask or not isinstance(mask_value, str | bytes):
-                return ids
-            return tf.where(strings == as_bytes(mask_value), np.int64(0), ids + 1)
-
-        ids, broken = map_strings(hash_or_mask, column.values, column.owner), None
+        ids = ops.hash_strings(column.values, bins, salt)
     else:
-        is_bool = ops_for(column.values).dtype(column.values).kind == "b"
+        is_bool = ops.dtype(column.values).kind == "b"
         column, broken = as_integers(column)
-        ops = ops_for(column.values)
         if is_bool:
-            ids = ops.gather(known_bins(("false", "true"), bins, salt), column.values)
+            ids = ops.gather(_known_bins(("false", "true"), bins, salt), column.values)
         else:
             ids = hash_integers(column.values, bins, salt, dtype)
-        if has_mask:
-            ids = ops.where(_is_mask(column, mask_value), np.int64(0), ids + 1)
+    if has_mask:
+        is_mask = _is_mask(column, mask_value)
+        ids = ids + 1 if is_mask is None else ops.where(is_mask, np.int64(0), ids + 1)
     if column.missing is not None:
-        missing_bin = np.int64(0) if has_mask else known_bins(("",), bins, salt)[0]
-        ids = ops_for(ids).where(column.missing, missing_bin, ids)
+        missing_bin = np.int64(0) if has_mask else _known_bins(("",), bins, salt)[0]
+        ids = ops.where(column.missing, missing_bin, ids)
     return column.with_values(drop_where(broken, ids), column.missing)
-
-
-def hash_strings(strings: Any, bins: int, salt: Salt) -> tf.Tensor:
-    if salt is None:
-        return tf.raw_ops.StringToHashBucketFast(input=strings, num_buckets=bins)
-    # The op takes its key as signed integers.
-    key = [(part + 2**63) % 2**64 - 2**63 for part in salt]
-    return tf.raw_ops.StringToHashBucketStrong(input=strings, num_buckets=bins, key=key)
 
 
 def hash_integers(ids: Array, bins: int, salt: Salt, dtype: str = "int64") -> Array:
     """The bin of each id's decimal text."""
-    if isinstance(ids, tf.Tensor):
-        if in_xla():
-            return _hash_by_arithmetic(ids, bins, salt, is_short=False)
-        return hash_strings(tf.strings.as_string(ids), bins, salt)
+    ops = ops_for(ids)
+    if ops is TENSORFLOW and not ops.is_xla():
+        return ops.hash_strings(tf.strings.as_string(ids), bins, salt)
+    if ops is not NUMPY:
+        return _hash_by_arithmetic(ids, bins, salt, is_short=False)
     is_tabled = salt is None and all_below(ids, _TABLED_IDS)
     if is_tabled and _table_payback.is_due(None, max(ids.size, _LEAST_IN_NUMPY)):
-        return _hash_by_table(ids, np.uint64(bins), dtype)
+        return _hash_by_table(ids, bins, dtype)
     if ids.size >= _LEAST_IN_NUMPY:
         is_short = is_tabled or all_below(ids, fingerprint.SHORT_IDS)
         key = (bins, salt, is_short, dtype)
@@ -90,7 +76,7 @@ def hash_integers(ids: Array, bins: int, salt: Salt, dtype: str = "int64") -> Ar
             return _compiled(*key)([ids])
         if is_short and salt is None:
             return in_cache(lambda part: _hash_by_arithmetic(part, bins, salt, True), [ids])
-    return view(hash_strings(tf.raw_ops.AsString(input=from_array(ids)), bins, salt))
+    return view(TENSORFLOW.hash_strings(tf.raw_ops.AsString(input=from_array(ids)), bins, salt))
 
 
 def _hash_by_arithmetic(ids: Array, bins: int, salt: Salt, is_short: bool) -> Array:
@@ -101,15 +87,15 @@ def _hash_by_arithmetic(ids: Array, bins: int, salt: Salt, is_short: bool) -> Ar
     return ops.bitcast(ops.modulo(hashed, bins), np.int64)
 
 
-def _hash_by_table(ids: np.ndarray, bins: np.uint64, dtype: str) -> np.ndarray:
+def _hash_by_table(ids: np.ndarray, bins: int, dtype: str) -> np.ndarray:
     table = _fingerprint_table()
     if ids.size <= _TABLE_BLOCK:
-        return np.asarray(NumpyOps.modulo(table[ids], bins)).view(np.int64)
+        return np.asarray(NUMPY.modulo(table[ids], bins)).view(np.int64)
     flat, result = ids.reshape(-1), empty_aligned((ids.size,), np.dtype(dtype))
 
     def hash_block(first: int) -> None:
         part = slice(first, first + _TABLE_BLOCK)
-        result[part] = NumpyOps.modulo(table.take(flat[part].astype(np.intp, copy=False)), bins)
+        result[part] = NUMPY.modulo(table.take(flat[part].astype(np.intp, copy=False)), bins)
 
     for_each_block(hash_block, range(0, ids.size, _TABLE_BLOCK))
     return result.reshape(ids.shape)
@@ -118,8 +104,8 @@ def _hash_by_table(ids: np.ndarray, bins: np.uint64, dtype: str) -> np.ndarray:
 @functools.cache
 def _fingerprint_table() -> np.ndarray:
     def of_block(ids: np.ndarray) -> np.ndarray:
-        text = fingerprint.decimal_text(NumpyOps, ids, is_short=True)
-        return fingerprint.farmhash(NumpyOps, text).view(np.int64)
+        text = fingerprint.decimal_text(NUMPY, ids, is_short=True)
+        return fingerprint.farmhash(NUMPY, text).view(np.int64)
 
     return in_cache(of_block, [np.arange(_TABLED_IDS)]).view(np.uint64)
 
@@ -130,25 +116,25 @@ def _compiled(bins: int, salt: Salt, is_short: bool, dtype: str) -> Blockwise:
 
 
 @functools.lru_cache(maxsize=256)
-def known_bins(strings: tuple[str, ...], bins: int, salt: Salt) -> np.ndarray:
+def _known_bins(strings: tuple[str, ...], bins: int, salt: Salt) -> np.ndarray:
     with tf.init_scope():
-        return np.array(tf.get_static_value(hash_strings(list(strings), bins, salt)))
+        return np.array(tf.get_static_value(TENSORFLOW.hash_strings(list(strings), bins, salt)))
 
 
-def _is_mask(column: Column, mask_value: Any) -> Array:
-    values = column.values
-    ops = ops_for(values)
-    if isinstance(mask_value, str | bytes) and not column.is_blank:
-        raise _mask_error(column, mask_value, "numbers")
-    held = np.iinfo(ops.dtype(values))
+def _is_mask(column: Column, mask_value: MaskValue) -> Array | None:
+    """Marks the values that equal the mask. None if none can."""
+    ops, is_text = ops_for(column.values), isinstance(mask_value, str | bytes)
+    if is_text != column.is_strings:
+        if column.is_blank:
+            return None
+        raise TypeError(
+            f"{column.owner} got {'strings' if column.is_strings else 'numbers'}, which can never "
+            f"equal mask_value={mask_value!r}. Give a mask_value of the input's type."
+        )
+    if isinstance(mask_value, str | bytes):
+        return ops.equals_string(column.values, mask_value)
+    held = np.iinfo(ops.dtype(column.values))
     # A NaN mask only says where missing values go.
-    if isinstance(mask_value, str | bytes) or not held.min <= mask_value <= held.max:
-        return np.zeros(values.shape, bool) if ops is NumpyOps else tf.zeros_like(values, tf.bool)
-    return values == held.dtype.type(mask_value)
-
-
-def _mask_error(column: Column, mask_value: Any, got: str) -> TypeError:
-    return TypeError(
-        f"{column.owner} got {got}, which can never equal mask_value={mask_value!r}. Give a "
-        "mask_value of the input's type."
-    )
+    if mask_value is None or not held.min <= mask_value <= held.max:
+        return None
+    return column.values == held.dtype.type(mask_value)

@@ -2,16 +2,14 @@
 
 import numpy as np
 
-from kprep.columns import Array, Column
+from kprep.columns import Array, Column, cast_exact
 from kprep.columns.numbers import is_float
-from kprep.kernel.ops import NumpyOps, in_xla, ops_for
+from kprep.kernel.ops import NUMPY, ops_for
+from kprep.kernel.ops.numpy import all_below
 
 # An id that lights no column.
 DROPPED = -1
 REDUCING_MODES = ("multi_hot", "count", "tf_idf")
-_UNSIGNED = {width: np.dtype(f"u{width}") for width in (1, 2, 4, 8)}
-# Under this many values, `argmax` is quicker than `max`, which is slow to start.
-_FEW = 4096
 _IGNORE_HINT = 'pass out_of_range="ignore" to drop such ids.'
 
 
@@ -49,9 +47,7 @@ def as_integers(column: Column) -> tuple[Column, Array | None]:
         then=values,
     )
     integers = ops.cast(ops.where(whole, values, ops.zeros_like(values)), np.int64)
-    if ops is NumpyOps:
-        return column.with_values(integers, missing if missing.any() else None), None
-    return column.with_values(integers, missing), broken if in_xla() else None
+    return column.with_values(integers, ops.if_any(missing)), broken if ops.is_xla() else None
 
 
 def drop_where(marks: Array | None, ids: Array) -> Array:
@@ -72,7 +68,7 @@ def may_miss(column: Column) -> bool:
         return column.missing is not None
     ops = ops_for(column.values)
     has_floats = is_float(ops.dtype(column.values))
-    return has_floats and (ops is not NumpyOps or bool(np.isnan(column.values).any()))
+    return has_floats and ops.if_any(ops.isnan(column.values)) is not None
 
 
 def checked_ids(column: Column, output_mode: str, depth: int, ignore: bool, size: str) -> Column:
@@ -94,28 +90,35 @@ def checked_ids(column: Column, output_mode: str, depth: int, ignore: bool, size
     if not ignore:
         message = f"{column.owner} got id {{}}, outside [0, {depth}). Raise {size}, or "
         wide = ops.raise_if(outside, ids, message + _IGNORE_HINT, then=wide)
-        if missing is None and ops is not NumpyOps and not in_xla():
+        if missing is None and ops is not NUMPY and not ops.is_xla():
             return column.with_values(wide)
     if missing is not None:
         outside |= missing
         if not (ignore or drops_missing(column, output_mode)):
             message = f"{column.owner} got a missing value ({{}}), which is no id. Fill it, or "
-            nan = ops.cast(wide, np.float32) * np.float32("nan")
-            wide = ops.raise_if(missing, nan, message + _IGNORE_HINT, then=wide)
+            wide = raise_if_missing(missing, message + _IGNORE_HINT, then=wide)
     return column.with_values(drop_where(broken, drop_where(outside, wide)), missing)
 
 
-def all_below(ids: np.ndarray, depth: int) -> bool:
-    """Whether all ids are in `[0, depth)`, in one pass: unsigned, a negative id is a huge one."""
-    if not ids.size:
-        return True
-    width = ids.itemsize
-    unsigned = ids.view(_UNSIGNED[width])
-    largest = unsigned.item(unsigned.argmax()) if ids.size < _FEW else int(unsigned.max())
-    return largest < depth and largest < 1 << (8 * width - (ids.dtype.kind == "i"))
+def raise_if_missing(missing: Array, message: str, then: Array) -> Array:
+    """As `Ops.raise_if`, with "nan" in the message's `{}`."""
+    ops = ops_for(then)
+    return ops.raise_if(missing, ops.cast(missing, np.float32) * np.nan, message, then=then)
 
 
-def has_dropped(ids: np.ndarray) -> bool:
-    if not ids.size:
-        return False
-    return bool((ids.item(ids.argmin()) if ids.size < _FEW else ids.min()) < 0)
+def cast_checked(values: Array, dtype: np.dtype, owner: str) -> Array:
+    """Casts numbers on any engine. A float dtype may round them, and any other change raises."""
+    if type(values) is np.ndarray and values.dtype == dtype:
+        return values
+    ops = ops_for(values)
+    if ops is NUMPY:
+        return cast_exact(np.asarray(values), dtype, owner)
+    given, cast = ops.dtype(values), ops.cast(values, dtype)
+    if is_float(dtype) or np.can_cast(given, dtype):
+        return cast
+    changed = ops.cast(cast, given) != values
+    if dtype.kind != "b":
+        # Between signed and unsigned integers, the way there and back keeps the bits.
+        changed |= (ops.cast(cast, np.float32) < 0) != (ops.cast(values, np.float32) < 0)
+    message = f"{owner} got {{}}, which {dtype} cannot hold. Use a dtype that can."
+    return ops.raise_if(changed, values, message, then=cast)

@@ -1,5 +1,6 @@
 """Changes to a column's layout, and the shape that an encoding gives."""
 
+from kprep.kernel.ops.protocol import Size
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from kprep.columns import Array, Column
 from kprep.kernel.ops import ops_for
 
 
-def encoded_shape(shape: Sequence[Any], output_mode: str, depth: int | None) -> tuple[Any, ...]:
+def encoded_shape(shape: Sequence[Size], output_mode: str, depth: int | None) -> tuple[Size, ...]:
     """The shape that ids of `shape` encode to."""
     if output_mode == "int":
         return tuple(shape)
@@ -20,7 +21,7 @@ def encoded_shape(shape: Sequence[Any], output_mode: str, depth: int | None) -> 
     return (*shape[:-1], depth)
 
 
-def is_single_column(shape: Sequence[Any]) -> bool:
+def is_single_column(shape: Sequence[Size]) -> bool:
     return len(shape) > 1 and isinstance(shape[-1], int) and shape[-1] == 1
 
 
@@ -61,7 +62,7 @@ def splits_from(lengths: Array) -> Array:
     return ops.concat([np.zeros(1, np.int64), ops.cumsum(lengths)], 0)
 
 
-def ravel_index(indices: Array, shape: Sequence[Any]) -> Array:
+def ravel_index(indices: Array, shape: Sequence[Size]) -> Array:
     """The row-major position of each row of `indices`, over its first `len(shape)` axes."""
     position = ops_for(indices).zeros_like(indices[:, 0])
     for axis, size in enumerate(shape):
@@ -70,7 +71,7 @@ def ravel_index(indices: Array, shape: Sequence[Any]) -> Array:
 
 
 def sparse_column(
-    values: Array, positions: Array, shape: Sequence[Any], splits: Sequence[Array], owner: str
+    values: Array, positions: Array, shape: Sequence[Size], splits: Sequence[Array], owner: str
 ) -> Column:
     """A sparse column of `values` at row-major `positions` in `shape`.
 

@@ -8,10 +8,12 @@ import tensorflow as tf
 
 from kprep.columns import Array, CodedStrings, Column
 from kprep.columns.strings import as_bytes, as_text, object_array
-from kprep.kernel.hashing import Salt, hash_integers, hash_strings
-from kprep.kernel.ids import DROPPED, as_integers, drop_where, drops_missing, has_dropped
-from kprep.kernel.ops import NumpyOps, ops_for
-from kprep.kernel.strings import map_strings, raise_in_xla
+from kprep.kernel.hashing import hash_integers
+from kprep.kernel.ids import DROPPED, as_integers, drop_where, drops_missing, raise_if_missing
+from kprep.kernel.ops import NUMPY, ops_for
+from kprep.kernel.layout import without_missing
+from kprep.kernel.ops import Salt, has_dropped
+from kprep.kernel.tables import Token
 from kprep.kernel.tables import NOT_FOUND, StringTable, TokenTable
 from kprep.stats.text import as_texts
 
@@ -24,8 +26,8 @@ class Specials:
         hashes_oov: Whether an unknown integer's bucket is its hash, not its remainder.
     """
 
-    mask_token: Any
-    oov_token: Any
+    mask_token: Token | None
+    oov_token: Token | None
     num_oov: int
     output_mode: str
     hashes_oov: bool = False
@@ -40,22 +42,20 @@ class Specials:
         return self.first_oov + self.num_oov
 
     @property
-    def tokens(self) -> list[Any]:
+    def tokens(self) -> list[Token | None]:
         return [self.mask_token] * self.first_oov + [self.oov_token] * self.num_oov
 
 
 def look_up(column: Column, table: TokenTable, specials: Specials) -> Column:
-    """The id of each value. In vector modes the mask is `DROPPED`."""
-    is_text = isinstance(table, StringTable)
-    column, broken = (as_texts(column), None) if is_text else as_integers(column)
-    values, missing = column.values, column.missing
-    found = table.find(values, column.owner)
+    """The id of each string or integer. In vector modes the mask is `DROPPED`."""
+    values, missing, is_text = column.values, column.missing, column.is_strings
+    found = ops_for(values).find(table, values)
     ops = ops_for(found)
     if not is_text and ops.dtype(values) == np.uint64:
         found = ops.where(values >= np.uint64(2**63), np.int64(NOT_FOUND), found)
     # With one OOV id, `NOT_FOUND` lands on it.
     is_plain = specials.num_oov == 1 and specials.mask_token is None
-    if ops is NumpyOps and missing is None and (is_plain or not has_dropped(found)):
+    if ops is NUMPY and missing is None and (is_plain or not has_dropped(found)):
         found += specials.first_token
         return column.with_values(np.asarray(found))
 
@@ -66,7 +66,7 @@ def look_up(column: Column, table: TokenTable, specials: Specials) -> Column:
     )
     if specials.num_oov == 0:
         is_stray = is_unknown if is_mask is None else is_unknown & ~is_mask
-        ids = _refuse_unknown(column, is_stray, ids, specials)
+        ids = _raise_if_unknown(column, is_stray, ids, specials)
         ids = drop_where(is_unknown, ids)
     elif specials.num_oov > 1:
         ids = ops.where(is_unknown, _oov_buckets(column, specials) + specials.first_oov, ids)
@@ -76,10 +76,10 @@ def look_up(column: Column, table: TokenTable, specials: Specials) -> Column:
     if missing is not None:
         oov_id = np.int64(specials.first_oov if specials.num_oov else DROPPED)
         ids = ops.where(missing, oov_id if is_mask is None else mask_id, ids)
-    return column.with_values(drop_where(broken, ops.cast(ids, np.int64)), missing)
+    return column.with_values(ops.cast(ids, np.int64), missing)
 
 
-def _is_mask(column: Column, token: Any, is_unknown: Array) -> Array:
+def _is_mask(column: Column, token: Token, is_unknown: Array) -> Array:
     values = column.values
     if not column.is_strings:
         ops = ops_for(values)
@@ -87,25 +87,19 @@ def _is_mask(column: Column, token: Any, is_unknown: Array) -> Array:
         return (
             is_equal & (values < np.uint64(2**63)) if ops.dtype(values) == np.uint64 else is_equal
         )
-    if isinstance(values, tf.Tensor):
-        return map_strings(lambda strings: strings == as_bytes(token), values, column.owner)
-    forms = {as_bytes(token), as_text(token)}
-
-    def among_forms(strings: np.ndarray) -> np.ndarray:
-        return np.fromiter(map(forms.__contains__, strings.tolist()), bool, len(strings))
-
+    assert isinstance(token, str)
+    if not isinstance(values, np.ndarray | CodedStrings):
+        return ops_for(values).equals_string(values, token)
     # The mask is never in the table, so only unknown values need a look.
     is_mask = np.zeros(values.shape, bool)
-    unknown = values[np.asarray(is_unknown)]
-    is_coded = isinstance(unknown, CodedStrings)
-    is_mask[is_unknown] = unknown.map(among_forms) if is_coded else among_forms(unknown)
+    is_mask[is_unknown] = NUMPY.equals_string(values[np.asarray(is_unknown)], token)
     return is_mask
 
 
 def _oov_buckets(column: Column, specials: Specials) -> Array:
     values, count = column.values, specials.num_oov
     if column.is_strings:
-        return map_strings(lambda s: hash_strings(s, count, specials.salt), values, column.owner)
+        return ops_for(values).hash_strings(values, count, specials.salt)
     if specials.hashes_oov:
         return hash_integers(values, count, specials.salt)
     ops = ops_for(values)
@@ -114,16 +108,14 @@ def _oov_buckets(column: Column, specials: Specials) -> Array:
     return ops.cast(values, np.int64) % count
 
 
-def _refuse_unknown(column: Column, is_stray: Array, ids: Array, specials: Specials) -> Array:
+def _raise_if_unknown(column: Column, is_stray: Array, ids: Array, specials: Specials) -> Array:
     ops, values, missing = ops_for(ids), column.values, column.missing
     fix = "Pass num_oov_indices=1 to give such values an id."
     if missing is not None:
         is_stray = is_stray & ~missing
         if specials.mask_token is None and not drops_missing(column, specials.output_mode):
             message = f"{column.owner} got a missing value ({{}}), and has no mask or OOV id. {fix}"
-            ids = ops.raise_if(missing, ops.cast(ids, np.float32) * np.nan, message, then=ids)
-    if isinstance(values, CodedStrings) and is_stray.any():
-        values = values.decode()
+            ids = raise_if_missing(missing, message, then=ids)
     message = f"{column.owner} got {{}}, which is not in its vocabulary. {fix}"
     return ops.raise_if(is_stray, values, message, then=ids)
 
@@ -132,14 +124,10 @@ def look_up_inverse(column: Column, table: TokenTable, specials: Specials) -> Co
     """The token of each id. An id out of range gives the OOV token."""
     column, broken = as_integers(column)
     ops = ops_for(column.values)
-    is_text = isinstance(table, StringTable)
-    if is_text and ops is not NumpyOps:
-        raise_in_xla(column.owner)
 
     def make() -> np.ndarray:
-        if isinstance(table, StringTable):
-            return object_array([*specials.tokens, *table.readable(), specials.oov_token])
-        return np.array([*specials.tokens, *table.to_list(), specials.oov_token], np.int64)
+        tokens = [*specials.tokens, *table.readable(), specials.oov_token]
+        return object_array(tokens) if isinstance(table, StringTable) else np.array(tokens, np.int64)
 
     tokens = table.traced_state.array_for(column.values, "inverse", make)
     unknown = ops.shape(tokens)[0] - np.int64(1)
@@ -148,6 +136,8 @@ def look_up_inverse(column: Column, table: TokenTable, specials: Specials) -> Co
         ids = ops.where(column.missing, np.int64(0 if specials.first_oov else DROPPED), ids)
     ids = ops.where((ids < 0) | (ids > unknown), unknown, ids)
     found = ops.gather(tokens, ids)
-    if ops is NumpyOps:
+    if ops is NUMPY:
         found = np.asarray(found, tokens.dtype)
-    return column.with_values(found, column.missing)
+    if column.splits:
+        return without_missing(column.with_values(found, column.missing))
+    return column.with_values(found)

@@ -1,5 +1,6 @@
 """Standardising and rescaling, written with operators so that any backend's tensors can run it."""
 
+from kprep.kernel.ops import Ops
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from kprep.columns import Array, Column
 from kprep.columns.numbers import check_numbers, is_float
-from kprep.kernel.ops import NumpyOps, ops_for
+from kprep.kernel.ops import NUMPY, ops_for
 
 
 def as_numbers(column: Column) -> Column:
@@ -21,9 +22,7 @@ def as_numbers(column: Column) -> Column:
     check_numbers(dtype, column.owner)
     if dtype is None or not is_float(dtype):
         return column
-    missing = ops.isnan(values)
-    is_whole = ops is NumpyOps and not np.count_nonzero(missing)
-    return column.with_values(values, None if is_whole else missing)
+    return column.with_values(values, ops.if_any(ops.isnan(values)))
 
 
 def as_vectors(lists: Column, factor_shape: Sequence[int]) -> Array:
@@ -54,15 +53,15 @@ def working_dtype(input_dtype: str, output_dtype: str) -> str:
     return "float64" if is_wide or output_dtype == "float64" else "float32"
 
 
-def deviation_of(ops: Any, variance: Array, floor: float, dtype: str) -> Array:
+def deviation_of(ops: Ops, variance: Array, floor: float, dtype: str) -> Array:
     """The square root of `variance`, or `floor` if that is more."""
-    deviation = variance**0.5
+    deviation = ops.sqrt(variance)
     # With operators, as `keras.ops.maximum` cuts float64 to 32 bits on torch.
     return deviation + ops.cast(deviation < floor, dtype) * (floor - deviation)
 
 
 def standardize(
-    ops: Any, x: Array, mean: Array, residue: Array, deviation: Array, invert: bool, fill: bool
+    ops: Ops, x: Array, mean: Array, residue: Array, deviation: Array, invert: bool, fill: bool
 ) -> Array:
     """Standardises `x`, or undoes that.
 
@@ -72,7 +71,7 @@ def standardize(
     """
     centred = x if invert else (x - mean) - residue
     if fill:
-        gaps = ops.isnan(centred)
-        if ops is not NumpyOps or np.count_nonzero(gaps):
+        gaps = ops.if_any(ops.isnan(centred))
+        if gaps is not None:
             centred = ops.where(gaps, ops.zeros_like(centred), centred)
     return (centred * deviation + residue) + mean if invert else centred / deviation

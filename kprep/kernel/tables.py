@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -11,26 +11,27 @@ import tensorflow as tf
 from kprep.columns import Array, CodedStrings
 from kprep.columns.packed import Packed
 from kprep.columns.strings import as_bytes, as_text, object_array, text_list
-from kprep.kernel.ids import DROPPED, has_dropped
-from kprep.kernel.ops import ops_for
+from kprep.kernel.ids import DROPPED
+from kprep.kernel.ops import TENSORFLOW, has_dropped, ops_for
 from kprep.kernel.short_strings import ShortStrings
-from kprep.kernel.strings import raise_in_xla
 from kprep.kernel.traced_state import TracedState
 from kprep.process import in_worker
 from kprep.shims.tensorflow import string_tensor
 
+Token = str | int
 NOT_FOUND = DROPPED
 # From this many strings, a search in their own form beats turning them into Python's.
 _WORTH_A_TABLE = 2048
 # Integer tokens that span at most this many slots each are found by indexing.
 _SLOTS_A_TOKEN = 16
+_Table: TypeAlias = tf.lookup.experimental.MutableHashTable
 
 
 class TokenTable:
     """Tokens in an Arrow array. What a search needs is derived on first use."""
 
-    def __init__(self, tokens: pa.Array) -> None:
-        self.traced_state = TracedState()
+    def __init__(self, tokens: pa.Array, traced_state: TracedState | None) -> None:
+        self.traced_state = traced_state or TracedState()
         self.assign(tokens)
 
     def assign(self, tokens: pa.Array) -> None:
@@ -38,23 +39,31 @@ class TokenTable:
         self.tokens, self.size = tokens, len(tokens)
         self.traced_state.refresh()
 
-    def find(self, values: Array, owner: str) -> Array:
+    def find(self, values: Array) -> Array:
         """The position of each value, or `NOT_FOUND`, in an array of its own."""
         raise NotImplementedError
 
-    def to_list(self) -> list[Any]:
+    def positions(self) -> dict[bytes, int] | dict[int, int]:
+        """The position of each value that is found."""
+        return {token: position for position, token in enumerate(self.tokens.to_pylist())}
+
+    def to_list(self) -> list[Token]:
         """The tokens, as values that JSON holds with no loss."""
         raise NotImplementedError
 
+    def readable(self) -> list[Token]:
+        """The tokens as users know them."""
+        return self.to_list()
+
 
 class IntegerTable(TokenTable):
-    def __init__(self) -> None:
-        super().__init__(pa.array([], pa.int64()))
+    def __init__(self, traced_state: TracedState | None = None) -> None:
+        super().__init__(pa.array([], pa.int64()), traced_state)
 
-    def to_list(self) -> list[Any]:
+    def to_list(self) -> list[Token]:
         return self.tokens.to_numpy().tolist()
 
-    def find(self, values: Array, owner: str) -> Array:
+    def find(self, values: Array) -> Array:
         ops = ops_for(values)
         values = ops.cast(values, np.int64)
         slots = (
@@ -98,29 +107,28 @@ class StringTable(TokenTable):
     With another `encoding`, a token is found in that one too.
     """
 
-    def __init__(self, encoding: str) -> None:
-        super().__init__(pa.array([], pa.large_binary()))
+    def __init__(self, encoding: str, traced_state: TracedState | None = None) -> None:
+        super().__init__(pa.array([], pa.large_binary()), traced_state)
         self._encoding = None if encoding in ("utf-8", "utf-8-sig") else encoding
 
-    def to_list(self) -> list[Any]:
-        return text_list(self.tokens)
+    def to_list(self) -> list[Token]:
+        return list(text_list(self.tokens))
 
-    def readable(self) -> list[str]:
+    def readable(self) -> list[Token]:
         if self._encoding is None:
             return self.to_list()
         return [self._decoded(token) for token in self.tokens.to_pylist()]
 
-    def find(self, values: Array, owner: str) -> Array:
+    def find(self, values: Array) -> Array:
         if isinstance(values, CodedStrings):
             return self._find_coded(values)
         if isinstance(values, np.ndarray):
             return self._find_objects(values.ravel()).reshape(values.shape)
-        if tf.is_symbolic_tensor(values):
-            raise_in_xla(owner)
+        if ops_for(values) is TENSORFLOW:
             return tf.ensure_shape(self._tf_table().lookup(values), values.shape)
         if values.shape.num_elements() >= _WORTH_A_TABLE and not in_worker():
             return np.array(self._tf_table().lookup(values))
-        return self.find(np.asarray(values, object), owner)
+        return self.find(np.asarray(values, object))
 
     def _find_coded(self, values: CodedStrings) -> np.ndarray:
         worked_on = values.size if values.packed else min(len(values.distinct), values.size)
@@ -148,16 +156,16 @@ class StringTable(TokenTable):
     def _find_objects(self, values: np.ndarray) -> np.ndarray:
         items = values.tolist()
         is_bytes = bool(items) and isinstance(items[0], bytes)
-        found = _get_all(self.by_bytes() if is_bytes else self._by_text(), items)
+        found = _get_all(self.positions() if is_bytes else self._by_text(), items)
         if has_dropped(found):
             unknown = (found == NOT_FOUND).nonzero()[0]
             # Bytes among text, or text that spells its bytes another way, get a second look.
             rest = values[unknown].tolist()
             if set(map(type, rest)) != {bytes} if is_bytes else not _is_plain_text(rest):
-                found[unknown] = _get_all(self.by_bytes(), list(map(as_bytes, rest)))
+                found[unknown] = _get_all(self.positions(), list(map(as_bytes, rest)))
         return found
 
-    def by_bytes(self) -> dict[bytes, int]:
+    def positions(self) -> dict[bytes, int]:
         def make() -> dict[bytes, int]:
             tokens = self.tokens.to_pylist()
             return {**self._aliases(tokens), **dict(zip(tokens, itertools.count()))}
@@ -167,8 +175,8 @@ class StringTable(TokenTable):
     def _by_text(self) -> dict[str, int]:
         def make() -> dict[str, int]:
             if self._encoding is None:
-                return dict(zip(self.to_list(), itertools.count()))
-            return {as_text(token): position for token, position in self.by_bytes().items()}
+                return dict(zip(text_list(self.tokens), itertools.count()))
+            return {as_text(token): position for token, position in self.positions().items()}
 
         return self.traced_state.cached("by_text", make)
 
@@ -187,31 +195,31 @@ class StringTable(TokenTable):
                 return token.decode(encoding)
         return as_text(token)
 
-    def _tf_table(self) -> Any:
-        def refill(table: Any) -> None:
+    def _tf_table(self) -> _Table:
+        def refill(table: _Table) -> None:
             if self._encoding is None:
                 keys, positions = self.tokens.to_numpy(False), np.arange(len(self.tokens))
             else:
-                by_bytes = self.by_bytes()
+                by_bytes = self.positions()
                 keys, positions = object_array(list(by_bytes)), np.array([*by_bytes.values()])
             # One op replaces all the entries, so a running pipeline never sees half of them.
             tf.raw_ops.LookupTableImportV2(
                 table_handle=table.resource_handle, keys=string_tensor(keys), values=positions
             )
 
-        def create() -> Any:
-            table = tf.lookup.experimental.MutableHashTable(tf.string, tf.int64, NOT_FOUND)
+        def create() -> _Table:
+            table = _Table(tf.string, tf.int64, NOT_FOUND)
             refill(table)
             return table
 
         return self.traced_state.resource("table", create, refill)
 
 
-def _get_all(positions: dict[Any, int], items: list[Any]) -> np.ndarray:
+def _get_all(positions: dict[str, int] | dict[bytes, int], items: list) -> np.ndarray:
     return np.fromiter(map(positions.get, items, itertools.repeat(NOT_FOUND)), np.int64, len(items))
 
 
-def _is_plain_text(items: list[Any]) -> bool:
+def _is_plain_text(items: list) -> bool:
     try:
         "".join(items).encode()
     except (TypeError, UnicodeEncodeError):

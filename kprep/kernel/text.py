@@ -14,13 +14,17 @@ from kprep.columns import Array, Column
 from kprep.columns.strings import as_text, object_array
 from kprep.kernel.ids import DROPPED
 from kprep.kernel.layout import is_single_column, splits_from, without_missing
-from kprep.kernel.ops import NumpyOps, ops_for
-from kprep.kernel.strings import raise_in_xla
+from kprep.kernel.ops import NUMPY, ops_for
 from kprep.shims import tensorflow as tf_shim
-from kprep.shims import to_kernel_column
+from kprep.shims import to_column
+from kprep.kernel.ops import to_engine
 from kprep.shims.numpy import known_values
-from kprep.size_limits import limits
-from kprep.stats.text import PlainTokenizer, as_texts
+from kprep.settings import limits
+from kprep.kernel.plain_text import PlainTokenizer
+from kprep.stats.text import as_texts
+from kprep.kernel.ops import TENSORFLOW
+from collections.abc import Sequence
+from kprep.kernel.ops.protocol import Size
 
 STANDARDIZE = ("lower_and_strip_punctuation", "lower", "strip_punctuation", "unicode", None)
 SPLIT = ("whitespace", "character", None)
@@ -36,8 +40,8 @@ class Tokenizer:
             does from Keras on jax and torch.
     """
 
-    standardize: str | Callable[..., Any] | None
-    split: str | Callable[..., Any] | None
+    standardize: str | Callable[[Array], Array] | None
+    split: str | Callable[[Array], Array] | None
     ngrams: tuple[int, ...] | None
     gives_numpy: bool
 
@@ -56,25 +60,22 @@ class Tokenizer:
     def __call__(self, column: Column) -> Column:
         """With a `split`, each text becomes a list. Without, the last axis is that list."""
         column = as_texts(column)
-        is_known = not tf.is_symbolic_tensor(column.values)
-        if not is_known:
-            raise_in_xla(column.owner)
         if self.split is None:
             tokens = self._standardized(column)
             return self._joined(without_missing(tokens) if tokens.splits else tokens)
         outer = text_shape(column.shape, column.owner, column.is_dense)
-        plain = self.plain if is_known else None
+        plain = self.plain if ops_for(column.values) is NUMPY else None
         if plain is not None:
             return _regrouped(plain(column), outer)
         texts = tf_shim.from_array(self._standardized(column).values)
         if len(outer) < len(texts.shape):
             texts = tf.squeeze(texts, -1)
         if callable(self.split):
-            return self._joined(as_texts(to_kernel_column(self.split(texts), column.owner)))
+            return self._joined(as_texts(_read_back(self.split(texts), column.owner)))
         split = _split_words if self.split == "whitespace" else _split_characters
         tokens, splits = split(tf.reshape(texts, [-1]))
         ragged = Column(tokens, column.owner, splits=(_known_or_traced(splits),))
-        sizes = ops_for(texts).shape(texts)
+        sizes = TENSORFLOW.shape(texts)
         return _regrouped(self._joined(ragged), sizes)
 
     def _standardized(self, column: Column) -> Column:
@@ -97,13 +98,13 @@ class Tokenizer:
             return column.with_values(texts)
         return column.with_values(_known_or_traced(texts), column.missing)
 
-    def _customized(self, column: Column, function: Callable[..., Any]) -> Column:
+    def _customized(self, column: Column, function: Callable[[Array], Array]) -> Column:
         if self.gives_numpy and not tf.is_symbolic_tensor(column.values):
             values = known_values(column.values)
             texts = object_array(list(map(as_text, values.flat))).astype(str).reshape(values.shape)
         else:
             texts = tf_shim.from_array(column.values)
-        result = as_texts(to_kernel_column(function(texts), column.owner))
+        result = as_texts(_read_back(function(texts), column.owner))
         if not tf.TensorShape(result.shape).is_compatible_with(texts.shape):
             raise ValueError(
                 f"{column.owner} gave its standardize function shape {texts.shape} and got back "
@@ -121,7 +122,7 @@ class Tokenizer:
         if tokens.is_sparse or (tokens.splits and len(tokens.values.shape) > 1):
             raise ValueError(f"{tokens.owner} makes n-grams of dense or ragged lists only.")
         values = tf_shim.from_array(tokens.values)
-        ops = ops_for(values)
+        ops = TENSORFLOW
         if tokens.splits:
             grams, splits = _ngrams(values, tokens.splits[-1], self.ngrams)
             return Column(
@@ -135,7 +136,7 @@ class Tokenizer:
         return Column(ops.reshape(grams, [*rows, count]), tokens.owner)
 
 
-def text_shape(shape: Any, owner: str, is_dense: bool = True) -> tuple[Any, ...]:
+def text_shape(shape: Sequence[Size], owner: str, is_dense: bool = True) -> tuple[Size, ...]:
     """The axes that hold texts, less a last one of size 1."""
     if not is_dense or (len(shape) > 1 and not is_single_column(shape)):
         raise ValueError(
@@ -145,61 +146,7 @@ def text_shape(shape: Any, owner: str, is_dense: bool = True) -> tuple[Any, ...]
     return tuple(shape[:-1] if len(shape) > 1 else shape)
 
 
-def fit_to_length(ids: Column, length: int | None, keep_ragged: bool, padding: int = 0) -> Column:
-    """Cuts each list to `length`, and unless `keep_ragged` pads it to that or to the longest."""
-    ops, values = ops_for(ids.values), ids.values
-    if ids.is_sparse or not values.shape or (length is None and (keep_ragged or ids.is_dense)):
-        return ids
-    if ids.is_dense:
-        values = values[..., :length]
-        if keep_ragged:
-            return ids.with_values(values)
-        *rows, size = ops.shape(values)
-        fill = np.full if ops is NumpyOps else tf.fill
-        spare = _allowed_width(length, math.prod(rows), ids) - size
-        padded = ops.concat([values, fill([*rows, spare], np.int64(padding))], -1)
-        return ids.with_values(ops.reshape(padded, [*rows, length]))
-    splits = ids.splits[-1]
-    lengths = splits[1:] - splits[:-1]
-    width = ops.longest(lengths) if length is None else length
-    if keep_ragged:
-        count = ops.shape(values)[0]
-        place = ops.range(count) - ops.gather(splits, ops.row_ids(splits, count))
-        cut = splits_from(ops.minimum(lengths, width))
-        return Column(ops.select(values, place < width), ids.owner, splits=(*ids.splits[:-1], cut))
-    steps = ops.range(_allowed_width(width, ops.shape(lengths)[0], ids))[None, :]
-    is_filled, places = steps < lengths[:, None], splits[:-1, None] + steps
-    values = ops.concat([values, np.full(1, padding, np.int64)], 0)
-    grid = ops.gather(values, ops.where(is_filled, places, splits[-1]))
-    grid = ops.reshape(grid, [ops.shape(lengths)[0], width])
-    return Column(grid, ids.owner, splits=ids.splits[:-1])
-
-
-def _allowed_width(width: Any, rows: Any, ids: Column) -> Any:
-    most = limits.dense_bytes // 8
-    message = (
-        f"{ids.owner} would pad every row to {{}} ids, more than the {limits.dense_bytes:,} bytes "
-        "of kprep.limits.dense_bytes. Use shorter rows or smaller batches, or raise that limit."
-    )
-    is_traced = tf.is_tensor(width)
-    is_past = (not is_traced and width > most) or rows * width > most
-    then = width if is_traced else np.int64(width)
-    return ops_for(ids.values).raise_if(is_past, then, message, then=then)
-
-
-def padded_for_one_hot(ids: Column) -> Column:
-    """Pads lists so that each token gets a vector, with an axis that keeps a list of one whole."""
-    grid = fit_to_length(ids, None, keep_ragged=False, padding=DROPPED)
-    return grid.with_values(grid.values[..., None]) if ids.splits else ids
-
-
-def regroup_dense(column: Column, outer: Any) -> Column:
-    """Gives a dense column's first axis the shape `outer`."""
-    ops = ops_for(column.values)
-    return column.with_values(ops.reshape(column.values, [*outer, *ops.shape(column.values)[1:]]))
-
-
-def _regrouped(tokens: Column, outer: Any) -> Column:
+def _regrouped(tokens: Column, outer: Sequence[Size]) -> Column:
     """Lays one list a text out as the texts were."""
     if len(outer) == 0:
         return Column(tokens.values, tokens.owner)
@@ -207,6 +154,12 @@ def _regrouped(tokens: Column, outer: Any) -> Column:
     levels = [ops.range(math.prod(outer[:axis]) + 1) * outer[axis] for axis in range(1, len(outer))]
     tokens.splits = (*levels, *tokens.splits)
     return tokens
+
+
+def _read_back(result: Array, owner: str) -> Column:
+    """What a user's function gave, which in a graph may still be a constant."""
+    column = to_column(result, owner)
+    return column if tf.executing_eagerly() else tf_shim.as_tensors(column)
 
 
 def _known_or_traced(tensor: tf.Tensor) -> Array:
@@ -219,7 +172,7 @@ def _split_words(texts: tf.Tensor) -> tuple[tf.Tensor, Array]:
     places, words, _ = tf.raw_ops.StringSplitV2(input=texts, sep="")
     rows = _known_or_traced(places)[:, 0]
     ops = ops_for(rows)
-    splits = ops.search(rows, ops.range(ops_for(texts).shape(texts)[0] + 1) - 1)
+    splits = ops.search(rows, ops.range(TENSORFLOW.shape(texts)[0] + 1) - 1)
     return words, splits
 
 
@@ -234,7 +187,7 @@ def _split_characters(texts: tf.Tensor) -> tuple[tf.Tensor, Array]:
     return characters, splits
 
 
-def _ngrams(tokens: tf.Tensor, splits: Array, widths: tuple[int, ...]) -> Any:
+def _ngrams(tokens: tf.Tensor, splits: Array, widths: tuple[int, ...]) -> tuple[tf.Tensor, Array]:
     return tf.raw_ops.StringNGrams(
         data=tokens,
         data_splits=splits,

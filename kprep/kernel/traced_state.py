@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -12,6 +12,7 @@ from kprep.columns import Array
 from kprep.shims import shim
 from kprep.shims.tensorflow import from_array
 
+T = TypeVar("T")
 _for_jax = contextvars.ContextVar("for_jax", default=False)
 
 
@@ -26,7 +27,7 @@ def tracing_for_jax() -> Iterator[None]:
 
 
 class TracedState(tf.Module):
-    """Named vectors derived from a layer's state, each made when first asked for.
+    """Named arrays derived from a layer's state, each made when first asked for.
 
     A graph reads them from variables. A `tf.Module`, so that a SavedModel finds those.
     """
@@ -34,31 +35,33 @@ class TracedState(tf.Module):
     def __init__(self) -> None:
         super().__init__()
         self._held = _Held()
-        self._resources: list[Any] = []
+        self._resources: list[object] = []
 
-    def cached(self, name: str, make: Callable[[], Any]) -> Any:
+    def cached(self, name: str, make: Callable[[], T]) -> T:
+        """What `make` gave when it was first asked for, until the next `refresh`."""
         values = self._held.values
         if name not in values:
             values[name] = make()
         return values[name]
 
     def array_for(self, other: Array, name: str, make: Callable[[], np.ndarray]) -> Array:
-        """The vector in the form that suits `other`: NumPy's, or a graph's."""
-        if not isinstance(other, tf.Tensor):
+        """The array, as a variable if `other` is in a tf graph, else as NumPy's."""
+        if not tf.is_symbolic_tensor(other):
             return self.cached(name, make)
         if _for_jax.get():
             self.note_jax_trace()
             return tf.constant(self.cached(name, make))
 
         def create() -> tf.Variable:
-            return tf.Variable(from_array(self.cached(name, make)), False, shape=[None])
+            array = self.cached(name, make)
+            return tf.Variable(from_array(array), False, shape=[None] * array.ndim)
 
         def refill(variable: tf.Variable) -> None:
             variable.assign(from_array(self.cached(name, make)))
 
         return self.resource(name, create, refill).read_value()
 
-    def resource(self, name: str, create: Callable[[], Any], refill: Callable[[Any], None]) -> Any:
+    def resource(self, name: str, create: Callable[[], T], refill: Callable[[T], None]) -> T:
         """A TensorFlow resource that outlives the graph being traced."""
         resources = self._held.resources
         if name not in resources:
@@ -85,6 +88,6 @@ class _Held:
     """Kept off the module, which would wrap these dicts and look through them."""
 
     def __init__(self) -> None:
-        self.values: dict[str, Any] = {}
-        self.resources: dict[str, tuple[Any, Callable[[Any], None]]] = {}
+        self.values: dict = {}
+        self.resources: dict[str, tuple] = {}
         self.is_in_jax = False

@@ -77,7 +77,9 @@ class Stream:
         """The kind of dataset that the backend reads most cheaply, for inputs of `shapes`."""
         backend = keras.backend.backend()
         if backend == "torch":
-            return shim("torch").loader(self.in_background, self.count)
+            from kprep.shims.torch import loader
+
+            return loader(self.in_background, self.count)
         if backend == "jax" and 0 < (self.count or 0) <= _MOST_LISTED:
             return _InOrder(self)
         return self._as_tf_data(shapes)

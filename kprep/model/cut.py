@@ -5,7 +5,10 @@ from typing import Any
 import keras
 
 from kprep.layers.core.base import PreprocessingLayer
-from kprep.layers.core.encoding import EncodingLayer
+from kprep.layers.core.rules import RuleLayer
+from kprep.layers.core.base import plan_of
+from dataclasses import replace
+from kprep.model.recording import Nest
 from kprep.model.host_layers import only_moves_values
 from kprep.model.preprocess import Preprocess, core_dtype
 from kprep.model.recording import (
@@ -19,7 +22,7 @@ from kprep.model.recording import (
 )
 
 
-def split(model: Any) -> tuple[Preprocess, Any]:
+def split(model: keras.Model) -> tuple[Preprocess, keras.Model]:
     """Cuts a model in two, so that `core(preprocess(raw))` is `model(raw)`.
 
     Every kprep layer that is fed only by the inputs, or by other such layers, goes to
@@ -49,7 +52,7 @@ def split(model: Any) -> tuple[Preprocess, Any]:
     return split_graph(*ends, model.name)
 
 
-def split_graph(inputs: Any, outputs: Any, name: str) -> tuple[Preprocess, Any]:
+def split_graph(inputs: Nest, outputs: Nest, name: str) -> tuple[Preprocess, keras.Model]:
     graph = record(inputs, outputs)
     host, rest = _partition(graph)
     _refuse_uncuttable(graph, rest)
@@ -106,7 +109,7 @@ def _refuse_uncuttable(graph: Recording, rest: list[LayerCall]) -> None:
             )
         if not isinstance(layer, PreprocessingLayer):
             continue
-        is_wide = isinstance(layer, EncodingLayer) and layer._needs_64_bits()
+        is_wide = isinstance(layer, RuleLayer) and layer.needs_64_bits()
         before = next((makers[value] for value in step.reads if value in makers), None)
         needs_host = not layer.supports_jit and not getattr(layer, "sparse", False)
         if needs_host or is_wide:
@@ -125,8 +128,8 @@ def _refuse_uncuttable(graph: Recording, rest: list[LayerCall]) -> None:
 
 def _core(
     graph: Recording, steps: list[LayerCall], preprocess: Preprocess, taken: set[str], name: str
-) -> Any:
-    known: dict[Placeholder, Any] = {
+) -> keras.Model:
+    known: dict[Placeholder, Nest] = {
         value: keras.Input(
             batch_shape=value.shape,
             dtype=core_dtype(value.dtype),
@@ -137,12 +140,13 @@ def _core(
         for key, value in preprocess.outputs.items()
     }
     inputs = preprocess.pack(list(known.values()))
-    owners: dict[str, Any] = {}
+    owners: dict[str, keras.Operation] = {}
     for step in steps:
         operation = step.operation
-        if isinstance(operation, EncodingLayer):
+        is_ours = isinstance(operation, RuleLayer) and not plan_of(operation).needs_tensors
+        if is_ours and operation.narrowing.wide:
             # Its input is checked on the way into the core.
-            operation._wide_input = None
+            step = replace(step, kwargs={**step.kwargs, "is_whole": True})
         if owners.setdefault(operation.name, operation) is operation:
             step.run(known, operation)
         else:
@@ -150,7 +154,7 @@ def _core(
     return keras.Model(inputs, filled_in(graph.outputs, known), name=f"{name}_core")
 
 
-def _run_nested(step: LayerCall, known: dict[Placeholder, Any], name: str) -> None:
+def _run_nested(step: LayerCall, known: dict[Placeholder, Nest], name: str) -> None:
     """Layers of two nested models may share a name, which those of one model may not."""
     reads = list(dict.fromkeys(step.reads))
     inner = {

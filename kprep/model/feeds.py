@@ -18,7 +18,7 @@ from kprep.model.batching import Batch, Stream, prefetched
 from kprep.model.preprocess import Preprocess
 from kprep.model.targets import class_weights, column_names, is_only_names, read_targets
 from kprep.shims.numpy import known_values
-from kprep.size_limits import limits
+from kprep.settings import limits
 
 # Data in memory is encoded once if the result is no larger than this, else chunk by chunk.
 MOST_BYTES_AT_ONCE = 2**29

@@ -1,5 +1,6 @@
 """`kprep.Model` and `kprep.Sequential`."""
 
+from kprep.layers.core.rules import RuleLayer
 from typing import Any
 
 import keras
@@ -12,7 +13,8 @@ from kprep.model.cut import split_graph
 from kprep.model.feeds import first_batch
 from kprep.model.preprocess import Preprocess
 from kprep.model.raw_input import Parts, RawInput
-from kprep.model.recording import layers_within, symbolic_ends
+from kprep.layers.core.base import layers_within
+from kprep.model.recording import symbolic_ends
 from kprep.model.targets import column_names
 from kprep.shims import to_column
 
@@ -138,11 +140,11 @@ class Sequential(RawInput, keras.Sequential):
 
     def _inputs_for(self, x: Any) -> Any:
         first, owner = self.layers[0], f"Sequential {self.name!r}"
-        if not isinstance(first, HashedCrossing):
+        if not (isinstance(first, RuleLayer) and first.reads.several):
             return _input_for(to_column(x, owner), first, None)
         table = x if isinstance(x, dict) else as_table(x)
         if table is None:
-            return [_input_for(to_column(part, owner), first, None) for part in first._features(x)]
+            return [_input_for(to_column(part, owner), first, None) for part in first.split_inputs(x)]
         return [_input_for(to_column(table[name], owner), first, name) for name in table]
 
     def _host_layers(self) -> list[Any]:

@@ -15,11 +15,19 @@ from kprep.columns.numbers import exact_floats, is_float
 from kprep.data.convert import cast_in_graph
 from kprep.kernel.declared import as_fixed_vectors, check_shape
 from kprep.kernel.ops import numpy_dtype, ops_for
-from kprep.kernel.text import fit_to_length
+from kprep.kernel.padding import fit_to_length
+from kprep.kernel.encode import Ids
+from kprep.kernel.ids import cast_checked, raise_if_missing
+from kprep.kernel.ops import NUMPY
+from kprep.layers.core.base import layers_within, plan_of
+from kprep.layers.core.tensors import BACKEND, keeps_64_bits
+from kprep.model.host_layers import Move, known_or_traced
+from kprep.plan import ON_COLUMNS, Executor, Value, as_columns
+from kprep.shims import Tensor
 from kprep.layers.core.base import PreprocessingLayer
 from kprep.model import host_layers
-from kprep.model.recording import LayerCall, Placeholder, Recording, layers_within, values_in
-from kprep.shims import from_column, shim, to_kernel_column
+from kprep.model.recording import LayerCall, Placeholder, Nest, Recording, values_in
+from kprep.shims import from_column, shim, to_column
 from kprep.shims.numpy import known_values
 
 _WIDTH_HINT = (
@@ -57,7 +65,12 @@ class Preprocess:
         }
 
     @property
-    def layers(self) -> list[Any]:
+    def inputs(self) -> list[Placeholder]:
+        """What stands for each spec's column."""
+        return self._inputs
+
+    @property
+    def layers(self) -> list[keras.Layer]:
         """The layers that it runs, and those inside them."""
         inner = (layer for step in self.steps for layer in layers_within(step.operation))
         return [layer for layer in inner if isinstance(layer, keras.layers.Layer)]
@@ -69,15 +82,14 @@ class Preprocess:
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, inputs: Any) -> Any:
-        backend = keras.backend.backend()
-        tensors = [from_column(column, backend) for column in self.encode(self.read(inputs))]
+        tensors = [from_column(column, BACKEND.name) for column in self.encode(self.read(inputs))]
         return self.pack(tensors)
 
-    def pack(self, tensors: list[Any]) -> Any:
+    def pack(self, tensors: list[Tensor]) -> Nest:
         """The core's input, from a tensor for each output."""
         return tensors[0] if len(tensors) == 1 else dict(zip(self.outputs, tensors, strict=True))
 
-    def pack_inputs(self, parts: list[Any]) -> Any:
+    def pack_inputs(self, parts: list[Value]) -> Nest:
         """The model's input, from a part for each spec."""
         return keras.tree.pack_sequence_as(self._structure, parts)
 
@@ -88,14 +100,14 @@ class Preprocess:
         if self._reads_by_name(table):
             # A model's graphs are traced on batches.
             is_batch = not tf.executing_eagerly()
-            named, _ = read_features(data, specs, self.owner, to_kernel_column, is_batch)
+            named, _ = read_features(data, specs, self.owner, to_column, is_batch)
             columns = list(named.values())
         else:
             if isinstance(table, Table) and len(table) == 1 and specs[0].shape == (None,):
                 # As a matrix, a column of missing lists would be one of missing items.
                 data = table.fetch(0)
             columns = [
-                spec.conform(to_kernel_column(part, f"{self.owner}, input {spec.name!r},"))
+                spec.conform(to_column(part, f"{self.owner}, input {spec.name!r},"))
                 for spec, part in zip(specs, self._parts(data), strict=True)
             ]
             check_same_rows({s.name: c for s, c in zip(specs, columns, strict=True)}, self.owner)
@@ -121,51 +133,38 @@ class Preprocess:
                 "Pass a table with those columns, or one array for each."
             ) from None
 
-    def encode(self, columns: list[Column]) -> list[Column]:
+    def encode(self, columns: list[Column], executor: Executor = ON_COLUMNS) -> list[Column]:
         """A column for each input of the core, in its dtype."""
-        known = dict(zip(self._inputs, columns, strict=True))
+        known: dict[Placeholder, Value] = dict(zip(self._inputs, columns, strict=True))
         for step, writes in zip(self.steps, self._writes, strict=True):
-            inputs = step.input_from(known)
-            if isinstance(step.operation, PreprocessingLayer):
-                result = step.operation._on_host(inputs)
-            else:
-                result = host_layers.move(step.operation, inputs, writes[0].shape)
-            results = [result] if isinstance(result, Column) else keras.tree.flatten(result)
+            operation = step.operation
+            is_ours = isinstance(operation, PreprocessingLayer)
+            plan = plan_of(operation) if is_ours else Move(operation, writes[0].shape)
+            result = executor.run(plan, step.input_from(known))
+            results = [result] if isinstance(result, Column | Ids) else keras.tree.flatten(result)
             known.update(zip(writes, results, strict=True))
-        return [self._for_core(value, known[value]) for value in self.outputs.values()]
+        return [self._for_core(value, as_columns(known[value])) for value in self.outputs.values()]
 
     def _for_core(self, value: Placeholder, column: Column) -> Column:
+        column = known_or_traced(column)
+        ops = ops_for(column.values)
         if column.splits:
-            column = (
-                fit_to_length(column, None, False)
-                if value in self._masked
-                else dense_if_even(column)
-            )
-        if column.splits:
-            raise ValueError(
-                f"{column.owner} gives lists of unequal length, which Keras's layers cannot take. "
-                'Encode them with output_mode="multi_hot" or "count", or give the layer a mask, '
-                "to have them padded with id 0."
-            )
+            is_masked = value in self._masked
+            column = fit_to_length(column, None) if is_masked else _as_grid(column)
         if value in self._masked and value.shape[1:] == (None,) and column.is_dense:
             column = _at_least_one_step(column)
         if column.is_strings:
             raise TypeError(f"{column.owner} got strings, but the model takes {value.dtype} there.")
         dtype = numpy_dtype(core_dtype(value.dtype))
-        values = column.values
-        if tf.is_symbolic_tensor(values):
-            if values.dtype != dtype:
-                values = cast_in_graph(values, tf.as_dtype(dtype), column.owner)
-            return column.with_values(values)
-        values = known_values(values)
-        if column.missing is not None and not is_float(values.dtype) and is_float(dtype):
-            values = np.where(column.missing, np.nan, exact_floats(values, column.owner))
-        elif column.missing is not None and value in self._inputs and not is_float(dtype):
-            raise ValueError(
-                f"{column.owner} got a missing value, which {dtype} cannot hold. Fill it."
-            )
+        values, missing = column.values, column.missing
+        if missing is not None and is_float(dtype) and not is_float(ops.dtype(values)):
+            exact = exact_floats(values, column.owner) if ops is NUMPY else ops.cast(values, "f8")
+            values = ops.where(missing, np.nan, exact)
+        elif missing is not None and not is_float(dtype):
+            message = f"{column.owner} got a missing value ({{}}), which {dtype} cannot hold. Fill it."
+            values = raise_if_missing(missing, message, then=values)
         try:
-            return column.with_values(cast_exact(values, dtype, column.owner))
+            return column.with_values(cast_checked(values, dtype, column.owner))
         except ValueError as error:
             if dtype != np.int32 or core_dtype("int64") == "int64":
                 raise
@@ -174,12 +173,25 @@ class Preprocess:
 
 def core_dtype(dtype: str) -> str:
     """The dtype in which Keras's data adapters hand `dtype` to a model."""
-    backend = keras.backend.backend()
-    if backend == "jax":
-        keeps_width = shim("jax").holds_64_bits()
-    else:
-        keeps_width = backend == "tensorflow" or keras.config.x64_mode() != "off"
-    return dtype if keeps_width else dtype.replace("64", "32")
+    return BACKEND.model_dtype(dtype, keeps_64_bits())
+
+
+def _as_grid(lists: Column) -> Column:
+    """Lists as a dense column, if they are all of one length."""
+    message = (
+        f"{lists.owner} gives lists of unequal length, which Keras's layers cannot take. "
+        'Encode them with output_mode="multi_hot" or "count", or give the layer a mask, '
+        "to have them padded with id 0."
+    )
+    grid, ops = dense_if_even(lists), ops_for(lists.values)
+    if len(grid.splits) > 1 or (grid.splits and ops is NUMPY):
+        raise ValueError(message)
+    if not grid.splits:
+        return grid
+    lengths = lists.splits[0][1:] - lists.splits[0][:-1]
+    is_short = lengths != ops.longest(lengths)
+    values = ops.raise_if(is_short, lengths, message + " One has {} items.", then=lists.values)
+    return fit_to_length(lists.with_values(values), None)
 
 
 def _at_least_one_step(ids: Column) -> Column:
@@ -192,7 +204,7 @@ def _at_least_one_step(ids: Column) -> Column:
     return ids.with_values(ops.concat([ids.values, padding], 1)[:, : ops.maximum(width, 1)])
 
 
-def _has_mask(layer: Any) -> bool:
+def _has_mask(layer: keras.Operation) -> bool:
     mask = getattr(layer, "mask_token", getattr(layer, "mask_value", None))
     return mask is not None and getattr(layer, "output_mode", None) == "int"
 
@@ -205,7 +217,7 @@ def _checked(spec: FeatureSpec, column: Column) -> Column:
     return check_shape(spec, column if spec.is_single else as_fixed_vectors(spec, column))
 
 
-def _parts_like(structure: Any, data: Any) -> list[Any]:
+def _parts_like(structure: Nest, data: Any) -> list[Any]:
     """The parts of `data` at the leaves of `structure`, in the order in which Keras flattens."""
     if isinstance(structure, Placeholder):
         return [data]

@@ -13,13 +13,12 @@ import keras
 import numpy as np
 
 from kprep.data.batches import is_stream
-from kprep.layers.core.base import is_symbolic, torch_compile
-from kprep.layers.core.encoding import is_jax_tracer
+from kprep.layers.core.tensors import is_symbolic, tracer_of
 from kprep.model import export
 from kprep.model.batching import ENCODED
 from kprep.model.feeds import Feeder
 from kprep.model.preprocess import Preprocess
-from kprep.model.recording import layers_within
+from kprep.layers.core.base import layers_within
 from kprep.model.targets import is_only_names
 
 _KERAS_JIT = keras.Model.jit_compile

@@ -8,9 +8,14 @@ from typing import Any
 import keras
 
 from kprep.layers import FeatureSpace, Pipeline
-from kprep.layers.core.base import PreprocessingLayer
+from kprep.layers.core.base import PreprocessingLayer, layers_within
+from kprep.plan import Value
+from typing import TypeAlias
+from kprep.layers.core.tensors import Symbolic
 
 _numbers = itertools.count()
+# Placeholders or symbolic tensors, alone or in dicts, lists and tuples.
+Nest: TypeAlias = Any
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,7 @@ class Placeholder:
     sparse: bool
 
     @classmethod
-    def like(cls, tensor: Any) -> "Placeholder":
+    def like(cls, tensor: Symbolic) -> "Placeholder":
         return cls(next(_numbers), tuple(tensor.shape), tensor.dtype, bool(tensor.sparse))
 
 
@@ -31,10 +36,10 @@ class Placeholder:
 class LayerCall:
     """One call of a layer or an op, with a `Placeholder` for each tensor in or out."""
 
-    operation: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    outputs: Any
+    operation: keras.Operation
+    args: tuple[Nest, ...]
+    kwargs: dict[str, Nest]
+    outputs: Nest
 
     @property
     def reads(self) -> list[Placeholder]:
@@ -48,10 +53,10 @@ class LayerCall:
     def label(self) -> str:
         return f"{type(self.operation).__name__} {self.operation.name!r}"
 
-    def input_from(self, known: dict[Placeholder, Any]) -> Any:
+    def input_from(self, known: dict[Placeholder, Nest]) -> Nest:
         return filled_in(self.args[0], known)
 
-    def run(self, known: dict[Placeholder, Any], call: Callable[..., Any]) -> None:
+    def run(self, known: dict[Placeholder, Nest], call: Callable[..., Nest]) -> None:
         """Adds this step's outputs to `known`."""
         result = call(*filled_in(self.args, known), **filled_in(self.kwargs, known))
         known.update(zip(self.writes, keras.tree.flatten(result), strict=True))
@@ -59,23 +64,23 @@ class LayerCall:
 
 @dataclass
 class Recording:
-    inputs: Any
+    inputs: Nest
     input_names: list[str]
     steps: list[LayerCall]
-    outputs: Any
+    outputs: Nest
 
 
-def values_in(nest: Any) -> list[Placeholder]:
+def values_in(nest: Nest) -> list[Placeholder]:
     return [leaf for leaf in keras.tree.flatten(nest) if isinstance(leaf, Placeholder)]
 
 
-def filled_in(nest: Any, known: dict[Placeholder, Any]) -> Any:
+def filled_in(nest: Nest, known: dict[Placeholder, Nest]) -> Nest:
     if isinstance(nest, Placeholder):
         return known[nest]
     return keras.tree.map_structure(lambda x: known[x] if isinstance(x, Placeholder) else x, nest)
 
 
-def symbolic_ends(model: Any) -> tuple[Any, Any] | None:
+def symbolic_ends(model: object) -> tuple[Nest, Nest] | None:
     """A functional or built Sequential model's inputs and outputs, else None."""
     if not isinstance(model, keras.Model) or not hasattr(model, "inputs"):
         return None
@@ -85,17 +90,7 @@ def symbolic_ends(model: Any) -> tuple[Any, Any] | None:
     return model.input, model.output
 
 
-def layers_within(layer: Any) -> Iterator[Any]:
-    """The layer, and those of the models, pipelines and feature spaces inside it."""
-    yield layer
-    inner = layer.layers if isinstance(layer, keras.Model | Pipeline) else []
-    if isinstance(layer, FeatureSpace):
-        inner = [*layer.preprocessors.values(), *layer.crossers.values()]
-    for part in inner:
-        yield from layers_within(part)
-
-
-def record(inputs: Any, outputs: Any) -> Recording:
+def record(inputs: Nest, outputs: Nest) -> Recording:
     """The steps in an order that can run, with the models that hold kprep's layers opened up."""
     values = keras.tree.map_structure(Placeholder.like, inputs)
     steps: list[LayerCall] = []
@@ -108,8 +103,8 @@ def record(inputs: Any, outputs: Any) -> Recording:
 
 
 def _record_into(
-    steps: list[LayerCall], inputs: Any, outputs: Any, given: Any, context: dict[str, Any]
-) -> Any:
+    steps: list[LayerCall], inputs: Nest, outputs: Nest, given: Nest, context: dict[str, Nest]
+) -> Nest:
     plain = keras.Model(keras.tree.flatten(inputs), outputs)
     fresh = keras.tree.map_structure(_input_like, plain.input)
     # The tensors are kept beside their values, so that no other can take their ids.
@@ -118,10 +113,10 @@ def _record_into(
         for tensor, value in zip(keras.tree.flatten(fresh), values_in(given), strict=True)
     }
 
-    def as_value(x: Any) -> Any:
+    def as_value(x: Symbolic) -> Nest:
         return known[id(x)][1] if isinstance(x, keras.KerasTensor) else x
 
-    def visit(operation: Any, *args: Any, **kwargs: Any) -> Any:
+    def visit(operation: keras.Operation, *args: Nest, **kwargs: Nest) -> Nest:
         result = operation(*args, **kwargs)
         args, kwargs = keras.tree.map_structure(as_value, (args, kwargs))
         values = _add(steps, operation, args, kwargs, result, context)
@@ -137,12 +132,12 @@ def _record_into(
 
 def _add(
     steps: list[LayerCall],
-    operation: Any,
-    args: Any,
-    kwargs: Any,
-    result: Any,
-    context: dict[str, Any],
-) -> Any:
+    operation: keras.Operation,
+    args: Nest,
+    kwargs: Nest,
+    result: Nest,
+    context: dict[str, Nest],
+) -> Nest:
     if isinstance(operation, keras.layers.Layer):
         kwargs = {**context, **kwargs}
     holds_ours = any(isinstance(layer, PreprocessingLayer) for layer in layers_within(operation))
@@ -156,7 +151,7 @@ def _add(
     return values
 
 
-def _ends_of(operation: Any, given: Any) -> tuple[Any, Any] | None:
+def _ends_of(operation: keras.Operation, given: Nest) -> tuple[Nest, Nest] | None:
     if not isinstance(operation, Pipeline | keras.Sequential):
         return symbolic_ends(operation)
     x = inputs = keras.tree.map_structure(_input_like, given)
@@ -165,6 +160,6 @@ def _ends_of(operation: Any, given: Any) -> tuple[Any, Any] | None:
     return inputs, x
 
 
-def _input_like(x: Any) -> Any:
+def _input_like(x: Symbolic) -> Nest:
     # Dense, as not every backend has other Inputs, and these are only ever symbolic.
     return keras.Input(batch_shape=x.shape, dtype=x.dtype)

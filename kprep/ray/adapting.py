@@ -14,14 +14,14 @@ from kprep.ray.inputs import Names, input_columns, input_names, listed, ray_for,
 _ROWS_A_TASK = 2**18
 
 
-def adapt(layer: Any, dataset: Any, column: Names | None = None) -> None:
+def adapt(layer: Adaptable, dataset: Any, column: Names | None = None) -> None:
     """Fits a layer or a `FeatureSpace` in one pass over a Ray dataset, as its `adapt` would.
 
     Workers gather a state for each block, and the driver merges each as it arrives. A block
     that Ray computes again counts once. If the job fails, the layer stays as it was.
 
     Args:
-        layer: Any of kprep's layers that has `adapt`.
+        layer: Adaptable of kprep's layers that has `adapt`.
         dataset: A `ray.data.Dataset`.
         column: The column to learn from, or a list of them to read as one table. By default,
             those that a `FeatureSpace` names, or else all.
@@ -33,7 +33,7 @@ def adapt(layer: Any, dataset: Any, column: Names | None = None) -> None:
             f"{owner} got a {type(layer).__name__}, which it cannot adapt. Pass one of kprep's "
             "lookups, TextVectorization, Normalization, Discretization or FeatureSpace."
         )
-    state = layer._checked_new_state()
+    state = layer.checked_new_state()
     column = input_columns(layer, column, owner)
     gather = gatherer(state, column, owner, ray.cloudpickle)
     results = selected(dataset, listed(column), owner).map_batches(
@@ -48,7 +48,7 @@ def adapt(layer: Any, dataset: Any, column: Names | None = None) -> None:
             if not state.seen:
                 _check_shape(layer, schema, column)
             state.merge(gathered)
-    layer._learn_from(state)
+    layer.learn_from(state)
     layer.reset_state()
 
 
@@ -62,9 +62,9 @@ def _rows_a_task(dataset: Any, ray: Any) -> int | None:
     return share if 2 * rows <= share * dataset.num_blocks() else None
 
 
-def _check_shape(layer: Any, schema: pa.Schema, column: str | list[str] | None) -> None:
+def _check_shape(layer: Adaptable, schema: pa.Schema, column: str | list[str] | None) -> None:
     """Refuses the shapes that the layer's own `adapt` does, which its state cannot know."""
     if input_names(layer) is None:
         empty = schema.empty_table()
         data = empty[column] if isinstance(column, str) else empty
-        layer._read_batch(data, VectorMeaning.COLUMN)
+        layer.read_batch(data, VectorMeaning.COLUMN)

@@ -1,5 +1,7 @@
 """The dataset and the columns that a layer is to read."""
 
+import keras
+from kprep.layers.core.base import plan_of
 import importlib
 from collections.abc import Sequence
 from typing import Any
@@ -28,8 +30,8 @@ def listed(names: Names | None) -> list[str] | None:
     return None if names is None else [names] if isinstance(names, str) else list(names)
 
 
-def input_columns(layer: Any, column: Names | None, owner: str) -> str | list[str] | None:
-    names = input_names(layer)
+def input_columns(layer: keras.Layer, column: Names | None, owner: str) -> str | list[str] | None:
+    names = input_names(layer) if isinstance(layer, keras.Layer) else None
     if names is not None:
         if column is not None:
             raise ValueError(
@@ -51,13 +53,7 @@ def selected(dataset: Any, names: list[str] | None, owner: str) -> Any:
     return dataset.select_columns(list(dict.fromkeys(names)))
 
 
-def input_names(layer: Any) -> list[str] | None:
+def input_names(layer: keras.Layer) -> list[str] | None:
     """The columns that the layer reads, if it names them itself."""
-    first = steps_of(layer)[0]
+    first = plan_of(layer).flattened()[0].layer
     return first.input_names if isinstance(first, FeatureSpace) else None
-
-
-def steps_of(layer: Any) -> list[Any]:
-    if not isinstance(layer, Pipeline):
-        return [layer]
-    return [step for inner in layer.layers for step in steps_of(inner)]

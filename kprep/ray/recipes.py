@@ -1,5 +1,6 @@
 """A layer as bytes, from which each Ray worker builds it once."""
 
+from kprep.plan import Opaque
 import functools
 import json
 import pathlib
@@ -12,20 +13,18 @@ from typing import Any
 import keras
 
 from kprep.layers import Pipeline, TextVectorization
-from kprep.layers.core.base import runs_on_columns
-from kprep.model.recording import layers_within
-from kprep.ray.inputs import steps_of
+from kprep.layers.core.base import layers_within, plan_of
 
 _FILE = "layer.keras"
 
 
-def recipe_of(layer: Any, owner: str, cloudpickle: Any) -> bytes:
+def recipe_of(layer: keras.Layer, owner: str, cloudpickle: Any) -> bytes:
     """What a worker needs to build the layer as it is now."""
     if not isinstance(layer, keras.layers.Layer):
         raise TypeError(f"{owner} got a {type(layer).__name__}. Pass a layer or a FeatureSpace.")
     parts = [part for part in layers_within(layer) if not isinstance(part, Pipeline)]
     for part in parts:
-        if not (part.built or runs_on_columns(part)):
+        if not part.built and isinstance(plan_of(part), Opaque) and plan_of(part).needs_tensors:
             raise ValueError(
                 f"{owner} got {part.name!r} unbuilt, so each worker would make its own weights. "
                 "Call the layer once first."
@@ -58,13 +57,13 @@ def recipe_of(layer: Any, owner: str, cloudpickle: Any) -> bytes:
 
 
 @functools.lru_cache(maxsize=4)
-def built(recipe: bytes) -> Any:
+def built(recipe: bytes) -> keras.Layer:
     saved, custom = pickle.loads(recipe)
     with tempfile.TemporaryDirectory() as folder:
         path = pathlib.Path(folder, _FILE)
         path.write_bytes(saved)
         layer = keras.saving.load_model(path, custom, compile=False)
-    last = steps_of(layer)[-1]
+    last = plan_of(layer).flattened()[-1].layer
     is_text = isinstance(last, TextVectorization)
     if is_text and last.output_mode == "int" and last.output_sequence_length is None:
         # Padding to the longest text would make a row depend on the batch that it fell in.

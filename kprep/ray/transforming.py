@@ -11,14 +11,17 @@ from kprep.columns.tables import check_columns
 from kprep.columns.write import arrow_columns
 from kprep.data import sources
 from kprep.layers import FeatureSpace
-from kprep.layers.core.base import call_with_columns, runs_on_columns
-from kprep.model.recording import layers_within
-from kprep.ray.inputs import Names, input_columns, listed, ray_for, selected, steps_of
+from kprep.layers.core.base import plan_of
+from kprep.plan import Executor, as_columns
+import keras
+from kprep.ray.inputs import Names, input_columns, listed, ray_for, selected
 from kprep.ray.recipes import built, recipe_of
+
+_ROWS_FIRST = Executor(has_rows_first=True)
 
 
 def transform(
-    layer: Any,
+    layer: keras.Layer,
     dataset: Any,
     keep: Names = (),
     *,
@@ -80,10 +83,10 @@ class _Encoder:
     def check(self, empty: pa.Table) -> None:
         """Raises the errors that a table of this schema is sure to."""
         # Other layers need not take an empty batch.
-        if all(map(runs_on_columns, layers_within(built(self.recipe)))):
+        if not plan_of(built(self.recipe)).needs_tensors:
             self._check_names(self._outputs(empty))
 
-    def _check_names(self, outputs: dict[str, Any]) -> None:
+    def _check_names(self, outputs: dict[str, Column] | dict[str, pa.Array]) -> None:
         for name in set(outputs) & set(self.keep):
             raise ValueError(
                 f"{self.owner} got {name!r} in keep, and has an output of that name. Keep a copy "
@@ -100,7 +103,7 @@ class _Encoder:
         names = [column] if isinstance(column, str) else column
         check_columns([*names, *self.keep], table.column_names, self.owner)
         inputs = table[column] if isinstance(column, str) else table.select(names)
-        result = _called(built(self.recipe), inputs, self.owner)
+        result = as_columns(_ROWS_FIRST.run(plan_of(built(self.recipe)), inputs))
         outputs = result if isinstance(result, dict) else {self.output: result}
         for name, output in outputs.items():
             if output.shape[:1] != (table.num_rows,):
@@ -109,24 +112,3 @@ class _Encoder:
                     "rows. Use a layer that gives one result for each row."
                 )
         return outputs
-
-
-def _called(layer: Any, inputs: pa.Table | pa.ChunkedArray, owner: str) -> Any:
-    """The layer's output as a column, or a dict of them."""
-    steps = steps_of(layer)
-    first = steps[0]
-    if isinstance(first, FeatureSpace):
-        columns, steps = [first._on_host(inputs)], steps[1:]
-    elif runs_on_columns(first):
-        columns = [read_column(x, first.owner) for x in first._features(inputs)]
-    else:
-        columns = [read_column(inputs, owner)]
-    for step in steps:
-        if not runs_on_columns(step):
-            columns = [call_with_columns(step, columns[0], owner)]
-            continue
-        if getattr(step, "_vector_is_row", False):
-            # To such a layer a vector is one row's values, and here it is one value a row.
-            columns = [x.reshape((-1, 1)) if len(x.shape) == 1 else x for x in columns]
-        columns = [step._on_columns(columns)]
-    return columns[0]

@@ -1,5 +1,6 @@
 """Finds the shim for a tensor or a backend, without importing a framework that is not in use."""
 
+from kprep.shims.backend import Backend, Tensor
 import functools
 import importlib
 import sys
@@ -19,13 +20,13 @@ _framework_by_type: dict[type, str | None] = {}
 
 
 @functools.cache
-def shim(framework: str) -> ModuleType:
+def shim(framework: str) -> Backend:
     if framework not in BACKENDS:
         raise ValueError(f"kprep has no backend {framework!r}. Use one of {BACKENDS}.")
-    return importlib.import_module(f"kprep.shims.{framework}")
+    return importlib.import_module(f"kprep.shims.{framework}").BACKEND
 
 
-def framework_of(x: Any) -> str | None:
+def framework_of(x: object) -> str | None:
     """ "tensorflow", "jax" or "torch" for a tensor of theirs, else None."""
     try:
         return _framework_by_type[type(x)]
@@ -34,7 +35,7 @@ def framework_of(x: Any) -> str | None:
         return framework
 
 
-def _find_framework(x: Any) -> str | None:
+def _find_framework(x: object) -> str | None:
     if isinstance(x, tf.Tensor | tf.RaggedTensor | tf.SparseTensor | tf.Variable):
         return "tensorflow"
     for framework, module, names in (
@@ -54,17 +55,10 @@ def to_column(x: Any, owner: str) -> Column:
     framework = framework_of(x)
     if framework is None:
         return read_column(x, owner)
-    column: Column = shim(framework).to_column(x, owner)
-    return column
+    return shim(framework).to_column(x, owner)
 
 
-def to_kernel_column(x: Any, owner: str) -> Column:
-    """As `to_column`, but inside a graph even constants become its tensors."""
-    column = to_column(x, owner)
-    return column if tf.executing_eagerly() else tf_shim.as_tensors(column)
-
-
-def from_column(column: Column, backend: str) -> Any:
+def from_column(column: Column, backend: str) -> Tensor:
     """A column as `backend`'s tensor, or as the nearest thing where it has none."""
     if type(column.values) is not np.ndarray and tf.is_symbolic_tensor(column.values):
         return tf_shim.from_column(column)
@@ -75,5 +69,5 @@ def from_column(column: Column, backend: str) -> Any:
         # jax hangs in a fork, and no loader collates tf tensors.
         backend = "torch" if column.is_sparse and process.in_torch_worker() else "numpy"
     if column.is_strings and backend != "tensorflow":
-        return (tf_shim if column.is_sparse else numpy_shim).from_column(column)
+        return shim("tensorflow" if column.is_sparse else "numpy").from_column(column)
     return shim(backend).from_column(column)

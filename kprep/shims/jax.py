@@ -1,163 +1,79 @@
-"""Columns to jax arrays and back."""
+"""The jax backend."""
 
-import functools
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import tensorflow as tf
 from jax.experimental import sparse as jax_sparse
 
-from kprep.columns import Column, empty_aligned
-from kprep.columns.numbers import ALIGNMENT
-from kprep.payback import Payback
-from kprep.shims.numpy import summed
-from kprep.shims.tensorflow import from_array, view
-
-# Under this size a copy through jit's fast dispatch beats sharing the buffer, but jit compiles
-# for each shape, which takes as long as it saves in some two hundred calls.
-_WORTH_SHARING = 256 * 1024
-_copy_to_device = jax.jit(lambda array: array)
-_copies = Payback(200)
+from kprep.columns import Column
+from kprep.process import in_worker
+from kprep.shims import jax_arrays
+from kprep.shims.backend import Backend, Kernel, Tensor
+from kprep.shims.frameworks import framework_of
+from kprep.shims.tensorflow import leave_accelerators_alone
 
 
-def is_traced(x: Any) -> bool:
-    kind: type = type(x)
-    if _is_known_array(kind):
-        return False
-    return isinstance(x.data if isinstance(x, jax_sparse.JAXSparse) else x, jax.core.Tracer)
+class JaxBackend(Backend):
+    name = "jax"
+    to_column = staticmethod(jax_arrays.to_column)
+    from_column = staticmethod(jax_arrays.from_column)
+    shared_tensor = staticmethod(jax_arrays.shared_tensor)
+    has_accelerator = staticmethod(jax_arrays.has_accelerator)
+    prepare = staticmethod(leave_accelerators_alone)
+    forget_traces = staticmethod(jax.clear_caches)
+
+    def from_tensor(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype.size == 8 and not jax.config.jax_enable_x64:
+            return jax_arrays.from_numpy(np.array(tensor), "from_tf")
+        shared = jax.dlpack.from_dlpack(tensor)
+        return jax.device_put(shared, jax.devices()[0]) if self.has_accelerator() else shared
+
+    def is_dense(self, x: object) -> bool:
+        return framework_of(x) == "jax" and isinstance(x, jax.Array) and not in_worker()
+
+    def is_traced(self, x: object) -> bool:
+        return framework_of(x) == "jax" and jax_arrays.is_traced(x)
+
+    def held_dtype(self, dtype: str) -> str:
+        is_cut = dtype.endswith("64") and not jax_arrays.holds_64_bits()
+        return dtype.replace("64", "32") if is_cut else dtype
+
+    def may_be_narrowed(self, x: Tensor, wide: str, keras_keeps_64_bits: bool) -> bool:
+        return framework_of(x) == "jax" and wide != x.dtype.name == self.held_dtype(wide)
+
+    def densify(self, column: Column, like: Callable[[], Tensor]) -> Tensor:
+        # jax compiles for each number of values, so that is padded to a power of two.
+        padding = (1 << len(column.values).bit_length()) - len(column.values)
+        padded = column.with_values(np.pad(column.values, (0, padding)))
+        padded.indices = np.pad(np.asarray(column.indices), ((0, padding), (0, 0)))
+        return self.from_column(padded).todense()
+
+    def constant(self, values: np.ndarray, dtype: str, like: Tensor) -> Tensor:
+        return jnp.asarray(values, dtype)
+
+    def count(self, ids: Tensor, weights: Tensor, depth: int, dtype: str, sparse: bool) -> Tensor:
+        weights = jnp.atleast_1d(jnp.where(ids < 0, 0, jnp.asarray(weights).astype(dtype)))
+        ids = jnp.atleast_1d(jnp.maximum(ids, 0))
+        rows = [axis.ravel() for axis in jnp.indices(ids.shape)[:-1]]
+        indices = jnp.stack([*rows, ids.ravel()], axis=1)
+        counts = jax_sparse.BCOO((weights.ravel(), indices), shape=(*ids.shape[:-1], depth))
+        return counts if sparse else counts.todense()
+
+    def join_sparse(self, matrices: Sequence[Tensor]) -> Tensor:
+        def every_cell(x: Tensor) -> Tensor:
+            indices = jnp.indices(x.shape).reshape(2, -1).T
+            return jax_sparse.BCOO((x.ravel(), indices), shape=x.shape)
+
+        parts = [x if isinstance(x, jax_sparse.BCOO) else every_cell(x) for x in matrices]
+        return jax_sparse.bcoo_concatenate(parts, dimension=1)
+
+    def call_traced(self, kernel: Kernel, inputs: list[Tensor]) -> Tensor:
+        # Imported late, as jax's bridge to TensorFlow is slow to load.
+        from kprep.shims import jax_jit
+
+        return jax_jit.call(kernel, inputs)
 
 
-@functools.cache
-def _is_known_array(kind: type) -> bool:
-    """By type, as jax's own `isinstance` checks are a large part of a small call."""
-    return not issubclass(kind, jax.core.Tracer) and not issubclass(kind, jax_sparse.JAXSparse)
-
-
-def is_dense(x: Any) -> bool:
-    return isinstance(x, jax.Array)
-
-
-def to_column(x: Any, owner: str) -> Column:
-    kind: type = type(x)
-    if _is_known_array(kind):
-        # By way of a tf tensor where it pays, as the kernel can then take that with no copy.
-        shared = shared_tensor(x) if x.size >= _WORTH_SHARING // 2 else None
-        return Column(np.asarray(x) if shared is None else view(shared), owner)
-    if is_traced(x):
-        raise TypeError(f"{owner} got a jax tracer, which has no values. Call it outside jax.jit.")
-    x = flat_bcoo(x)
-    indices = np.asarray(x.indices).astype(np.int64)
-    # BCOO pads with indices past its shape.
-    stored = (indices < x.shape).all(axis=1)
-    values = np.asarray(x.data)[stored]
-    return summed(Column(values, owner, indices=indices[stored], dense_shape=tuple(x.shape)))
-
-
-def flat_bcoo(x: Any) -> Any:
-    """`x` as a BCOO with one row of indices for each value."""
-    if isinstance(x, jax_sparse.BCSR):
-        x = x.to_bcoo()
-    if not isinstance(x, jax_sparse.BCOO):
-        raise TypeError(f"kprep got a jax {type(x).__name__} matrix. Convert it to BCOO.")
-    return x.update_layout(n_batch=0, n_dense=0) if x.n_batch or x.n_dense else x
-
-
-def holds_64_bits() -> bool:
-    explicit = getattr(jax.config, "jax_explicit_x64_dtypes", None)
-    return bool(jax.config.jax_enable_x64) or getattr(explicit, "name", None) == "ALLOW"
-
-
-def too_wide(owner: str, what: str) -> ValueError:
-    return ValueError(
-        f"{owner} has {what}, which jax cannot hold in 32 bits. Set JAX_ENABLE_X64=1 before "
-        "starting Python."
-    )
-
-
-def from_numpy(array: np.ndarray, owner: str) -> jax.Array:
-    if array.dtype.char in "lLqQdD":
-        if holds_64_bits():
-            return jnp.asarray(array, dtype=array.dtype)
-        array = _narrowed(array, owner)
-    is_small = array.nbytes < _WORTH_SHARING
-    if is_small and _copies.is_due((array.shape, array.dtype)):
-        return _copy_to_device(array)
-    if is_small or has_accelerator() or array.dtype.kind not in "biuf":
-        return jax.device_put(array)
-    return jax.dlpack.from_dlpack(array if array.flags.carray else from_array(array))
-
-
-def _narrowed(array: np.ndarray, owner: str) -> np.ndarray:
-    narrow = empty_aligned(array.shape, np.dtype(f"{array.dtype.kind}{array.dtype.itemsize // 2}"))
-    with np.errstate(over="ignore"):
-        narrow[...] = array
-    if array.dtype.kind == "i" and array.size and array.min() >= -(2**31) and array.max() < 2**31:
-        return narrow
-    changed = narrow != array
-    if array.dtype.kind in "fc":
-        changed &= ~np.isnan(array)
-    if changed.any():
-        raise too_wide(owner, f"the {array.dtype} result {array[changed].flat[0]}")
-    return narrow
-
-
-def from_column(column: Column) -> Any:
-    values = from_numpy(np.asarray(column.values), column.owner)
-    if column.indices is None:
-        return values
-    check_shape(column.dense_shape, column.owner)
-    indices = from_numpy(column.indices, column.owner)
-    return jax_sparse.BCOO((values, indices), shape=column.dense_shape)
-
-
-def check_shape(shape: tuple[Any, ...], owner: str) -> None:
-    if any(isinstance(n, int) and n >= 2**31 for n in shape) and not holds_64_bits():
-        raise too_wide(owner, f"a result of shape {shape}")
-
-
-def shared_tensor(x: Any) -> tf.Tensor | None:
-    """A tf tensor on `x`'s own memory, where that is safe."""
-    if not is_dense(x) or is_traced(x) or not x.size or x.dtype.kind not in "biuf":
-        return None
-    on_one_cpu = [device.platform for device in x.devices()] == ["cpu"]
-    if not on_one_cpu or x.unsafe_buffer_pointer() % ALIGNMENT or not tf.executing_eagerly():
-        return None
-    return tf.experimental.dlpack.from_dlpack(x.block_until_ready().__dlpack__())
-
-
-def from_tensor(tensor: tf.Tensor) -> jax.Array:
-    if tensor.dtype.size == 8 and not jax.config.jax_enable_x64:
-        return from_numpy(np.array(tensor), "from_tf")
-    shared = jax.dlpack.from_dlpack(tensor)
-    return jax.device_put(shared, jax.devices()[0]) if has_accelerator() else shared
-
-
-@functools.cache
-def has_accelerator() -> bool:
-    return jax.default_backend() != "cpu"
-
-
-def forget_traces() -> None:
-    """Makes every jitted function trace again, as one of them holds outdated constants."""
-    jax.clear_caches()
-
-
-def densify(column: Column) -> jax.Array:
-    """Expands a sparse column on the default device."""
-    # jax compiles for each number of values, so that is padded to a power of two.
-    padding = (1 << len(column.values).bit_length()) - len(column.values)
-    padded = column.with_values(np.pad(column.values, (0, padding)))
-    padded.indices = np.pad(np.asarray(column.indices), ((0, padding), (0, 0)))
-    return from_column(padded).todense()
-
-
-def count(ids: jax.Array, weights: jax.Array, depth: int, dtype: str, sparse: bool) -> Any:
-    """Adds up `weights` by id along the last axis, keeping their gradient. Skips id -1."""
-    weights = jnp.atleast_1d(jnp.where(ids < 0, 0, jnp.asarray(weights).astype(dtype)))
-    ids = jnp.atleast_1d(jnp.maximum(ids, 0))
-    rows = [axis.ravel() for axis in jnp.indices(ids.shape)[:-1]]
-    indices = jnp.stack([*rows, ids.ravel()], axis=1)
-    counts = jax_sparse.BCOO((weights.ravel(), indices), shape=(*ids.shape[:-1], depth))
-    return counts if sparse else counts.todense()
+BACKEND = JaxBackend()

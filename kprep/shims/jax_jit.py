@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,33 +11,24 @@ from jax.experimental import jax2tf
 from jax.experimental import sparse as jax_sparse
 
 from kprep.columns import Column, Shape
-from kprep.shims import jax as jax_shim
+from kprep.shims import jax_arrays
+from kprep.shims.backend import Kernel, Tensor
+from kprep.shims.jax import BACKEND
 from kprep.shims import tensorflow as tf_shim
 from kprep.shims.frameworks import framework_of, to_column
 
 
-@dataclass(frozen=True)
-class Kernel:
-    """What the bridge needs to know of a layer.
-
-    Attributes:
-        run: Takes a column for each input and gives one.
-        output_shape: Takes a shape for each input and gives one.
-        vector_is_row: Whether rank 1 means one row of many values, not many rows of one.
-    """
-
-    run: Callable[[list[Column]], Column]
-    output_shape: Callable[[list[Shape]], Shape]
-    dtype: str
-    sparse: bool
-    vector_is_row: bool
-    owner: str
-
-
-def call(kernel: Kernel, inputs: Sequence[Any]) -> Any:
+def call(kernel: Kernel, inputs: Sequence[Tensor]) -> Tensor:
+    if kernel.takes_strings or kernel.dtype == "string":
+        raise TypeError(
+            f"{kernel.owner} works on strings, which jax cannot trace. Call it outside jit."
+        )
+    is_narrow = kernel.dtype == "int64" and not jax_arrays.holds_64_bits()
+    if is_narrow and kernel.largest_integer() >= 2**31:
+        raise jax_arrays.too_wide(kernel.owner, f"results up to {kernel.largest_integer()}")
     inputs = [_as_jax(x, kernel.owner) for x in inputs]
     shape = kernel.output_shape([x.shape for x in inputs])
-    jax_shim.check_shape(shape, kernel.owner)
+    jax_arrays.check_shape(shape, kernel.owner)
     if kernel.sparse or any(isinstance(x, jax_sparse.BCOO) for x in inputs):
         return _call_sparse(kernel, inputs, shape)
     rows = (1, -1) if kernel.vector_is_row else (-1, 1)
@@ -48,7 +38,12 @@ def call(kernel: Kernel, inputs: Sequence[Any]) -> Any:
     return _call_on_rows(kernel, *map(jax.lax.stop_gradient, inputs)).reshape(shape)
 
 
-def _as_jax(x: Any, owner: str) -> Any:
+def _run(kernel: Kernel, columns: list[Column]) -> Column:
+    result = kernel.on_columns(columns)
+    return result.with_values(tf.cast(result.values, BACKEND.held_dtype(kernel.dtype)))
+
+
+def _as_jax(x: Tensor, owner: str) -> Tensor:
     if framework_of(x) != "jax":
         column = to_column(x, owner)
         if column.is_strings or not column.is_dense or column.missing is not None:
@@ -56,22 +51,22 @@ def _as_jax(x: Any, owner: str) -> Any:
                 f"{owner} got strings, lists or missing values beside a jax tracer. Turn them "
                 "into ids before the compiled step."
             )
-        return jax_shim.from_column(column)
-    return jax_shim.flat_bcoo(x) if isinstance(x, jax_sparse.JAXSparse) else x
+        return jax_arrays.from_column(column)
+    return jax_arrays.flat_bcoo(x) if isinstance(x, jax_sparse.JAXSparse) else x
 
 
 def _call_on_rows(kernel: Kernel, *inputs: jax.Array) -> jax.Array:
     def on_tensors(*tensors: tf.Tensor) -> tf.Tensor:
         columns = [tf_shim.to_column(tensor, kernel.owner) for tensor in tensors]
-        return tf_shim.from_column(kernel.run(columns))
+        return tf_shim.from_column(_run(kernel, columns))
 
     @jax.custom_batching.custom_vmap
     def on_rows(*arrays: jax.Array) -> jax.Array:
         shape = kernel.output_shape([x.shape for x in arrays])
-        return _call_tf(on_tensors, arrays, jax.ShapeDtypeStruct(shape, kernel.dtype))
+        return _call_tf(on_tensors, arrays, jax.ShapeDtypeStruct(shape, BACKEND.held_dtype(kernel.dtype)))
 
     @on_rows.def_vmap
-    def on_more_rows(size: int, mapped: Sequence[bool], *arrays: jax.Array) -> Any:
+    def on_more_rows(size: int, mapped: Sequence[bool], *arrays: jax.Array) -> Tensor:
         # Rows are independent, so the mapped axis is only more of them.
         stacks = [
             x if is_mapped else jnp.broadcast_to(x, (size, *x.shape))
@@ -87,23 +82,23 @@ def _call_on_rows(kernel: Kernel, *inputs: jax.Array) -> jax.Array:
     return jax.lax.map(lambda row: on_rows(*(x[None] for x in row))[0], inputs)
 
 
-def _call_sparse(kernel: Kernel, inputs: list[Any], shape: Shape) -> Any:
+def _call_sparse(kernel: Kernel, inputs: list[Tensor], shape: Shape) -> Tensor:
     shapes = [x.shape for x in inputs]
     index_dtype = tf.int64 if jax.config.jax_enable_x64 else tf.int32
 
-    def as_column(parts: Any, dense_shape: Shape) -> Column:
+    def as_column(parts: Tensor, dense_shape: Shape) -> Column:
         if not isinstance(parts, tuple):
             return tf_shim.to_column(parts, kernel.owner)
         values, indices = parts[0], tf.cast(parts[1], tf.int64)
         return tf_shim.to_column(tf.SparseTensor(indices, values, dense_shape), kernel.owner)
 
-    def on_tensors(*parts: Any) -> Any:
-        result = tf_shim.as_tensors(kernel.run(list(map(as_column, parts, shapes))))
+    def on_tensors(*parts: Tensor) -> Tensor:
+        result = tf_shim.as_tensors(_run(kernel, list(map(as_column, parts, shapes))))
         if result.is_dense:
             return result.values
         return result.values, tf.cast(result.indices, index_dtype)
 
-    def unpacked(x: Any) -> Any:
+    def unpacked(x: Tensor) -> Tensor:
         if not isinstance(x, jax_sparse.BCOO):
             return x
         x = x.sum_duplicates(nse=x.nse, remove_zeros=False)
@@ -116,19 +111,19 @@ def _call_sparse(kernel: Kernel, inputs: list[Any], shape: Shape) -> Any:
     return jax_sparse.BCOO(result, shape=shape) if isinstance(result, tuple) else result
 
 
-def _call_tf(function: Callable[..., Any], arrays: Sequence[Any], result: Any = None) -> Any:
-    if jax_shim.holds_64_bits() and not jax.config.jax_enable_x64:
+def _call_tf(function: Callable[..., Tensor], arrays: Sequence[Tensor], result: Tensor = None) -> Tensor:
+    if jax_arrays.holds_64_bits() and not jax.config.jax_enable_x64:
         return _call_tf_in_halves(function, arrays)
     options = {} if result is None else {"output_shape_dtype": result}
     return jax2tf.call_tf(function, has_side_effects=False, **options)(*arrays)
 
 
-def _call_tf_in_halves(function: Callable[..., Any], arrays: Sequence[Any]) -> Any:
+def _call_tf_in_halves(function: Callable[..., Tensor], arrays: Sequence[Tensor]) -> Tensor:
     """Where jax allows 64 bits only on request, `call_tf` cuts them, so they cross as pairs."""
     flat, structure = jax.tree.flatten(list(arrays))
     result_dtypes: list[np.dtype] = []
 
-    def on_halves(*halves: tf.Tensor) -> Any:
+    def on_halves(*halves: tf.Tensor) -> Tensor:
         tensors = [
             tf.bitcast(half, x.dtype) if x.dtype.itemsize == 8 else half
             for half, x in zip(halves, flat, strict=True)

@@ -1,28 +1,20 @@
 """Columns as NumPy arrays, or SciPy's where sparse."""
 
+from kprep.shims.backend import Backend, Tensor
 from typing import Any
 
 import numpy as np
 
-from kprep.columns import CodedStrings, Column
+from kprep.columns import Array, CodedStrings, Column
 
 
-def known_values(values: Any) -> np.ndarray:
+def known_values(values: Array) -> np.ndarray:
     if isinstance(values, np.ndarray):
         return values
     if isinstance(values, CodedStrings):
         return values.decode()
     # Or a scalar tf string would become NumPy's own, which drops trailing NULs.
     return np.asarray(values, object if getattr(values, "dtype", None) == "string" else None)
-
-
-def from_column(column: Column) -> Any:
-    values = known_values(column.values)
-    if column.indices is None:
-        return values if values.flags.writeable else values.copy()
-    from scipy.sparse import coo_array
-
-    return coo_array((values, tuple(column.indices.T)), shape=column.dense_shape)
 
 
 def summed(column: Column) -> Column:
@@ -33,9 +25,14 @@ def summed(column: Column) -> Column:
     return Column(values, column.owner, indices=indices, dense_shape=column.dense_shape)
 
 
-def holds_64_bits() -> bool:
-    return True
+class NumpyBackend(Backend):
+    def from_column(self, column: Column) -> Tensor:
+        values = known_values(column.values)
+        if column.indices is None:
+            return values if values.flags.writeable else values.copy()
+        from scipy.sparse import coo_array
+
+        return coo_array((values, tuple(column.indices.T)), shape=column.dense_shape)
 
 
-def has_accelerator() -> bool:
-    return False
+BACKEND = NumpyBackend()

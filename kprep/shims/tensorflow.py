@@ -1,5 +1,8 @@
 """Columns to tf tensors and back."""
 
+from collections.abc import Callable, Hashable, Sequence
+from kprep.process import in_worker
+from kprep.shims.backend import Backend, Tensor
 import contextlib
 import functools
 import types
@@ -9,16 +12,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kprep.columns import Column, empty_aligned
+from kprep.columns import Array, Column, empty_aligned
 from kprep.columns.numbers import ALIGNMENT, address_of
 from kprep.columns.strings import as_bytes
 from kprep.shims.numpy import known_values
 
 # The tensor behind each view that is alive, by the view's id. Arrays take no attributes.
-_viewed: dict[int, tuple[tf.Tensor, Any]] = {}
+_viewed: dict[int, tuple[tf.Tensor, weakref.ref]] = {}
 
 
-def to_column(x: Any, owner: str) -> Column:
+def to_column(x: Tensor, owner: str) -> Column:
     if isinstance(x, tf.Tensor) and not tf.is_symbolic_tensor(x):
         return Column(_values(x), owner)
     if isinstance(x, tf.Variable):
@@ -35,18 +38,19 @@ def to_column(x: Any, owner: str) -> Column:
     return Column(_values(x), owner)
 
 
-def _values(tensor: tf.Tensor) -> Any:
+def _values(tensor: tf.Tensor) -> Array:
     # Strings stay where they are: most work on them is TensorFlow's anyway.
     dtype = tensor.dtype
     if dtype is tf.string or tf.is_symbolic_tensor(tensor):
         return tensor
-    # A scalar bfloat16 has no view.
-    return np.asarray(tensor.numpy()) if dtype is tf.bfloat16 and not tensor.ndim else view(tensor)
+    return view(tensor)
 
 
 def view(tensor: tf.Tensor) -> np.ndarray:
     """A read-only view of a numeric tensor, which `from_array` turns back at no cost."""
-    array = np.asarray(tensor)
+    # A scalar bfloat16 has no view.
+    is_copied = tensor.dtype is tf.bfloat16 and not tensor.ndim
+    array = np.asarray(tensor.numpy() if is_copied else tensor)
     key = id(array)
     _viewed[key] = (tensor, weakref.ref(array, lambda _: _viewed.pop(key, None)))
     return array
@@ -59,7 +63,7 @@ def own(tensor: tf.Tensor) -> np.ndarray:
     return np.asarray(types.SimpleNamespace(__array_interface__=interface, memory=array))
 
 
-def _indices(tensor: tf.Tensor) -> Any:
+def _indices(tensor: tf.Tensor) -> Array:
     if tf.is_symbolic_tensor(tensor):
         return tf.cast(tensor, tf.int64)
     return np.asarray(tensor).astype(np.int64, copy=False)
@@ -80,7 +84,7 @@ def as_tensors(column: Column) -> Column:
     return column
 
 
-def from_column(column: Column) -> Any:
+def from_column(column: Column) -> Tensor:
     values = from_array(column.values)
     if column.indices is not None:
         shape = [tf.cast(n, tf.int64) if tf.is_tensor(n) else n for n in column.dense_shape]
@@ -90,7 +94,7 @@ def from_column(column: Column) -> Any:
     return values
 
 
-def from_array(array: Any) -> tf.Tensor:
+def from_array(array: Array) -> tf.Tensor:
     """A tf tensor that shares `array`'s memory where that is safe."""
     if not isinstance(array, np.ndarray):
         if isinstance(array, tf.Tensor):
@@ -124,18 +128,18 @@ def string_tensor(strings: np.ndarray) -> tf.Tensor:
         return tf.constant(encoded, tf.string, strings.shape)
 
 
-def holds_64_bits() -> bool:
-    return True
+@functools.cache
+def numpy_dtype(dtype: Hashable) -> np.dtype:
+    """NumPy's dtype for a name or any framework's dtype, bfloat16 included."""
+    if isinstance(dtype, str) or not str(dtype).startswith("torch."):
+        return np.dtype(tf.as_dtype(dtype).as_numpy_dtype)
+    return numpy_dtype(str(dtype).removeprefix("torch."))
 
 
 @functools.cache
-def has_accelerator() -> bool:
-    return bool(tf.config.get_visible_devices("GPU"))
-
-
-def densify(column: Column) -> tf.Tensor:
-    """Expands a sparse column on the default device."""
-    return tf.scatter_nd(column.indices, column.values, np.array(column.dense_shape))
+def dtype_name(dtype: np.dtype) -> str:
+    """NumPy works the name out anew each time, in Python."""
+    return dtype.name
 
 
 @functools.cache
@@ -144,3 +148,45 @@ def leave_accelerators_alone() -> None:
     # Refused only when TensorFlow has started already, which was the user's choice.
     with contextlib.suppress(RuntimeError):
         tf.config.set_visible_devices([], "GPU")
+
+
+@functools.cache
+def _has_gpu() -> bool:
+    return bool(tf.config.get_visible_devices("GPU"))
+
+
+class TensorFlowBackend(Backend):
+    name = "tensorflow"
+    # Keras multiplies a SparseTensor with ops that XLA lacks.
+    compiles_sparse = False
+    weights_are_tf = True
+    to_column = staticmethod(to_column)
+    from_column = staticmethod(from_column)
+
+    def is_dense(self, x: Tensor) -> bool:
+        return isinstance(x, tf.Tensor | tf.Variable) and x.dtype != tf.string and not in_worker()
+
+    def has_accelerator(self) -> bool:
+        return _has_gpu()
+
+    def densify(self, column: Column, like: Callable[[], Tensor]) -> Tensor:
+        return tf.scatter_nd(column.indices, column.values, np.array(column.dense_shape))
+
+    def constant(self, values: np.ndarray, dtype: str, like: Tensor) -> Tensor:
+        return tf.constant(values, dtype)
+
+    def join_sparse(self, matrices: Sequence[Tensor]) -> Tensor:
+        # Not tf.sparse.concat, which has no gradient.
+        indices, values, start = [], [], 0
+        for x in matrices:
+            is_sparse = isinstance(x, tf.SparseTensor)
+            places = x.indices if is_sparse else tf.where(tf.ones_like(x, tf.bool))
+            indices.append(places + [0, start])
+            values.append(x.values if is_sparse else tf.reshape(x, [-1]))
+            start += x.shape[1]
+        shape = [tf.shape(matrices[0], tf.int64)[0], start]
+        joined = tf.SparseTensor(tf.concat(indices, 0), tf.concat(values, 0), shape)
+        return tf.sparse.reorder(joined)
+
+
+BACKEND = TensorFlowBackend()

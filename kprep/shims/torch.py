@@ -1,5 +1,10 @@
-"""Columns to torch tensors and back."""
+"""The torch backend."""
 
+from types import MappingProxyType
+from collections.abc import Sequence
+from kprep.shims import torch_compile
+from kprep.shims.backend import Backend, Kernel, Tensor
+from kprep.shims.tensorflow import leave_accelerators_alone
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -40,10 +45,6 @@ def _as_column(x: torch.Tensor, owner: str) -> Column:
     return Column(to_numpy(x.values()), owner, indices=indices, dense_shape=tuple(x.shape))
 
 
-def is_dense(x: Any) -> bool:
-    return isinstance(x, torch.Tensor) and x.layout == torch.strided and not x.is_nested
-
-
 def to_numpy(x: torch.Tensor) -> np.ndarray:
     if x.dtype == torch.bfloat16:
         return x.detach().view(torch.int16).numpy(force=True).view(_BFLOAT16)
@@ -66,46 +67,111 @@ def from_column(column: Column) -> torch.Tensor:
     return torch.sparse_coo_tensor(indices, values, column.dense_shape, check_invariants=False)
 
 
-def from_tensor(tensor: tf.Tensor) -> torch.Tensor:
-    return torch.from_dlpack(tf.experimental.dlpack.to_dlpack(tensor))
-
-
-def holds_64_bits() -> bool:
-    return True
-
-
 @functools.cache
-def has_accelerator() -> bool:
+def _has_accelerator() -> bool:
     return torch.accelerator.is_available()
 
 
-def densify(column: Column, device: Any) -> torch.Tensor:
-    """Expands a sparse column on `device`."""
-    values = from_numpy(column.values).to(device)
-    dense = torch.zeros(column.dense_shape, dtype=values.dtype, device=device)
-    return dense.index_put_(tuple(from_numpy(np.asarray(column.indices).T).to(device)), values)
+class TorchBackend(Backend):
+    name = "torch"
+    has_module_hooks = True
+    exact_ops = MappingProxyType(
+        {
+            "where": torch.where,
+            "zeros_like": torch.zeros_like,
+            "reshape": torch.reshape,
+            "sqrt": torch.sqrt,
+        }
+    )
+    to_column = staticmethod(to_column)
+    from_column = staticmethod(from_column)
+    has_accelerator = staticmethod(_has_accelerator)
+    prepare = staticmethod(leave_accelerators_alone)
+    register = staticmethod(torch_compile.register)
+    outside_graph = staticmethod(torch_compile.call_outside_graph)
+    run_while_tracing = staticmethod(torch.compiler.assume_constant_result)
+
+    def from_tensor(self, tensor: Tensor) -> Tensor:
+        return torch.from_dlpack(tf.experimental.dlpack.to_dlpack(tensor))
+
+    def is_dense(self, x: object) -> bool:
+        return isinstance(x, torch.Tensor) and x.layout == torch.strided and not x.is_nested
+
+    def is_traced(self, x: object) -> bool:
+        return isinstance(x, torch.Tensor) and (
+            torch.compiler.is_compiling() or x.is_meta or torch.jit.is_tracing()
+        )
+
+    def tracks_gradient(self, x: object) -> bool:
+        return self.is_traced(x) or getattr(x, "requires_grad", False)
+
+    def is_compiling(self) -> bool:
+        return torch.compiler.is_compiling()
+
+    def model_dtype(self, dtype: str, keras_keeps_64_bits: bool) -> str:
+        return dtype if keras_keeps_64_bits else dtype.replace("64", "32")
+
+    def may_be_narrowed(self, x: Tensor, wide: str, keras_keeps_64_bits: bool) -> bool:
+        if keras_keeps_64_bits or not isinstance(x, torch.Tensor):
+            return False
+        # A model widens its input again, so only a value past 32 bits shows that it is whole.
+        values = to_column(x, "").values
+        with np.errstate(over="ignore"):
+            narrow = values.astype(wide.replace("64", "32"))
+        return values.dtype.kind == wide[0] and np.array_equal(narrow, values, equal_nan=True)
+
+    def to_device(self, x: Tensor, like: Callable[[], Tensor]) -> Tensor:
+        return x.to(like().device) if isinstance(x, torch.Tensor) else x
+
+    def densify(self, column: Column, like: Callable[[], Tensor]) -> Tensor:
+        device = like().device
+        values = from_numpy(column.values).to(device)
+        dense = torch.zeros(column.dense_shape, dtype=values.dtype, device=device)
+        return dense.index_put_(tuple(from_numpy(np.asarray(column.indices).T).to(device)), values)
+
+    def constant(self, values: np.ndarray, dtype: str, like: Tensor) -> Tensor:
+        return torch.as_tensor(values).to(like.device, getattr(torch, dtype))
+
+    def count(self, ids: Tensor, weights: Tensor, depth: int, dtype: str, sparse: bool) -> Tensor:
+        ids = ids.to(weights.device)
+        weights = torch.where(ids < 0, 0, weights.to(getattr(torch, dtype)))
+        ids, weights = torch.atleast_1d(ids.clamp(min=0), weights)
+        shape = (*ids.shape[:-1], depth)
+        if not sparse:
+            return weights.new_zeros(shape).scatter_add(-1, ids, weights)
+        indices = torch.ones_like(ids).nonzero().T.clone()
+        indices[-1] = ids.flatten()
+        return torch.sparse_coo_tensor(
+            indices, weights.flatten(), shape, check_invariants=False
+        ).coalesce()
+
+    def join_sparse(self, matrices: Sequence[Tensor]) -> Tensor:
+        def join() -> Tensor:
+            return torch.cat([x if x.is_sparse else _every_cell(x) for x in matrices], 1)
+
+        return self.outside_graph(join)
+
+    def call_traced(self, kernel: Kernel, inputs: list[Tensor]) -> Tensor:
+        if kernel.sparse or kernel.dtype == "string" or not all(map(self.is_dense, inputs)):
+            return self.outside_graph(kernel.on_tensors, inputs)
+        shape = kernel.output_shape([tuple(x.shape) for x in inputs])
+        return torch_compile.call(kernel.key, inputs, shape, kernel.dtype)
 
 
-def count(ids: torch.Tensor, weights: torch.Tensor, depth: int, dtype: str, sparse: bool) -> Any:
-    """Adds up `weights` by id along the last axis, keeping their gradient. Skips id -1."""
-    ids = ids.to(weights.device)
-    weights = torch.where(ids < 0, 0, weights.to(getattr(torch, dtype)))
-    ids, weights = torch.atleast_1d(ids.clamp(min=0), weights)
-    shape = (*ids.shape[:-1], depth)
-    if not sparse:
-        return weights.new_zeros(shape).scatter_add(-1, ids, weights)
-    indices = torch.ones_like(ids).nonzero().T.clone()
-    indices[-1] = ids.flatten()
-    return torch.sparse_coo_tensor(
-        indices, weights.flatten(), shape, check_invariants=False
-    ).coalesce()
+BACKEND = TorchBackend()
 
 
-def loader(start: Callable[[], Iterator[Any]], count: int | None) -> Any:
+def _every_cell(x: torch.Tensor) -> torch.Tensor:
+    """Unlike `to_sparse`, this stores the zeros too, which have a gradient."""
+    indices = torch.ones_like(x).nonzero().T
+    return torch.sparse_coo_tensor(indices, x.flatten(), x.shape, check_invariants=False)
+
+
+def loader(start: Callable[[], Iterator[object]], count: int | None) -> torch.utils.data.DataLoader:
     """A `DataLoader` of ready batches, which calls `start` for each pass."""
 
     class Stream(torch.utils.data.IterableDataset):
-        def __iter__(self) -> Iterator[Any]:
+        def __iter__(self) -> Iterator[object]:
             return start()
 
     class SizedStream(Stream):

@@ -1,5 +1,11 @@
 """`adapt` and saving, for the layers that learn from data."""
 
+from collections.abc import Mapping
+from typing import Self
+from numpy.typing import ArrayLike
+from kprep.columns import Array
+from kprep.layers.core.base import Config
+from kprep.plan import Value
 import contextlib
 import time
 from collections.abc import Callable, Iterator
@@ -19,46 +25,87 @@ from kprep.shims import to_column
 from kprep.stats.state import State
 
 _QUIET_SECONDS = 1.0
+_LEARNED_KEY = "kprep_learned"
+
+
+@dataclass(frozen=True)
+class _Learned:
+    """Keeps the dict from Keras, which would wrap it and look through it."""
+
+    arrays: dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
 class _Refusal:
-    source: Any
+    source: object
     error: Exception
 
 
 class Adaptable(PreprocessingLayer):
-    """Gathers a mergeable state in one pass, and only then changes the layer."""
+    """Adds `adapt` and saving to a layer, which declares `new_state` and `learn`.
 
-    # Keras's numeric layers read a list of arrays as batches, and its lookups as rows.
-    _lists_hold_batches = False
-    _rows_a_step: int | None = 2**22
-    _stored_forms: ClassVar[stored.Forms]
-    _gathered: Any = None
+    `adapt` gathers the state in one pass, and only then changes the layer.
+
+    Attributes:
+        lists_hold_batches: Whether a list of arrays is batches, as for Keras's numeric layers.
+        rows_a_step: Data in memory is read so many rows at a time, or with None all at once.
+        stored_forms: The dtype and rank of each learned array, to check a saved one against.
+    """
+
+    lists_hold_batches = False
+    rows_a_step: int | None = 2**22
+    stored_forms: ClassVar[stored.Forms | None] = None
+    _learned: "_Learned | None" = None
+    _gathered: State | None = None
     _refusal: _Refusal | None = None
 
-    def _new_state(self) -> State:
-        raise NotImplementedError
+    def new_state(self) -> State:
+        """An empty state, which is given every batch."""
+        raise NotImplementedError(f"{self.owner} needs a new_state.")
 
-    def _prepare(self, state: Any) -> Callable[[], None]:
+    def learn(self, state: Any) -> Mapping[str, ArrayLike]:
+        """Arrays of numbers by name, from the state. They are saved, and passed to the rule."""
+        raise NotImplementedError(f"{self.owner} needs a learn.")
+
+    def prepare(self, state: Any) -> Callable[[], None]:
         """Checks what `state` shows, and gives a step that takes it on and cannot fail."""
-        raise NotImplementedError
+        arrays = {name: np.array(values) for name, values in self.learn(state).items()}
+        if strays := [name for name, array in arrays.items() if array.dtype.kind not in "biuf"]:
+            raise TypeError(f"{self.owner} learned {strays}, which are not arrays of numbers.")
+        return lambda: self.restore(arrays)
 
-    def _why_fixed(self) -> str | None:
+    def learned_arrays(self) -> dict[str, np.ndarray]:
+        """What is saved of what was learned, or nothing before then."""
+        return {} if self._learned is None else self._learned.arrays
+
+    def restore(self, arrays: dict[str, np.ndarray]) -> None:
+        """Takes on `learned_arrays`. It may check that they make sense, which no checksum shows."""
+        self._learned = _Learned(arrays)
+        self.traced_state.refresh()
+
+    def learned_for(self, values: Array) -> dict[str, Array]:
+        if self._learned is None:
+            raise ValueError(f"{self.owner} has learned nothing yet. Call adapt first.")
+        return {
+            name: self.traced_state.array_for(values, name, lambda n=name: self.learned_arrays()[n])
+            for name in self._learned.arrays
+        }
+
+    def why_fixed(self) -> str | None:
         """The argument that leaves nothing to learn, if one was given."""
-        raise NotImplementedError
+        return None
 
-    def _as_rows(self, column: Column, vector: VectorMeaning) -> Column:
+    def as_rows(self, column: Column, vector: VectorMeaning) -> Column:
         return column
 
-    def _checked_new_state(self) -> State:
-        argument = self._why_fixed()
+    def checked_new_state(self) -> State:
+        argument = self.why_fixed()
         if argument is not None:
             raise ValueError(
                 f"{self.owner} was given {argument}, so there is nothing to adapt. Create it "
                 "without, to learn from data."
             )
-        return self._new_state()
+        return self.new_state()
 
     def adapt(self, data: Any, steps: int | None = None, *, verbose: int = 1) -> None:
         """Learns from `data` in one pass, in place of what was learned before.
@@ -72,16 +119,16 @@ class Adaptable(PreprocessingLayer):
             steps: The most batches to read.
             verbose: 0 for no progress bar. Otherwise one appears after a second.
         """
-        state = self._checked_new_state()
-        batches = self._batches_of(data, steps)
+        state = self.checked_new_state()
+        batches = self.adapt_batches(data, steps)
         for batch in with_progress(batches, verbose):
-            state.update(self._read_batch(batch, batches.vector_of(batch)))
-        self._learn_from(state)
+            state.update(self.read_batch(batch, batches.vector_of(batch)))
+        self.learn_from(state)
         self.reset_state()
 
-    def _batches_of(self, data: Any, steps: int | None) -> Batches:
-        batches = batches_of(data, steps, self.owner, self._lists_hold_batches)
-        step = self._rows_a_step
+    def adapt_batches(self, data: Any, steps: int | None) -> Batches:
+        batches = batches_of(data, steps, self.owner, self.lists_hold_batches)
+        step = self.rows_a_step
         if step is None or not isinstance(batches.elements, list):
             return batches
         # Data in memory is cut up too, so that a long run shows its progress.
@@ -93,58 +140,62 @@ class Adaptable(PreprocessingLayer):
         parts = (take_rows(column, np.arange(at, min(at + step, rows))) for at in starts)
         return Batches(parts, len(starts), VectorMeaning.COLUMN)
 
-    def _read_batch(self, batch: Any, vector: VectorMeaning) -> Any:
-        return self._as_rows(to_column(batch, self.owner), vector)
+    def read_batch(self, batch: Value, vector: VectorMeaning) -> Value:
+        return self.as_rows(to_column(batch, self.owner), vector)
 
-    def _learn_from(self, state: State) -> None:
-        self._checked_step(state)()
+    def learn_from(self, state: State) -> None:
+        self.checked_step(state)()
 
-    def _checked_step(self, state: State) -> Callable[[], None]:
+    def checked_step(self, state: State) -> Callable[[], None]:
         if state.seen == state.missing:
             raise ValueError(
                 f"{state.owner} got {'only missing values' if state.seen else 'no data'} to adapt "
                 "to. Pass data that holds values, and a generator that is not used up."
             )
-        return self._prepare(state)
+        return self.prepare(state)
 
     def update_state(self, data: Any) -> None:
         """Gathers one batch, to be learned from by `finalize_state`."""
-        batches = self._batches_of(iter([data]), None)
+        batches = self.adapt_batches(iter([data]), None)
         batches.vector = VectorMeaning.UNSIZED
         (batch,) = batches
         # Gathered apart first, so that a bad batch adds nothing.
-        state = self._checked_new_state().update(self._read_batch(batch, batches.vector_of(batch)))
+        state = self.checked_new_state().update(self.read_batch(batch, batches.vector_of(batch)))
         self._gathered = state if self._gathered is None else self._gathered.merge(state)
 
     def finalize_state(self) -> None:
         """Learns from the batches that `update_state` gathered."""
         if self._gathered is not None:
-            self._learn_from(self._gathered)
+            self.learn_from(self._gathered)
 
     def reset_state(self) -> None:
         """Forgets the batches gathered so far, and keeps what was learned."""
         self._gathered = None
 
-    def _state_arrays(self) -> dict[str, np.ndarray]:
-        """What was learned, in `_stored_forms`, or nothing before then."""
-        raise NotImplementedError
+    def shared_config(self) -> Config:
+        if self._learned is None:
+            return super().shared_config()
+        return {**super().shared_config(), _LEARNED_KEY: stored.as_json(self._learned.arrays)}
 
-    def _load_state_arrays(self, arrays: dict[str, np.ndarray]) -> None:
-        """Checks that the arrays make sense, which no checksum shows, and takes them on."""
-        raise NotImplementedError
+    @classmethod
+    def from_checked_config(cls, config: Config) -> Self:
+        layer = super().from_checked_config({k: x for k, x in config.items() if k != _LEARNED_KEY})
+        if _LEARNED_KEY in config:
+            layer.restore(stored.from_json(config[_LEARNED_KEY], cls.stored_forms, layer.owner))
+        return layer
 
-    def _load_keras_variables(self, store: Any) -> None:
+    def load_keras_variables(self, store: stored.Store) -> None:
         """Reads what Keras's own layer of this name saves."""
 
-    def save_own_variables(self, store: Any) -> None:
-        stored.write_arrays(store, self._state_arrays())
+    def save_own_variables(self, store: stored.Store) -> None:
+        stored.write_arrays(store, self.learned_arrays())
 
-    def load_own_variables(self, store: Any) -> None:
-        with self._loading(store, is_empty=not store.keys()):
+    def load_own_variables(self, store: stored.Store) -> None:
+        with self.remembering_failure(store, is_empty=not store.keys()):
             self._load_variables(store)
 
     @contextlib.contextmanager
-    def _loading(self, source: Any, is_empty: bool) -> Iterator[None]:
+    def remembering_failure(self, source: object, is_empty: bool) -> Iterator[None]:
         """Keras forgets an error if it meets the layer again, where nothing is stored for it."""
         refusal = self._refusal
         if is_empty and refusal is not None and refusal.source is source:
@@ -155,18 +206,18 @@ class Adaptable(PreprocessingLayer):
             self._refusal = _Refusal(source, error)
             raise
 
-    def _load_variables(self, store: Any) -> None:
-        arrays = stored.read_arrays(store, self._stored_forms, self.owner)
+    def _load_variables(self, store: stored.Store) -> None:
+        arrays = stored.read_arrays(store, self.stored_forms, self.owner)
         if arrays is None:
-            self._load_keras_variables(store)
+            self.load_keras_variables(store)
         elif arrays:
             try:
-                self._load_state_arrays(arrays)
+                self.restore(arrays)
             except KeyError as error:
                 raise stored.of_another_kind(self.owner, arrays) from error
 
 
-def with_progress(batches: Batches, verbose: Any) -> Iterator[Any]:
+def with_progress(batches: Batches, verbose: int) -> Iterator[Value]:
     start, bar, done = time.monotonic(), None, 0
     for batch in batches:
         yield batch

@@ -48,7 +48,7 @@ class FeatureAxes:
             raise self.mismatch(shape, sizes)
         return [size or 1 for size in wanted]
 
-    def mismatch(self, shape: Any, sizes: Any) -> ValueError:
+    def mismatch(self, shape: Shape, sizes: Shape) -> ValueError:
         return ValueError(
             f"{self.owner} has statistics of shape {tuple(sizes)} on axis={self.axis}, but got "
             f"shape {tuple(shape)}. Give it the features that it was built for."

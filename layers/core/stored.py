@@ -4,7 +4,7 @@ import contextlib
 import json
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,9 +13,11 @@ VERSION_KEY = "kprep_format"
 _CHECKSUM_KEY = "kprep_checksum"
 # The dtype and rank of each array that a layer may store. None is any rank.
 Forms = Mapping[str, tuple[str, int | None]]
+# A layer's part of a weights file, which acts as a dict. Keras's classes for it are private.
+Store: TypeAlias = Any
 
 
-def check_version(version: Any, owner: str) -> None:
+def check_version(version: object, owner: str) -> None:
     if not isinstance(version, int) or isinstance(version, bool) or version < 1:
         raise damaged(owner, f"its format version is {version!r}")
     if version > FORMAT_VERSION:
@@ -46,7 +48,7 @@ def reading(owner: str) -> Iterator[None]:
         raise damaged(owner, f"reading it raised {error!r}") from error
 
 
-def check_config(given: Mapping[str, Any], restored: Mapping[str, Any], owner: str) -> None:
+def check_config(given: Mapping[str, object], restored: Mapping[str, object], owner: str) -> None:
     """Refuses a config that the constructor accepted only by a default, or by truthiness.
 
     Args:
@@ -59,19 +61,19 @@ def check_config(given: Mapping[str, Any], restored: Mapping[str, Any], owner: s
             raise damaged(owner, f"its {key!r} is {given[key]!r}, not true or false")
 
 
-def write_arrays(store: Any, arrays: dict[str, np.ndarray]) -> None:
+def write_arrays(store: Store, arrays: dict[str, np.ndarray]) -> None:
     for name, array in arrays.items():
         store[name] = array
     store[VERSION_KEY] = np.int64(FORMAT_VERSION)
     store[_CHECKSUM_KEY] = np.int64(_checksum(arrays))
 
 
-def read_arrays(store: Any, forms: Forms, owner: str) -> dict[str, np.ndarray] | None:
+def read_arrays(store: Store, forms: Forms | None, owner: str) -> dict[str, np.ndarray] | None:
     """The arrays that `write_arrays` stored, or None if the store is not kprep's."""
     with reading(owner):
         names = set(store.keys())
         # Keras's own lookups store idf_weights too.
-        if not names & {VERSION_KEY, _CHECKSUM_KEY, *forms} - {"idf_weights"}:
+        if not names & {VERSION_KEY, _CHECKSUM_KEY, *(forms or ())} - {"idf_weights"}:
             return None
         arrays = {name: np.array(store[name]) for name in names}
         version, checksum = (arrays.pop(k, np.array(None)) for k in (VERSION_KEY, _CHECKSUM_KEY))
@@ -81,11 +83,22 @@ def read_arrays(store: Any, forms: Forms, owner: str) -> dict[str, np.ndarray] |
         return _in_forms(arrays, forms, owner)
 
 
-def arrays_from_lists(lists: Any, forms: Forms, owner: str) -> dict[str, np.ndarray]:
+def arrays_from_lists(lists: object, forms: Forms | None, owner: str) -> dict[str, np.ndarray]:
     """The arrays that a config holds as lists."""
     if not isinstance(lists, Mapping):
         raise damaged(owner, f"what it learned is {lists!r}")
     return _in_forms({name: np.array(values) for name, values in lists.items()}, forms, owner)
+
+
+def as_json(arrays: dict[str, np.ndarray]) -> str:
+    """Arrays as text for a config, with their dtypes and shapes."""
+    return json_text({n: [x.dtype.name, x.shape, x.ravel().tolist()] for n, x in arrays.items()})
+
+
+def from_json(text: str, forms: Forms | None, owner: str) -> dict[str, np.ndarray]:
+    parts = from_json_text(text, owner).items()
+    arrays = {name: np.array(flat, dtype).reshape(shape) for name, (dtype, shape, flat) in parts}
+    return _in_forms(arrays, forms, owner)
 
 
 def of_another_kind(owner: str, names: Iterable[str]) -> ValueError:
@@ -95,7 +108,9 @@ def of_another_kind(owner: str, names: Iterable[str]) -> ValueError:
     )
 
 
-def _in_forms(arrays: dict[str, np.ndarray], forms: Forms, owner: str) -> dict[str, np.ndarray]:
+def _in_forms(arrays: dict[str, np.ndarray], forms: Forms | None, owner: str) -> dict[str, np.ndarray]:
+    if forms is None:
+        return arrays
     if not arrays.keys() <= forms.keys():
         raise of_another_kind(owner, arrays)
     for name, array in arrays.items():
@@ -115,7 +130,7 @@ def _checksum(arrays: dict[str, np.ndarray]) -> int:
     return checksum
 
 
-def json_text(value: Any) -> str:
+def json_text(value: object) -> str:
     """Plain data as one string, which Keras neither walks nor reads meaning into."""
     return json.dumps(value)
 
@@ -124,4 +139,4 @@ def from_json_text(text: str, owner: str) -> Any:
     try:
         return json.loads(text)
     except (TypeError, ValueError, RecursionError):
-        raise damaged(owner, "its summary cannot be read") from None
+        raise damaged(owner, "a part of it is not JSON") from None

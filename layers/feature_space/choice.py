@@ -149,7 +149,7 @@ class _ColumnSurvey:
             self.states = {"numbers": TimeQuantiles(owner=owner)}
         elif kind == "O" and not self.is_list and _is_text(column):
             self.kind, self.feature = "text", make.text(name=name)
-            self.states = {"learn": self.feature.preprocessor._new_state()}
+            self.states = {"learn": self.feature.preprocessor.new_state()}
         elif kind in "Ob":
             self.kind = "string" if kind == "O" else "boolean"
             self.states = {"tokens": CappedCounts(owner)}

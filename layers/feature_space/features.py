@@ -1,5 +1,10 @@
 """The features and crosses that a `FeatureSpace` is made of."""
 
+from kprep.layers.core.base import Config, Example
+from typing import Self
+from collections.abc import Sequence
+from kprep.plan import Reads, Value
+from kprep.shims import Tensor
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,7 +35,7 @@ class Feature:
     """
 
     def __init__(
-        self, dtype: str, preprocessor: Any, output_mode: str, shape: Sequence[Any] | None = None
+        self, dtype: str, preprocessor: keras.Layer, output_mode: str, shape: Sequence[int | None] | None = None
     ) -> None:
         check_choice(
             "A feature", "output_mode", output_mode, ("int", "float", "one_hot", *LIST_MODES)
@@ -45,7 +50,7 @@ class Feature:
         default = (None,) if output_mode in LIST_MODES else (1,)
         self.shape = default if shape is None else tuple(shape)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {
             "dtype": self.dtype,
             "preprocessor": keras.saving.serialize_keras_object(self.preprocessor),
@@ -54,7 +59,7 @@ class Feature:
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
+    def from_config(cls, config: Config) -> Self:
         return cls(**config)
 
 
@@ -76,7 +81,7 @@ class Cross:
     def name(self) -> str:
         return "_X_".join(self.feature_names)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         names = list(self.feature_names)
         return {
             "feature_names": names,
@@ -85,7 +90,7 @@ class Cross:
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
+    def from_config(cls, config: Config) -> Self:
         return cls(**keras.saving.deserialize_keras_object(config))
 
 
@@ -108,7 +113,7 @@ class FeatureFactories:
 
     @classmethod
     def feature(
-        cls, dtype: str, preprocessor: Any, output_mode: str, shape: Sequence[Any] | None = None
+        cls, dtype: str, preprocessor: keras.Layer, output_mode: str, shape: Sequence[int | None] | None = None
     ) -> Feature:
         """A feature that any layer reads. `shape` is that of one row."""
         return Feature(dtype, preprocessor, output_mode, shape)

@@ -1,7 +1,9 @@
 """A feature's figures for the summary, from the state that was gathered for it."""
 
+from kprep.kernel.hashing import hash_column
 import math
-from typing import Any
+from typing import Any, TypeAlias
+import keras
 
 import numpy as np
 
@@ -21,26 +23,17 @@ from kprep.stats.table import CappedCounts, TimeQuantiles
 # Drift is measured over this many groups of values, and one more each for unknown and missing.
 _GROUPS = 10
 _EXAMPLES = 3
+# A feature's figures, as JSON holds them.
+Profile: TypeAlias = dict[str, Any]
 
 
 def can_report(state: State | None) -> bool:
     return isinstance(state, TokenCounts | Quantiles)
 
 
-def report_state(layer: Any) -> dict[str, State]:
-    """An empty state to report on `layer`'s input from, if kprep knows the layer."""
-    if isinstance(layer, LookupLayer) and not layer.invert:
-        return {"report": layer._new_state()}
-    if isinstance(layer, Hashing):
-        return {"report": CappedCounts()}
-    if isinstance(layer, Discretization | ScalingLayer):
-        return {"report": TimeQuantiles() if isinstance(layer, DateEncoding) else Quantiles()}
-    return {}
-
-
 def profile(
-    layer: Any, states: dict[str, State], reference: dict[str, Any] | None
-) -> dict[str, Any]:
+    layer: keras.Layer, states: dict[str, State], reference: Profile | None
+) -> Profile:
     """Plain figures, fit for JSON. `reference` is the adapted profile, whose groups are kept."""
     state = states.get("report", states.get("learn"))
     if isinstance(state, Quantiles):
@@ -54,7 +47,7 @@ def profile(
     return {**figures, "missing": missing, "shares": [*shares.tolist(), missing]}
 
 
-def restored(text: str, names: list[str], owner: str) -> dict[str, Any]:
+def restored(text: str, names: list[str], owner: str) -> dict[str, Profile]:
     """The profiles that were saved as `text`, by a space whose features were `names` in order."""
     profiles = stored.from_json_text(text, owner)
     if not isinstance(profiles, dict) or not all(map(_is_profile, profiles.values())):
@@ -68,7 +61,7 @@ def restored(text: str, names: list[str], owner: str) -> dict[str, Any]:
     return profiles
 
 
-def _is_profile(figures: Any) -> bool:
+def _is_profile(figures: object) -> bool:
     if not isinstance(figures, dict) or not figures:
         return figures == {}
     shares, edges = figures.get("shares", []), figures.get("edges", [])
@@ -90,7 +83,7 @@ def _is_profile(figures: Any) -> bool:
     )
 
 
-def _of_numbers(state: Quantiles, reference: dict[str, Any] | None) -> tuple[dict[str, Any], Any]:
+def _of_numbers(state: Quantiles, reference: Profile | None) -> tuple[Profile, np.ndarray]:
     values, weights = state.weighted()
     edges = reference["edges"] if reference else state.boundaries(_GROUPS)
     sizes = np.bincount(np.searchsorted(edges, values, "right"), weights, len(edges) + 1)
@@ -98,21 +91,25 @@ def _of_numbers(state: Quantiles, reference: dict[str, Any] | None) -> tuple[dic
     return {"distinct": distinct, "is_exact": state.is_exact, "edges": edges}, sizes
 
 
-def _of_tokens(layer: Any, state: TokenCounts) -> tuple[dict[str, Any], Any]:
+def _of_tokens(layer: keras.Layer, state: TokenCounts) -> tuple[Profile, np.ndarray]:
     tally = state.tally()
     tokens, counts = tally.tokens, tally.counts[:, 0]
-    figures: dict[str, Any] = {
+    figures: Profile = {
         "distinct": len(tokens),
         "is_exact": not getattr(state, "is_capped", False),
     }
     is_text = state.kind == "string"
     values = CodedStrings(tokens, np.arange(len(tokens))) if is_text else tokens.to_numpy()
-    if isinstance(layer, Hashing):
-        bins = layer._ids(Column(values, state.owner)).values
-        _, sharers = np.unique(bins, return_counts=True)
-        figures["collisions"] = float(sharers[sharers > 1].sum() / max(len(tokens), 1))
+    if not isinstance(layer, LookupLayer):
+        # With no vocabulary to group the values by, their hashes serve.
+        column, is_hashed = Column(values, state.owner), isinstance(layer, Hashing)
+        hashes = layer.rule_on_columns(column) if is_hashed else hash_column(column, _GROUPS, None, None)
+        bins = np.asarray(hashes.values)
+        if is_hashed:
+            _, sharers = np.unique(bins, return_counts=True)
+            figures["collisions"] = float(sharers[sharers > 1].sum() / max(len(tokens), 1))
         return figures, np.bincount(bins % _GROUPS, counts, _GROUPS)
-    found = layer._table.find(values, state.owner)
+    found = layer.table.find(values)
     is_unknown = found == NOT_FOUND
     if layer.mask_token is not None and is_unknown.any():
         places = np.flatnonzero(is_unknown)
@@ -127,5 +124,5 @@ def _of_tokens(layer: Any, state: TokenCounts) -> tuple[dict[str, Any], Any]:
     return figures, np.bincount(groups, counts, _GROUPS + 1)
 
 
-def _plain(token: Any) -> Any:
+def _plain(token: bytes | int) -> str | int:
     return as_text(token) if isinstance(token, bytes) else token

@@ -1,5 +1,9 @@
 """The table that `FeatureSpace.summary` and `check` give."""
 
+import keras
+from kprep.layers.feature_space.outputs import width_of
+from kprep.layers.feature_space.profiles import Profile
+from kprep.plan import Features
 import html
 import itertools
 import math
@@ -18,20 +22,11 @@ from kprep.layers.rescaling import Rescaling
 from kprep.layers.text_vectorization import TextVectorization
 from kprep.layers.vocabulary.lookup import LookupLayer
 
-_ENCODINGS = (
-    (DateEncoding, "date"),
-    (Discretization, "bins"),
-    (TextVectorization, "text"),
-    (LookupLayer, "category"),
-    (Hashing, "hashed"),
-    (Normalization, "normalized"),
-    (Rescaling, "number"),
-)
 _FIGURES = ("distinct", "missing", "unknown", "collisions")
 _LONGEST_TEXT = 40
 
 
-class Report(Mapping[str, dict[str, Any]]):
+class Report(Mapping[str, Profile]):
     """Figures by feature: text in a terminal, and a table in a notebook.
 
     Each feature has its `encoding` and `width`, and these, or None where they do not apply:
@@ -48,12 +43,12 @@ class Report(Mapping[str, dict[str, Any]]):
     """
 
     def __init__(
-        self, rows: dict[str, dict[str, Any]], charts: dict[str, dict[str, Any]], is_check: bool
+        self, rows: dict[str, Profile], charts: dict[str, Profile], is_check: bool
     ) -> None:
         self._rows, self._charts, self._is_check = rows, charts, is_check
         self._was_printed = False
 
-    def __getitem__(self, name: str) -> dict[str, Any]:
+    def __getitem__(self, name: str) -> Profile:
         return self._rows[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -87,6 +82,10 @@ class Report(Mapping[str, dict[str, Any]]):
             ).rstrip()
             for cells in table
         )
+
+    def mark_printed(self) -> None:
+        """Keeps a terminal from showing it a second time, as the value of a line."""
+        self._was_printed = True
 
     def __repr__(self) -> str:
         return f"<Report of {len(self)} features>" if self._was_printed else str(self)
@@ -142,13 +141,13 @@ class Report(Mapping[str, dict[str, Any]]):
         axes.set_ylabel("% of values")
 
 
-def printable(text: Any, longest: int = _LONGEST_TEXT) -> str:
+def printable(text: object, longest: int = _LONGEST_TEXT) -> str:
     """`text` on one line, with nothing in it that a terminal would act on."""
     shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text)[: longest + 1])
     return shown if len(shown) <= longest else shown[: longest - 3] + "..."
 
 
-def _figure(row: dict[str, Any], key: str) -> str:
+def _figure(row: Profile, key: str) -> str:
     value = row.get(key)
     if value is None:
         return ""
@@ -167,31 +166,31 @@ def show(report: Report) -> Report:
     """Prints the report, unless a notebook is about to show it as the cell's value."""
     if not _in_notebook():
         print(report)
-        report._was_printed = True
+        report.mark_printed()
     return report
 
 
-def make_report(encoder: Any, new: dict[str, Any] | None) -> Report:
+def make_report(
+    table: Features, adapted: dict[str, Profile], new: dict[str, Profile] | None
+) -> Report:
     rows, charts = {}, {}
-    by_name = {output.name: output for output in encoder.outputs}
-    lists = {spec.name for spec in encoder.specs if None in spec.shape}
-    for name in [*(spec.name for spec in encoder.specs), *encoder.space.crosses_by_name]:
+    by_name = {output.name: output for output in table.outputs}
+    for name in [*(spec.name for spec in table.specs), *table.layer.crosses_by_name]:
         output = by_name[name]
-        layer = output.layer
-        kinds = (label for kind, label in _ENCODINGS if isinstance(layer, kind))
-        encoding = "cross" if output.sources else next(kinds, type(layer).__name__)
-        row: dict[str, Any] = {
-            "encoding": encoding + " list" * (name in lists),
-            "width": encoder.width(output),
+        layer, is_list = output.layer, output.spec is not None and None in output.spec.shape
+        encoding = getattr(layer, "encoding_name", "") or type(layer).__name__
+        row: Profile = {
+            "encoding": ("cross" if output.sources else encoding) + " list" * is_list,
+            "width": width_of(table, output),
         }
-        profiles = {"": encoder.profiles.get(name, {})}
+        profiles = {"": adapted.get(name, {})}
         if new is not None:
             profiles["new_"] = new.get(name, {})
         for prefix, figures in profiles.items():
             row |= {prefix + key: figures.get(key) for key in _FIGURES}
             row[f"{prefix}distinct_is_exact"] = figures.get("is_exact")
         if output.sources:
-            combinations = math.prod(encoder.depth(by_name[source]) for source in output.sources)
+            combinations = math.prod(table.num_ids(by_name[source]) for source in output.sources)
             row["collisions"] = 1 - (1 - 1 / layer.num_bins) ** float(combinations - 1)
         labelled = zip(("adapted", "new"), profiles.values(), strict=False)
         series = {label: figures["shares"] for label, figures in labelled if figures}
@@ -206,10 +205,10 @@ def make_report(encoder: Any, new: dict[str, Any] | None) -> Report:
     return Report(rows, charts, new is not None)
 
 
-def _group_labels(layer: Any, figures: dict[str, Any]) -> list[str]:
+def _group_labels(layer: keras.Layer, figures: Profile) -> list[str]:
     groups = len(figures["shares"]) - 1
     if "edges" in figures:
-        is_date = isinstance(layer, DateEncoding) and bool(layer.parts)
+        is_date = bool(getattr(layer, "parts", ())) and layer.reads.kind == "times"
         edges = [
             str(np.datetime64(int(x), "s"))[:10]
             if is_date and EARLIEST <= x <= LATEST

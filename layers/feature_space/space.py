@@ -1,5 +1,10 @@
 """`FeatureSpace`."""
 
+from kprep.layers.core.base import Config, Example
+from typing import Self
+from collections.abc import Sequence
+from kprep.plan import Reads, Value
+from kprep.shims import Tensor
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -13,10 +18,16 @@ from kprep.data.batches import Batches, VectorMeaning, batches_of
 from kprep.kernel.arguments import check_choice
 from kprep.layers.core import stored
 from kprep.layers.core.adaptable import Adaptable, with_progress
-from kprep.layers.core.base import filled, register
+from kprep.layers.core.base import follows_plan, register
+from dataclasses import dataclass, field
+from kprep.layers.core.layer_calls import FeatureCalls, OutputSpecs
+from kprep.layers.core.rules import RuleLayer
+from kprep.layers.core.tensors import BACKEND, Symbolic, deliver, tracer_of, with_nan
+from kprep.layers.feature_space.outputs import column_names, plan_for
+from kprep.layers.feature_space.profiles import Profile
+from kprep.plan import ON_COLUMNS, Features
 from kprep.layers.feature_space import choice as feature_choice
 from kprep.layers.feature_space import profiles as feature_profiles
-from kprep.layers.feature_space.encoder import FeatureEncoder
 from kprep.layers.feature_space.features import Cross, Feature, FeatureFactories
 from kprep.layers.feature_space.report import Report, make_report, show
 from kprep.layers.hashed_crossing import HashedCrossing
@@ -34,6 +45,16 @@ _PLAIN = (
     "text",
     "datetime",
 )
+
+
+@dataclass
+class _Kept:
+    """A plain object, so that Keras neither tracks nor saves what it holds."""
+
+    layer_calls: FeatureCalls
+    profiles: dict[str, Profile] = field(default_factory=dict)
+    inputs: dict[str, Symbolic] | None = None
+    encoded: Value = None
 
 
 @register
@@ -61,13 +82,14 @@ class FeatureSpace(FeatureFactories, Adaptable):
     [1.0, 0.0, 0.0, 1.0]
     """
 
-    _stored_forms: ClassVar[stored.Forms] = {"profiles": ("uint8", 1)}
+    stored_forms: ClassVar[stored.Forms] = {"profiles": ("uint8", 1)}
+    plan: Features
 
     def __init__(
         self,
-        features: Mapping[str, Any],
+        features: Mapping[str, Feature | str],
         output_mode: str = "concat",
-        crosses: Sequence[Any] | None = None,
+        crosses: Sequence[Cross | Sequence[str]] | None = None,
         crossing_dim: int = 32,
         hashing_dim: int = 32,
         num_discretization_bins: int = 32,
@@ -95,9 +117,10 @@ class FeatureSpace(FeatureFactories, Adaptable):
             cross.name: HashedCrossing(cross.crossing_dim, name=cross.name.replace("/", "_"))
             for cross in self.crosses
         }
-        self._encoder = FeatureEncoder(self, list(features))
+        self.plan = plan_for(self, {key: self.features[key] for key in features}, self.crosses_by_name)
+        self._kept = _Kept(FeatureCalls(self.plan))
         self._is_adapted = not self._learners()
-        self.supports_jit = not (self.sparse and self._backend == "tensorflow")
+        self.supports_jit = BACKEND.compiles_sparse or not self.sparse
 
     def _as_feature(self, name: str, given: Any) -> Feature:
         if isinstance(given, dict):
@@ -130,8 +153,8 @@ class FeatureSpace(FeatureFactories, Adaptable):
     def from_data(
         cls,
         table: Any,
-        overrides: Mapping[str, Any] | None = None,
-        crosses: Sequence[Any] | None = None,
+        overrides: Mapping[str, Feature | str | None] | None = None,
+        crosses: Sequence[Cross | Sequence[str]] | None = None,
         *,
         verbose: int = 1,
         **options: Any,
@@ -149,26 +172,26 @@ class FeatureSpace(FeatureFactories, Adaptable):
         given = {name: value for name, value in overrides.items() if value is not None}
         # A space of the overrides alone gathers their states, beside the survey of the rest.
         fixed = cls(given, **{**options, "output_mode": "dict"}) if given else None
-        state = fixed._new_state() if fixed else None
+        state = fixed.new_state() if fixed else None
         survey = feature_choice.Survey(overrides)
         for batch in with_progress(batches_of(table, None, survey.owner), verbose):
             survey.update(batch)
             if fixed and state:
-                state.update(fixed._read_batch(batch, VectorMeaning.COLUMN))
+                state.update(fixed.read_batch(batch, VectorMeaning.COLUMN))
         features, states = survey.choices()
         if fixed and isinstance(state, TableState):
             features, states = features | dict(fixed.features), states | state.states
         ordered = {name: features[name] for name in survey.names if name in features}
         space = cls(ordered, crosses=crosses, **options)
-        gathered = TableState(space._encoder.specs, states, space.owner)
+        gathered = TableState(space.plan.specs, states, space.owner)
         gathered.seen = survey.rows
-        space._learn_from(gathered)
+        space.learn_from(gathered)
         return space
 
     @property
     def input_names(self) -> list[str]:
         """The columns that it reads."""
-        return [spec.name for spec in self._encoder.specs]
+        return [spec.name for spec in self.plan.specs]
 
     def adapt(self, dataset: Any, verbose: int = 1, *, steps: int | None = None) -> None:  # type: ignore[override]
         """Learns every feature in one pass. If this fails, all of them stay as they were.
@@ -181,59 +204,57 @@ class FeatureSpace(FeatureFactories, Adaptable):
         """
         super().adapt(dataset, steps, verbose=verbose)
 
-    def _batches_of(self, data: Any, steps: int | None) -> Batches:
+    def adapt_batches(self, data: Any, steps: int | None) -> Batches:
         return batches_of(data, steps, self.owner, columns=self.input_names)
 
-    def _read_batch(self, batch: Any, vector: VectorMeaning) -> Any:
-        columns, _ = read_features(batch, self._encoder.specs, self.owner, to_column)
+    def read_batch(self, batch: Value, vector: VectorMeaning) -> dict[str, Column]:
+        columns, _ = read_features(batch, self.plan.specs, self.owner, to_column)
         return columns
 
     def _learners(self) -> list[str]:
         return [name for name, layer in self.preprocessors.items() if _has_to_learn(layer)]
 
-    def _why_fixed(self) -> str | None:
-        return None
-
-    def _new_state(self) -> State:
+    def new_state(self) -> State:
         return self._table_state(self._learners())
 
     def _table_state(self, learners: Sequence[str]) -> TableState:
         states: dict[str, dict[str, State]] = {}
-        for spec in self._encoder.specs:
+        for spec in self.plan.specs:
             layer, owner = self.preprocessors[spec.name], f"{self.owner}, column {spec.name!r},"
             own = states[spec.name] = {}
             if spec.name in learners:
                 own["learn"] = (
-                    layer._new_state() if isinstance(layer, Adaptable) else Collected(owner)
+                    layer.new_state() if isinstance(layer, Adaptable) else Collected(owner)
                 )
             if not feature_profiles.can_report(own.get("learn")):
-                own |= feature_profiles.report_state(layer)
+                report = layer.report_state() if isinstance(layer, RuleLayer) else None
+                own |= {} if report is None else {"report": report}
             for state in own.values():
                 state.owner = owner
-        return TableState(self._encoder.specs, states, self.owner)
+        return TableState(self.plan.specs, states, self.owner)
 
-    def _prepare(self, state: TableState) -> Callable[[], None]:
+    def prepare(self, state: TableState) -> Callable[[], None]:
         steps, foreign = [], []
         for name in self._learners():
             layer, learned = self.preprocessors[name], state.states[name]["learn"]
             if isinstance(learned, Collected):
                 foreign.append((layer, learned))
             else:
-                steps.append(layer._checked_step(learned))
+                steps.append(layer.checked_step(learned))
         for layer, collected in foreign:
-            layer.adapt(np.concatenate([known_values(filled(c).values) for c in collected.columns]))
+            layer.adapt(np.concatenate([known_values(with_nan(c).values) for c in collected.columns]))
 
         def take_on() -> None:
             for step in steps:
                 step()
             self._is_adapted = True
-            self._encoder.forget()
-            self._encoder.profiles = self._profiles(state, {})
+            self._kept.layer_calls = FeatureCalls(self.plan)
+            self._kept.profiles = self._profiles(state, {})
             self.built = True
 
         return take_on
 
-    def _profiles(self, state: TableState, references: dict[str, Any]) -> dict[str, Any]:
+    def _profiles(self, state: TableState, references: dict[str, Profile]) -> dict[str, Profile]:
         return {
             name: feature_profiles.profile(self.preprocessors[name], own, references.get(name))
             for name, own in state.states.items()
@@ -241,80 +262,105 @@ class FeatureSpace(FeatureFactories, Adaptable):
 
     def summary(self) -> Report:
         """Shows each feature's encoding and width, and what `adapt` saw of it."""
-        self._require_adapted()
-        return show(make_report(self._encoder, None))
+        self.require_adapted()
+        return show(make_report(self.plan, self._kept.profiles, None))
 
     def check(self, new_data: Any, verbose: int = 1) -> Report:
         """The summary's figures for `new_data` beside the adapted ones, so that drift shows."""
-        self._require_adapted()
+        self.require_adapted()
         state = self._table_state(())
-        for batch in with_progress(self._batches_of(new_data, None), verbose):
-            state.update(self._read_batch(batch, VectorMeaning.COLUMN))
+        for batch in with_progress(self.adapt_batches(new_data, None), verbose):
+            state.update(self.read_batch(batch, VectorMeaning.COLUMN))
         if not state.seen:
             raise ValueError(f"{self.owner} got no rows to check. Pass a table that has some.")
-        return make_report(self._encoder, self._profiles(state, self._encoder.profiles))
+        return make_report(self.plan, self._kept.profiles, self._profiles(state, self._kept.profiles))
 
-    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+    def get_feature_names_out(self, input_features: object = None) -> np.ndarray:
         """A name for each column of the concatenated output, as scikit-learn gives them."""
-        self._require_adapted()
-        return np.array(self._encoder.column_names(), object)
+        self.require_adapted()
+        names = [name for output in self.plan.outputs for name in column_names(self.plan, output)]
+        return np.array(names, object)
 
-    def _require_adapted(self) -> None:
+    def require_adapted(self) -> None:
         if not self._is_adapted:
             raise ValueError(
                 f"{self.owner} has features to learn: {self._learners()}. Call adapt first."
             )
 
     @property
-    def inputs(self) -> dict[str, Any]:
-        return self._encoder.inputs()
+    def inputs(self) -> dict[str, Symbolic]:
+        if self._kept.inputs is None:
+            self._kept.inputs = {
+                spec.name: keras.Input(spec.shape, dtype=spec.dtype, name=spec.name.replace("/", "_"))
+                for spec in self.plan.specs
+            }
+        return self._kept.inputs
 
-    def get_inputs(self) -> dict[str, Any]:
+    def get_inputs(self) -> dict[str, Symbolic]:
         """A `keras.Input` for each feature, the same ones at every call."""
-        self._require_adapted()
-        return dict(self._encoder.inputs())
+        self.require_adapted()
+        return dict(self.inputs)
 
-    def get_encoded_features(self) -> Any:
+    def get_encoded_features(self) -> Value:
         """The symbolic output for `get_inputs`, to build a model on."""
-        encoder = self._encoder
-        if encoder.encoded is None:
+        kept = self._kept
+        if kept.encoded is None:
             inputs = self.get_inputs()
             # A layer that trains must be a node of the model, to get its gradient.
             self.compute_output_spec(inputs)
             trains = bool(self.trainable_weights)
-            encoder.encoded = encoder.layer_by_layer(inputs) if trains else self(inputs)
-        return encoder.encoded
+            kept.encoded = self.plan.run(inputs, kept.layer_calls) if trains else self(inputs)
+        return kept.encoded
 
-    def build(self, input_shape: Any = None) -> None:
+    def build(self, input_shape: Value = None) -> None:
         """Each feature's layer builds itself when it is first called."""
 
-    def _input_shape(self, inputs: Any) -> Any:
+    def shape_to_build(self, inputs: Value) -> None:
         return None
 
-    def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        self._require_adapted()
-        return self._encoder.output_spec(inputs)
+    @property
+    def output_dtype(self) -> str:
+        return BACKEND.held_dtype(self.dtype)
 
-    def call(self, inputs: Any) -> Any:
-        self._require_adapted()
-        encoder = self._encoder
-        if encoder.needs_layer_calls(inputs):
-            return encoder.layer_by_layer(inputs)
-        encoder.report_narrowing(inputs)
-        columns, is_record = encoder.read(inputs)
-        result = encoder.encode(columns)
+    def compute_output_spec(self, inputs: Value, *args: object, **kwargs: object) -> Value:
+        return self.plan.run(inputs, OutputSpecs())
 
-        def deliver(column: Column) -> Any:
-            column = encoder.only_row(column) if is_record else column
-            return self._on_default_device(from_column(column, self._backend))
+    @follows_plan
+    def call(self, inputs: Value) -> Value:
+        if self._needs_layer_calls(inputs):
+            return self.plan.run(inputs, self._kept.layer_calls)
+        for output in self.plan.outputs if isinstance(inputs, dict) else ():
+            # The layers would have told, had they been called.
+            layer = output.layer
+            if isinstance(layer, RuleLayer) and layer.narrowing.wide and output.name in inputs:
+                layer.narrowing.report([(0, inputs[output.name])])
+        return deliver(self.plan.run(inputs, ON_COLUMNS))
 
-        if isinstance(result, Column):
-            return deliver(result)
-        return {name: deliver(column) for name, column in result.items()}
+    def _needs_layer_calls(self, inputs: Value) -> bool:
+        """Whether a compiled step or a gradient rules out a run on columns."""
+        if not isinstance(inputs, Mapping):
+            return BACKEND.is_compiling()
+        if tracer_of(list(inputs.values())) is not None:
+            return True
+        return any(one.layer.trainable_weights for one in self.plan.parts() if one.needs_tensors)
 
-    def _on_host(self, inputs: Any) -> Any:
-        self._require_adapted()
-        return self._encoder.encode(self._encoder.read(inputs)[0])
+    @classmethod
+    def examples(cls) -> Sequence[Example]:
+        numbers = {"age": [30, 41, 30], "shop": [7, 9, 9]}
+        kinds = {"age": cls.float_normalized(), "shop": cls.integer_categorical()}
+        table = {"city": ["Oslo", None, "Rome"], "tags": [["a", "b"], [], ["b"]], "age": [3, 4, 9]}
+        mixed = {
+            "city": cls.string_categorical(),
+            "tags": cls.string_hashed(4, "multi_hot"),
+            "age": cls.float_discretized(2),
+        }
+        apart = {"age": cls.float(), "shop": cls.integer_hashed(5, "int")}
+        return [
+            Example(cls(kinds), numbers),
+            Example(cls(mixed, crosses=[("city", "age")], crossing_dim=5), table),
+            Example(cls(apart, "dict"), numbers),
+            Example(cls({"age": "float", "shop": "integer_hashed"}, sparse=True), numbers),
+        ]
 
     def save(self, filepath: str | os.PathLike[str]) -> None:
         """Writes a `.keras` file, which `keras.saving.load_model` opens after `import kprep`."""
@@ -322,23 +368,23 @@ class FeatureSpace(FeatureFactories, Adaptable):
             raise ValueError(f'{self.owner} got the path {filepath}. End it in ".keras".')
         keras.saving.save_model(self, filepath)
 
-    def _state_arrays(self) -> dict[str, np.ndarray]:
+    def learned_arrays(self) -> dict[str, np.ndarray]:
         text = self._profiles_text().encode()
         return {"profiles": np.frombuffer(text, np.uint8)} if self._is_adapted else {}
 
-    def _load_state_arrays(self, arrays: dict[str, np.ndarray]) -> None:
+    def restore(self, arrays: dict[str, np.ndarray]) -> None:
         self._load_profiles(arrays["profiles"].tobytes().decode(errors="replace"))
 
     def _profiles_text(self) -> str:
         """It names every feature in order, so that weights in another order are refused."""
-        profiles = self._encoder.profiles
+        profiles = self._kept.profiles
         return stored.json_text({name: profiles.get(name, {}) for name in self.input_names})
 
     def _load_profiles(self, text: str) -> None:
-        self._encoder.profiles = feature_profiles.restored(text, self.input_names, self.owner)
+        self._kept.profiles = feature_profiles.restored(text, self.input_names, self.owner)
         self._is_adapted = True
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         serialize = keras.saving.serialize_keras_object
         names = ("output_mode", "crossing_dim", "hashing_dim", "num_discretization_bins", "sparse")
         return {
@@ -351,25 +397,25 @@ class FeatureSpace(FeatureFactories, Adaptable):
         }
 
     @classmethod
-    def _from_config(cls, config: dict[str, Any]) -> Any:
+    def from_checked_config(cls, config: Config) -> Self:
         config = {**config, "features": dict(config["features"])}
         profiles = config.pop("profiles", None)
-        space = super()._from_config(config)
+        space = super().from_checked_config(config)
         if profiles is not None:
             space._load_profiles(profiles)
         return space
 
-    def get_build_config(self) -> Any:
+    def get_build_config(self) -> None:
         return None
 
-    def build_from_config(self, config: Any) -> None:
+    def build_from_config(self, config: Config) -> None:
         """Only a file of Keras's has this, for the layers whose vocabulary follows in it."""
         self._is_adapted = True
 
 
-def _has_to_learn(layer: Any) -> bool:
+def _has_to_learn(layer: keras.Layer) -> bool:
     if isinstance(layer, Adaptable):
-        return layer._why_fixed() is None
+        return layer.why_fixed() is None
     if not hasattr(layer, "adapt"):
         return False
     config = layer.get_config()

@@ -1,5 +1,14 @@
 """The base of the layers that hold a vocabulary."""
 
+import tensorflow as tf
+from kprep.columns import Array
+from kprep.layers.core.tensors import Symbolic
+from kprep.kernel.tables import Token
+from kprep.layers.core.base import Config, Example
+from typing import Self
+from collections.abc import Sequence
+from kprep.plan import Reads, Value
+from kprep.shims import Tensor
 import codecs
 import numbers
 import os
@@ -23,7 +32,7 @@ from kprep.layers.core.encoding import EncodingLayer
 from kprep.layers.vocabulary import keras_vocabulary, stored_tokens
 from kprep.layers.vocabulary.reading import read_vocabulary
 from kprep.shims import to_column
-from kprep.size_limits import check_bytes
+from kprep.settings import check_bytes
 from kprep.stats import TokenCounts
 from kprep.stats.state import State, as_float64
 
@@ -31,9 +40,10 @@ from kprep.stats.state import State, as_float64
 class LookupLayer(Adaptable, EncodingLayer):
     """Ids are the mask's (in "int" mode), then the OOV buckets, then the tokens in order."""
 
-    _output_modes = OUTPUT_MODES
-    _kind = "string"
-    _stored_forms: ClassVar[stored.Forms] = {
+    encoding_name = "category"
+    output_modes = OUTPUT_MODES
+    token_kind = "string"
+    stored_forms: ClassVar[stored.Forms] = {
         **stored_tokens.FORMS,
         "first_token": ("int64", 0),
         "idf_weights": ("float32", 1),
@@ -44,8 +54,8 @@ class LookupLayer(Adaptable, EncodingLayer):
         *,
         max_tokens: int | None,
         num_oov_indices: int,
-        mask_token: Any,
-        oov_token: Any,
+        mask_token: Token | None,
+        oov_token: Token | None,
         vocabulary: Any,
         idf_weights: Any,
         invert: bool,
@@ -55,7 +65,7 @@ class LookupLayer(Adaptable, EncodingLayer):
         min_frequency: int,
         encoding: str = "utf-8",
         hashes_oov: bool = True,
-        salt: Any = None,
+        salt: int | Sequence[int] | None = None,
         vocabulary_size: int | None = None,
         has_input_vocabulary: bool | None = None,
         **kwargs: Any,
@@ -85,9 +95,9 @@ class LookupLayer(Adaptable, EncodingLayer):
             raise ValueError(
                 f'{owner} got invert=True, which needs output_mode="int" and an oov_token.'
             )
-        self._table = self._new_table()
-        # Held here too, so that a SavedModel finds the table's resources.
-        self.traced_state = self._table.traced_state
+        self.table = self._new_table()
+        # An inverse lookup reads its ids itself, as a bad one has a token too.
+        self.reads = Reads(dtype="int64") if invert else Reads(f"{self.token_kind}s")
         self._idf: np.ndarray | None = None
         self._has_tokens = False
         self._width_is_in_use = False
@@ -98,22 +108,22 @@ class LookupLayer(Adaptable, EncodingLayer):
         self._is_fixed = (
             vocabulary is not None if has_input_vocabulary is None else has_input_vocabulary
         )
-        if self._kind == "string":
+        if self.token_kind == "string":
             self.supports_jit = False
         if vocabulary is not None:
             self.set_vocabulary(vocabulary, idf_weights)
         elif idf_weights is not None:
             raise ValueError(f"{owner} got idf_weights with no vocabulary. Pass both, or adapt it.")
 
-    def _checked_token(self, name: str, token: Any) -> Any:
+    def _checked_token(self, name: str, token: object) -> Token | None:
         if token is None:
             return None
-        if self._kind == "string" and isinstance(token, str | bytes):
+        if self.token_kind == "string" and isinstance(token, str | bytes):
             return str(as_text(token))
         is_integer = isinstance(token, numbers.Integral) and -(2**63) <= int(token) < 2**63
-        if self._kind == "integer" and is_integer:
+        if self.token_kind == "integer" and is_integer:
             return int(token)
-        raise ValueError(f"{self.owner} got {name}={token!r}. Pass one {self._kind}, or None.")
+        raise ValueError(f"{self.owner} got {name}={token!r}. Pass one {self.token_kind}, or None.")
 
     def _new_table(self) -> TokenTable:
         try:
@@ -122,7 +132,9 @@ class LookupLayer(Adaptable, EncodingLayer):
             raise ValueError(
                 f"{self.owner} got encoding={self.encoding!r}, which is unknown."
             ) from None
-        return StringTable(encoding) if self._kind == "string" else IntegerTable()
+        if self.token_kind == "string":
+            return StringTable(encoding, self.traced_state)
+        return IntegerTable(self.traced_state)
 
     @property
     def salt(self) -> list[int] | None:
@@ -133,17 +145,16 @@ class LookupLayer(Adaptable, EncodingLayer):
         """In "tf_idf" mode, the weight of each output column."""
         if self._idf is None:
             return None
-        check_bytes(4 * self._depth, self.owner, "the idf weights of max_tokens columns")
-        return np.pad(self._idf, (0, self._depth - len(self._idf)))
+        check_bytes(4 * self.num_ids, self.owner, "the idf weights of max_tokens columns")
+        return np.pad(self._idf, (0, self.num_ids - len(self._idf)))
 
     def vocabulary_size(self) -> int:
         """The number of ids, the mask's and the OOV ones included."""
-        return self._specials.first_token + self._table.size
+        return self._specials.first_token + self.table.size
 
-    def get_vocabulary(self, include_special_tokens: bool = True) -> list[Any]:
+    def get_vocabulary(self, include_special_tokens: bool = True) -> list[Token | None]:
         """The tokens in the order of their ids, after the mask and OOV tokens if asked for."""
-        table = self._table
-        tokens = table.readable() if isinstance(table, StringTable) else table.to_list()
+        tokens = self.table.readable()
         return self._specials.tokens + tokens if include_special_tokens else tokens
 
     def set_vocabulary(self, vocabulary: Any, idf_weights: Any = None) -> None:
@@ -156,8 +167,8 @@ class LookupLayer(Adaptable, EncodingLayer):
                 not among those, the OOV ids get the mean.
         """
         check_idf_weights(self.owner, idf_weights, self.output_mode)
-        given = read_vocabulary(vocabulary, self._kind, self._specials, self.encoding, self.owner)
-        tokens = given.checked(self._specials, self.invert, self._kind)
+        given = read_vocabulary(vocabulary, self.token_kind, self._specials, self.encoding, self.owner)
+        tokens = given.checked(self._specials, self.invert, self.token_kind)
         if idf_weights is not None:
             idf_weights = as_float64(to_column(idf_weights, self.owner))
             if idf_weights.shape != (len(given.tokens),) or not np.isfinite(idf_weights).all():
@@ -177,7 +188,7 @@ class LookupLayer(Adaptable, EncodingLayer):
         self._check_size(self._specials.first_token + len(tokens))
         self._idf = None if idf_weights is None else idf_weights.astype(np.float32)
         self._has_tokens = True
-        self._table.assign(tokens)
+        self.table.assign(tokens)
 
     def _check_size(self, size: int) -> None:
         if self.max_tokens is not None and size > self.max_tokens:
@@ -185,20 +196,20 @@ class LookupLayer(Adaptable, EncodingLayer):
                 f"{self.owner} got a vocabulary of {size} ids, the special ones included, but "
                 f"has max_tokens={self.max_tokens}. Raise that, or give fewer tokens."
             )
-        if self._width_is_in_use and not self.pad_to_max_tokens and size != self._depth:
+        if self._width_is_in_use and not self.pad_to_max_tokens and size != self.num_ids:
             raise ValueError(
-                f"{self.owner} is in a model or a traced function with width {self._depth}, which "
+                f"{self.owner} is in a model or a traced function with width {self.num_ids}, which "
                 f"a vocabulary of {size} would change. Pass max_tokens and pad_to_max_tokens=True "
                 "to fix the width, or make a new layer."
             )
 
-    def _why_fixed(self) -> str | None:
+    def why_fixed(self) -> str | None:
         return "a vocabulary" if self._is_fixed else None
 
-    def _new_state(self) -> State:
-        return TokenCounts(self._kind, self.output_mode == "tf_idf", self.owner)
+    def new_state(self) -> State:
+        return TokenCounts(self.token_kind, self.output_mode == "tf_idf", self.owner)
 
-    def _as_rows(self, column: Column, vector: VectorMeaning) -> Column:
+    def as_rows(self, column: Column, vector: VectorMeaning) -> Column:
         is_document = (
             vector is not VectorMeaning.COLUMN and column.is_dense and len(column.shape) == 1
         )
@@ -207,7 +218,7 @@ class LookupLayer(Adaptable, EncodingLayer):
         column.splits = (np.array([0, column.values.shape[0]]),)
         return column
 
-    def _prepare(self, state: TokenCounts) -> Callable[[], None]:
+    def prepare(self, state: TokenCounts) -> Callable[[], None]:
         most = None if self.max_tokens is None else self.max_tokens - self._specials.first_token
         reserved = [token for token in (self.mask_token, self.oov_token) if token is not None]
         ranked = state.ranked(most, self.min_frequency, reserved)
@@ -223,7 +234,7 @@ class LookupLayer(Adaptable, EncodingLayer):
         self.reset_state()
 
     @property
-    def _depth(self) -> int:
+    def num_ids(self) -> int:
         if self.pad_to_max_tokens and self.max_tokens is not None:
             return self.max_tokens
         if not self._has_tokens and self._announced_size is not None:
@@ -238,47 +249,54 @@ class LookupLayer(Adaptable, EncodingLayer):
                 "a vocabulary."
             )
 
-    def _note_width_in_use(self) -> None:
-        if self.output_mode != "int":
-            self._hold_width()
-
-    def _hold_width(self) -> None:
+    def hold_width(self) -> None:
+        """Refuses from now on a vocabulary of another size, as a graph or a model has this one."""
         if not self._width_is_in_use:
             self._width_is_in_use = True
 
-    def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        spec = super().compute_output_spec(inputs, *args, **kwargs)
-        self._note_width_in_use()
+    def output_spec_for(self, inputs: list[Symbolic]) -> Symbolic:
+        spec = super().output_spec_for(inputs)
+        if self.output_mode != "int":
+            self.hold_width()
         return spec
 
-    def _ids(self, *columns: Column) -> Column:
+    def rule_on_columns(self, *columns: Column) -> Column:
         self._require_tokens()
         if self.invert:
-            return look_up_inverse(columns[0], self._table, self._specials)
-        ids = look_up(columns[0], self._table, self._specials)
-        if not isinstance(ids.values, np.ndarray):
-            self._note_width_in_use()
+            return look_up_inverse(columns[0], self.table, self._specials)
+        ids = look_up(columns[0], self.table, self._specials)
+        if self.output_mode != "int" and tf.is_symbolic_tensor(ids.values):
+            self.hold_width()
         return ids
 
-    def _idf_weights(self, ids: Column) -> Any:
+    @property
+    def column_weights(self) -> Callable[[Array], Array] | None:  # type: ignore[override]
         if self._idf is None:
             return None
-        return self.traced_state.array_for(ids.values, "idf", lambda: np.asarray(self.idf_weights))
+        return lambda x: self.traced_state.array_for(x, "idf", lambda: np.asarray(self.idf_weights))
 
-    def _encode(self, ids: Column, sparse: bool, count_weights: Any = None) -> Column:
-        if ids.is_strings:
-            return without_missing(ids) if ids.splits else ids.with_values(ids.values)
-        return super()._encode(ids, sparse, count_weights)
+    def column_names(self) -> Sequence[object]:
+        return self.get_vocabulary()
 
-    def _state_arrays(self) -> dict[str, np.ndarray]:
+    def probe_values(self) -> tuple[Sequence[object], Sequence[object]]:
+        if self.invert:
+            return range(self.vocabulary_size()), [self.vocabulary_size()]
+        tokens = self.get_vocabulary(False)
+        near = [f"{token} " for token in tokens[:16]] if self.token_kind == "string" else tokens
+        return tokens, [*near, *(x for x in (self.mask_token, self.oov_token) if x is not None)]
+
+    def report_state(self) -> State | None:
+        return None if self.invert else self.new_state()
+
+    def learned_arrays(self) -> dict[str, np.ndarray]:
         if not self._has_tokens:
             return {}
         arrays = {} if self._idf is None else {"idf_weights": self._idf}
         arrays["first_token"] = np.array(self._specials.first_token, np.int64)
-        return {**arrays, **stored_tokens.to_arrays(self._table.tokens)}
+        return {**arrays, **stored_tokens.to_arrays(self.table.tokens)}
 
-    def _load_state_arrays(self, arrays: dict[str, np.ndarray]) -> None:
-        tokens = stored_tokens.from_arrays(arrays, self._kind, self.owner)
+    def restore(self, arrays: dict[str, np.ndarray]) -> None:
+        tokens = stored_tokens.from_arrays(arrays, self.token_kind, self.owner)
         if arrays["first_token"] != self._specials.first_token:
             raise ValueError(
                 f"{self.owner} has {self._specials.first_token} special ids, but the saved layer "
@@ -292,7 +310,7 @@ class LookupLayer(Adaptable, EncodingLayer):
             raise stored.damaged(self.owner, f"it lacks {size} finite idf weights")
         return weights
 
-    def _load_keras_variables(self, store: Any) -> None:
+    def load_keras_variables(self, store: stored.Store) -> None:
         if self.output_mode == "tf_idf" and "idf_weights" in set(store.keys()):
             size = self._announced_size or self.vocabulary_size()
             self._idf = self._sound_idf(np.array(store["idf_weights"], np.float32)[:size], size)
@@ -302,16 +320,16 @@ class LookupLayer(Adaptable, EncodingLayer):
         """Reads the vocabulary that Keras's own layer saves beside its weights."""
         path = os.path.join(dir_path or "", "vocabulary.txt")
         is_empty = not (dir_path and os.path.exists(path))
-        with self._loading("assets", is_empty):
+        with self.remembering_failure("assets", is_empty):
             if is_empty or self._has_tokens:
                 return
-            tokens = keras_vocabulary.read(path, self._kind, self._announced_size, self.owner)
+            tokens = keras_vocabulary.read(path, self.token_kind, self._announced_size, self.owner)
             if len(tokens) > self._specials.first_token:
                 front = self._specials.tokens
                 self.set_vocabulary(front + tokens[len(front) :], self._idf)
 
-    def get_config(self) -> dict[str, Any]:
-        tokens = self._table.to_list() if self._has_tokens else None
+    def get_config(self) -> Config:
+        tokens = self.table.to_list() if self._has_tokens else None
         front = self._specials.tokens
         # Without the special tokens where that reads back the same, as users write it.
         if tokens is not None and (self._idf is not None or tokens[: len(front)] in (front, [])):
@@ -328,12 +346,12 @@ class LookupLayer(Adaptable, EncodingLayer):
             "has_input_vocabulary": self._is_fixed,
         }
 
-    def _specials_config(self) -> dict[str, Any]:
+    def specials_config(self) -> Config:
         names = ("num_oov_indices", "mask_token", "oov_token", "invert", "salt")
         return {name: getattr(self, name) for name in names}
 
     @classmethod
-    def _from_config(cls, config: dict[str, Any]) -> Any:
+    def from_checked_config(cls, config: Config) -> Self:
         owner = f"{cls.__name__} {config.get('name')!r}"
         if isinstance(config.get("vocabulary"), str | os.PathLike):
             raise ValueError(
@@ -341,7 +359,7 @@ class LookupLayer(Adaptable, EncodingLayer):
                 "may not read files outside itself. Pass the path to the layer's constructor."
             )
         config = keras_vocabulary.plain_config(config)
-        layer = super()._from_config(config)
+        layer = super().from_checked_config(config)
         size = config.get("vocabulary_size")
         if stored.VERSION_KEY in config and size not in (None, layer.vocabulary_size()):
             raise stored.damaged(owner, f"it has {layer.vocabulary_size()} ids, not {size}")

@@ -46,7 +46,7 @@ def dataset(ray):
 
 
 def learned(layer):
-    return {name: array.tolist() for name, array in layer._state_arrays().items()}
+    return {name: array.tolist() for name, array in layer.learned_arrays().items()}
 
 
 def adapted(layer, data):

@@ -16,7 +16,7 @@ from kprep.kernel.ids import DROPPED
 from kprep.kernel.layout import encoded_shape, is_single_column
 from kprep.kernel.ops import numpy_dtype
 from kprep.onnx.exporting.graph import STRING, Graph, GraphOps, Tensor
-from kprep.size_limits import limits
+from kprep.settings import limits
 
 _MOST_PROBES = 256
 

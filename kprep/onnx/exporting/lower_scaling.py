@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kprep import layers
-from kprep.kernel.ops import NumpyOps
+from kprep.kernel.ops import NUMPY
 from kprep.kernel.scale import standardize, working_dtype
 from kprep.onnx.exporting.fields import Field, held_dtype, require_numbers
 from kprep.onnx.exporting.graph import GraphOps, Tensor
@@ -16,9 +16,9 @@ from kprep.onnx.exporting.lowering import lowers
 @lowers(layers.Rescaling)
 def _rescaling(layer: Any, field: Field) -> Field:
     x = _working_floats(layer, field)
-    scaled = layer._scaled(NumpyOps, x, x.dtype.name, field.shape)
+    scaled = layer._scaled(NUMPY, x, x.dtype.name, field.shape)
     sizes = [1 if size is None else size for size in field.shape]
-    grown = layer._scaled(NumpyOps, np.zeros(sizes), "float64", field.shape).shape
+    grown = layer._scaled(NUMPY, np.zeros(sizes), "float64", field.shape).shape
     shape = field.shape if list(grown) == sizes else (None, *grown[1:])
     values = scaled.cast(held_dtype(field.graph, layer._output_dtype))
     return Field(values, shape, absent=field.absent)

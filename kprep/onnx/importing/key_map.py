@@ -46,7 +46,7 @@ class KeyMap:
         dtype, ops = dtype_of(x), ops_for(x)
         if dtype != self._dtype and not dtype.kind == self._dtype.kind == "i":
             raise TypeError(f"Its keys are {dtype_name(self._dtype)}. Cast the input to that.")
-        found = self._table.find(_comparable(ops.reshape(x, [-1])), "It")
+        found = self._table.find(_comparable(ops.reshape(x, [-1])))
         values = picked(lambda table: ops.gather(table, found - NOT_FOUND), beside(x, self._values))
         return (
             tf.reshape(values, tf.shape(x, tf.int64)) if is_traced(x) else values.reshape(x.shape)

@@ -1,5 +1,11 @@
 """`load`, and the layer that it returns."""
 
+from kprep.plan import as_column
+from kprep.layers.core.base import Config, Example
+from typing import Self
+from collections.abc import Sequence
+from kprep.plan import Reads, Value
+from kprep.shims import Tensor
 import base64
 import os
 import warnings
@@ -14,8 +20,10 @@ from kprep.columns import Array, Column, Shape
 from kprep.columns.strings import as_text, object_array
 from kprep.kernel.ops import in_xla
 from kprep.layers.core import stored
-from kprep.layers.core.base import ExactTensor, PreprocessingLayer, register, torch_compile
-from kprep.layers.core.encoding import may_be_narrowed
+from kprep.layers.core.base import PreprocessingLayer, follows_plan, register
+from kprep.layers.core.narrowing import Narrowing
+from kprep.layers.core.tensors import BACKEND, ExactTensor, deliver, shape_of
+from kprep.plan import Opaque
 from kprep.onnx.importing.arrays import as_tensor, dtype_of
 from kprep.onnx.importing.feeds import by_name, fitted_shape, fitted_values, not_dense
 from kprep.onnx.importing.files import make_self_contained, read_model
@@ -73,9 +81,9 @@ class OnnxGraph(PreprocessingLayer):
             # So that a node whose dtypes or shapes cannot work fails now, and not in training.
             program.infer(ranked)
         dtypes = [port.dtype for port in program.inputs.values() if port.dtype is not None]
-        self._reads = dtype_name(dtypes[0]) if dtypes else "float32"
-        # The inputs that are fed by a model's 64-bit Input, until narrowing is reported.
-        self._wide_inputs: frozenset[tuple[str, str]] = frozenset()
+        self.reads = Reads(dtype=dtype_name(dtypes[0]) if dtypes else "float32")
+        self.plan = Opaque(self, self._on_columns, is_ours=True)
+        self._narrowing = Narrowing(self)
         self.supports_jit = False
         self.built = True
 
@@ -87,61 +95,52 @@ class OnnxGraph(PreprocessingLayer):
     def output_names(self) -> list[str]:
         return list(self._program.outputs)
 
-    def call(self, inputs: Any) -> Any:
-        if torch_compile is not None and torch_compile.is_compiling():
-            return torch_compile.call_outside_graph(self._call_known, inputs)
+    @follows_plan
+    def call(self, inputs: Value) -> Value:
+        if BACKEND.is_compiling():
+            return BACKEND.outside_graph(self._call_known, inputs)
         return self._call_known(inputs)
 
-    def _call_known(self, inputs: Any) -> Any:
+    def _call_known(self, inputs: Value) -> Value:
         named = by_name(inputs, self._program, self.owner)
-        if torch_compile is not None and any(map(torch_compile.is_traced, named.values())):
+        if BACKEND.has_module_hooks and any(map(BACKEND.is_traced, named.values())):
             raise TypeError(f"{self.owner} cannot be traced by torch. Call it on real values.")
-        self._report_narrowing(named)
+        self._narrowing.report(named.items())
         columns = self._run(named)
         return _bare({name: self._deliver(column) for name, column in columns.items()})
 
-    def _on_host(self, inputs: Any) -> Any:
-        """A `Column`, or a dict of them, with no backend involved."""
+    def _on_columns(self, inputs: Value) -> Column | dict[str, Column]:
         return _bare(self._run(by_name(inputs, self._program, self.owner)))
 
-    def _features(self, inputs: Any) -> list[Any]:
-        return list(by_name(inputs, self._program, self.owner).values())
+    def needs_64_bits(self) -> bool:
+        return self._program.needs_64_bits
 
-    def _read(self, x: Any) -> Column:
-        return to_column(x, self.owner)
-
-    def _on_columns(self, columns: list[Column]) -> Any:
-        is_bare = len(columns) == 1
-        return self._on_host(
-            columns[0] if is_bare else dict(zip(self.input_names, columns, strict=True))
-        )
-
-    def _run(self, named: dict[str, Any]) -> dict[str, Column]:
+    def _run(self, named: dict[str, Value]) -> dict[str, Column]:
         if not tf.executing_eagerly() and in_xla():
             raise TypeError(
                 f"{self.owner} checks values as it runs, which XLA cannot. Pass "
                 "jit_compile=False, or use kprep.Model, which runs it before the compiled step."
             )
         feeds = {
-            name: fitted_values(to_column(named[name], self._input_label(name)), port)
+            name: fitted_values(as_column(named[name], self._input_label(name)), port)
             for name, port in self._program.inputs.items()
         }
         outputs = self._program.run(feeds)
         return {name: Column(_as_texts(x), self.owner) for name, x in outputs.items()}
 
-    def _deliver(self, column: Column) -> Any:
+    def _deliver(self, column: Column) -> Value:
         dtype = dtype_of(column.values).name
         if dtype in NARROW_DTYPES and isinstance(column.values, np.ndarray):
-            if self._backend == "tensorflow":
+            if BACKEND.name == "tensorflow":
                 return as_tensor(column.values)
-            if self._backend == "torch":
+            if BACKEND.name == "torch":
                 raise TypeError(f"{self.owner} cannot give {dtype} to torch. End with a Cast.")
-        return self._on_default_device(from_column(column, self._backend))
+        return deliver(column)
 
     def _input_label(self, name: str) -> str:
         return f"Input {name!r} of {self.owner}"
 
-    def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def compute_output_spec(self, inputs: Value, *args: Value, **kwargs: Value) -> Value:
         named = by_name(inputs, self._program, self.owner)
         for name, x in named.items():
             if not isinstance(x, keras.KerasTensor):
@@ -151,20 +150,17 @@ class OnnxGraph(PreprocessingLayer):
                 raise not_dense(self._input_label(name))
             if (x.dtype == "string") != (wanted == "string"):
                 raise TypeError(f"{self._input_label(name)} got {x.dtype}. Pass {wanted}.")
-            if x.dtype in ("int64", "float64") and "64" in wanted and type(x) is not ExactTensor:
-                self._wide_inputs |= {(name, x.dtype)}
-        specs = self._specs({name: self._shape_of_input(x) for name, x in named.items()})
+            if "64" in wanted:
+                self._narrowing.note(name, x)
+        specs = self._specs({name: shape_of(x, self.owner) for name, x in named.items()})
         return _bare(
             {
-                name: ExactTensor(tuple(spec.shape), dtype=self._held_dtype(spec.dtype.name))
+                name: ExactTensor(tuple(spec.shape), dtype=BACKEND.held_dtype(spec.dtype.name))
                 for name, spec in specs.items()
             }
         )
 
-    def _shape_of_input(self, x: Any) -> Shape:
-        return tuple(x.shape) if isinstance(x, keras.KerasTensor) else self._shape_of(x)
-
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Value) -> Value:
         specs = self._specs(by_name(input_shape, self._program, self.owner))
         return _bare({name: tuple(spec.shape) for name, spec in specs.items()})
 
@@ -177,21 +173,7 @@ class OnnxGraph(PreprocessingLayer):
             }
         )
 
-    def _report_narrowing(self, named: dict[str, Any]) -> None:
-        """Says so when Keras may have cut a model's 64-bit input before this layer saw it."""
-        cut = sorted(name for name, wide in self._wide_inputs if may_be_narrowed(named[name], wide))
-        if not cut:
-            return
-        message = (
-            f"{self.owner} was built on 64-bit inputs {cut}, which Keras cuts to 32 bits on "
-            f"{self._backend}. Use kprep.Model, which runs this layer first."
-        )
-        if self._program.needs_64_bits:
-            raise ValueError(f"{message} The graph's own values do not fit 32 bits.")
-        self._wide_inputs = frozenset()
-        warnings.warn(f"{message} If 32 bits are enough, declare the Input so.", stacklevel=2)
-
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {
             **super().get_config(),
             "model": base64.b64encode(self._serialized).decode("ascii"),
@@ -199,7 +181,7 @@ class OnnxGraph(PreprocessingLayer):
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
+    def from_config(cls, config: Config) -> Self:
         config, owner = dict(config), f"{cls.__name__} {config.get('name')!r}"
         stored.check_version(config.get(stored.VERSION_KEY), owner)
         try:
@@ -212,7 +194,7 @@ class OnnxGraph(PreprocessingLayer):
         return super().from_config({**config, "model": model, "base_dir": None})
 
 
-def _bare(outputs: dict[str, Any]) -> Any:
+def _bare(outputs: dict[str, Value]) -> Value:
     return next(iter(outputs.values())) if len(outputs) == 1 else outputs
 
 

@@ -9,7 +9,7 @@ from kprep.columns import Array, Column, cast_exact
 from kprep.columns.numbers import is_float
 from kprep.kernel.encode import encode_ids
 from kprep.kernel.ids import DROPPED
-from kprep.kernel.ops import NumpyOps, ops_for
+from kprep.kernel.ops import NUMPY, ops_for
 from kprep.onnx.importing.arrays import beside, checked_axis, dtype_of, is_traced
 from kprep.onnx.importing.key_map import KeyMap
 from kprep.onnx.importing.nodes import Node, Operator, Run
@@ -161,7 +161,7 @@ def _label_encoder(node: Node) -> Run:
         found = find(keys)
         # Both are NaN where neither equals itself.
         differs = (found != values) & ((found == found) | (values == values))
-        NumpyOps.raise_if(differs, keys, "It has several values for the key {}. Keep one.", None)
+        NUMPY.raise_if(differs, keys, "It has several values for the key {}. Keep one.", None)
     return find
 
 

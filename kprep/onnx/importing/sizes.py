@@ -10,7 +10,7 @@ import tensorflow as tf
 from kprep.columns import Array
 from kprep.kernel.ops import after_check, ops_for
 from kprep.onnx.importing.arrays import dtype_of, is_traced
-from kprep.size_limits import limits
+from kprep.settings import limits
 
 MOST_AXES = 32
 # About what a string takes beside its text.

@@ -9,7 +9,7 @@ import numpy as np
 from kprep.columns.strings import object_array
 from kprep.onnx.dependencies import require_onnx
 from kprep.onnx.importing.sizes import MOST_AXES, cell_count
-from kprep.size_limits import limits
+from kprep.settings import limits
 
 # An imported layer keeps its model as one protobuf message, which can be no larger.
 _PROTOBUF_BYTES = 2**31 - 1

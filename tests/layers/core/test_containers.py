@@ -209,7 +209,7 @@ def test_learned_layers_run_in_a_forked_worker():
 def test_data_in_memory_is_read_in_steps_with_the_same_result(monkeypatch):
     texts = ["a b", None, "b", "c b", "a"]
     want = adapted(kprep.TextVectorization(output_mode="tf_idf"), texts)(texts)
-    monkeypatch.setattr(kprep.TextVectorization, "_rows_a_step", 2)
+    monkeypatch.setattr(kprep.TextVectorization, "rows_a_step", 2)
     assert_same(adapted(kprep.TextVectorization(output_mode="tf_idf"), texts)(texts), want)
 
 

@@ -112,7 +112,7 @@ def arrays_like(array):
 @pytest.mark.parametrize("name", ["strings", "integers", "bins", "normalization", "space"])
 def test_fuzzed_weights_with_a_matching_checksum(name):
     layer, data = ready(name)
-    arrays = layer._state_arrays()
+    arrays = layer.learned_arrays()
     for key, array in arrays.items():
         for value in arrays_like(array):
             # A space stores only its summary, and its features store the rest.

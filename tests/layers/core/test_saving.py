@@ -161,7 +161,7 @@ def test_newer_or_damaged_weights_are_refused(tmp_path, name, value, message):
 )
 def test_weights_that_match_their_checksum_must_still_make_sense(changes, message):
     layer, store = adapted(kprep.StringLookup(output_mode="tf_idf", name="city"), ["a", "b"]), {}
-    stored.write_arrays(store, {**layer._state_arrays(), **changes})
+    stored.write_arrays(store, {**layer.learned_arrays(), **changes})
     with pytest.raises(ValueError, match=f"'city' is damaged.*{message}"):
         layer.load_own_variables(store)
 
@@ -170,7 +170,7 @@ def test_weights_that_match_their_checksum_must_still_make_sense(changes, messag
 def test_weights_that_lost_their_version_are_not_taken_for_kerass():
     layer = adapted(kprep.StringLookup(), ["a"])
     with pytest.raises(ValueError, match="format version is None"):
-        layer.load_own_variables(layer._state_arrays())
+        layer.load_own_variables(layer.learned_arrays())
 
 
 TEXTS = np.array([["a b"], ["b c b"], ["d"]])

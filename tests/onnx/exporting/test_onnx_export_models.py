@@ -206,12 +206,12 @@ def test_wrong_graph_raises_and_leaves_earlier_files_alone(tmp_path, monkeypatch
 
 
 class Parity(EncodingLayer):
-    _depth = 2
+    num_ids = 2
 
     def __init__(self, output_mode="int", **kwargs):
         super().__init__(output_mode, sparse=False, **kwargs)
 
-    def _ids(self, column):
+    def rule_on_columns(self, column):
         return column.with_values(column.values % 2)
 
 

@@ -1,0 +1,193 @@
+"""The engine for known values. One eager TensorFlow op costs as much as a small batch's work."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import DTypeLike
+
+from kprep.columns import Array, CodedStrings, empty_aligned
+from kprep.columns.strings import as_bytes, as_text
+from kprep.kernel.ops.protocol import Ops, Salt, Size, raise_if_known
+from kprep.kernel.ops.tensorflow import TENSORFLOW
+from kprep.shims.tensorflow import string_tensor, view
+from kprep.threads import for_each_block
+
+# A block of a matrix is zeroed and then written while it is still in the cache.
+_BLOCK_BYTES = 2**21
+_ALL = slice(0, None)
+# Under this many values, `argmax` is quicker than `max`, which is slow to start.
+_FEW = 4096
+_UNSIGNED = {width: np.dtype(f"u{width}") for width in (1, 2, 4, 8)}
+
+
+class NumpyOps(Ops):
+    where = staticmethod(np.where)
+    maximum = staticmethod(np.maximum)
+    minimum = staticmethod(np.minimum)
+    floor = staticmethod(np.floor)
+    isnan = staticmethod(np.isnan)
+    log = staticmethod(np.log)
+    sqrt = staticmethod(np.sqrt)
+    broadcast_to = staticmethod(np.broadcast_to)
+    shift_left = staticmethod(np.left_shift)
+    shift_right = staticmethod(np.right_shift)
+    concat = staticmethod(np.concatenate)
+    stack = staticmethod(np.stack)
+    cumsum = staticmethod(np.cumsum)
+    zeros_like = staticmethod(np.zeros_like)
+    ones_like = staticmethod(np.ones_like)
+    total = staticmethod(np.sum)
+
+    @staticmethod
+    def dtype(x: Array) -> np.dtype:
+        return x.dtype
+
+    @staticmethod
+    def shape(x: Array) -> list[Size]:
+        return list(x.shape)
+
+    @staticmethod
+    def reshape(x: Array, shape: Sequence[Size]) -> Array:
+        return x.reshape(shape)
+
+    @staticmethod
+    def cast(x: Array, dtype: DTypeLike) -> Array:
+        return np.asarray(x, dtype)
+
+    @staticmethod
+    def bitcast(x: Array, dtype: DTypeLike) -> Array:
+        return x.view(dtype)
+
+    @staticmethod
+    def modulo(x: Array, divisor: int) -> Array:
+        # NumPy vectorises division by a scalar, but not the remainder.
+        return x % divisor if x.size < 512 else x - x // divisor * divisor
+
+    @staticmethod
+    def gather(x: Array, indices: Array) -> Array:
+        return x.take(indices, axis=0)
+
+    @staticmethod
+    def select(x: Array, keep: Array) -> Array:
+        return x[keep]
+
+    @staticmethod
+    def range(size: Size) -> Array:
+        return np.arange(size, dtype=np.int64)
+
+    @staticmethod
+    def argsort(x: Array) -> Array:
+        return np.argsort(x, kind="stable")
+
+    @staticmethod
+    def longest(lengths: Array) -> Size:
+        return int(lengths.max(initial=0))
+
+    @staticmethod
+    def row_ids(splits: Array, size: Size) -> Array:
+        return np.repeat(np.arange(len(splits) - 1), np.diff(splits))
+
+    @staticmethod
+    def search(edges: Array, values: Array) -> Array:
+        return edges.searchsorted(values, "right")
+
+    @staticmethod
+    def segment_sum(values: Array, segments: Array, count: Size) -> Array:
+        sums = np.zeros(count, values.dtype)
+        np.add.at(sums, segments, values)
+        return sums
+
+    @staticmethod
+    def hash_strings(strings: Array, bins: int, salt: Salt) -> Array:
+        return _map_strings(lambda tensor: TENSORFLOW.hash_strings(tensor, bins, salt), strings)
+
+    @staticmethod
+    def fingerprint_strings(strings: Array) -> Array:
+        return _map_strings(TENSORFLOW.fingerprint_strings, strings)
+
+    @staticmethod
+    def equals_string(strings: Array, string: str | bytes) -> Array:
+        if isinstance(strings, CodedStrings):
+            return strings.map(lambda distinct: NUMPY.equals_string(distinct, string))
+        if isinstance(strings, tf.Tensor):
+            return view(TENSORFLOW.equals_string(strings, string))
+        is_among = {as_bytes(string), as_text(string)}.__contains__
+        marks = np.fromiter(map(is_among, strings.ravel().tolist()), bool, strings.size)
+        return marks.reshape(strings.shape)
+
+    def if_any(self, marks: Array | None) -> Array | None:
+        return marks if marks is not None and np.count_nonzero(marks) else None
+
+    def raise_if(self, bad: Array, values: Array, message: str, then: Array) -> Array:
+        if isinstance(values, CodedStrings) and np.any(bad):
+            values = values.decode()
+        return raise_if_known(bad, values, message, then)
+
+    def scatter(
+        self,
+        ids: Array,
+        rows: Array | None,
+        shape: tuple[Size, int],
+        dtype: np.dtype,
+        is_binary: bool,
+        weights: Array | None,
+        factors: Array | None,
+    ) -> Array:
+        count, depth = shape
+        dense = empty_aligned(shape, dtype)
+        if not dense.size:
+            return dense
+        if ids.dtype == np.uint64:
+            ids = ids.view(np.int64)
+        starts = np.arange(0, dense.size, depth)[:, None] if rows is None else rows * depth
+        cells, flat = (starts + ids).ravel(), dense.ravel()
+        weights = None if weights is None else weights.ravel()
+        lit = ids.ravel() >= 0 if has_dropped(ids) else None
+        step = max(1, _BLOCK_BYTES // (depth * dtype.itemsize))
+
+        def write(area: slice, items: slice) -> None:
+            flat[area].view(np.uint8).fill(0)
+            chosen: Array = items if lit is None else np.flatnonzero(lit[items]) + items.start
+            if is_binary:
+                flat[cells[chosen]] = 1
+            else:
+                np.add.at(flat, cells[chosen], dtype.type(1) if weights is None else weights[chosen])
+            if factors is not None:
+                flat[cells[chosen]] *= factors[cells[chosen] % depth]
+
+        def write_rows(first: int) -> None:
+            write(*(slice(first * width, (first + step) * width) for width in (depth, ids.shape[1])))
+
+        if rows is None and count > step:
+            for_each_block(write_rows, range(0, count, step))
+        else:
+            write(_ALL, _ALL)
+        return dense
+
+
+NUMPY = NumpyOps()
+
+
+def _map_strings(function: Callable[[tf.Tensor], tf.Tensor], strings: Array) -> np.ndarray:
+    """NumPy has no hash of strings, so an elementwise tf `function` runs on the distinct ones."""
+    if isinstance(strings, CodedStrings):
+        return strings.map(lambda distinct: _map_strings(function, distinct))
+    return view(function(string_tensor(strings) if isinstance(strings, np.ndarray) else strings))
+
+
+def all_below(ids: np.ndarray, depth: int) -> bool:
+    """Whether all ids are in `[0, depth)`, in one pass: unsigned, a negative id is a huge one."""
+    if not ids.size:
+        return True
+    width = ids.itemsize
+    unsigned = ids.view(_UNSIGNED[width])
+    largest = unsigned.item(unsigned.argmax()) if ids.size < _FEW else int(unsigned.max())
+    return largest < depth and largest < 1 << (8 * width - (ids.dtype.kind == "i"))
+
+
+def has_dropped(ids: np.ndarray) -> bool:
+    """Whether any id is negative."""
+    if not ids.size:
+        return False
+    return bool((ids.item(ids.argmin()) if ids.size < _FEW else ids.min()) < 0)

@@ -1,0 +1,86 @@
+"""Runs a plan on columns: eagerly, in tf.data, on Ray and ahead of a model's compiled step."""
+
+from dataclasses import dataclass, replace
+
+import tensorflow as tf
+
+from kprep.columns import Column
+from kprep.columns.features import read_features
+from kprep.kernel.concat import side_by_side, within_limit_together
+from kprep.kernel.declared import as_fixed_vectors, check_shape
+from kprep.kernel.encode import Encoding, Ids
+from kprep.kernel.ids import checked_ids, may_miss
+from kprep.kernel.layout import as_lists
+from kprep.kernel.ops import numpy_dtype
+from kprep.plan.features import Features, Output
+from kprep.plan.steps import Plan, Value, as_columns
+from kprep.shims import to_column
+
+
+@dataclass
+class Executor:
+    """What each step of a plan's walk does. Ids stay ids until someone asks for their vectors.
+
+    Attributes:
+        has_rows_first: Whether input of rank 1 is one value a row, even for a layer that would
+            take it for the values of one row.
+    """
+
+    has_rows_first: bool = False
+
+    def run(self, plan: Plan, inputs: Value) -> Value:
+        return plan.run(inputs, self)
+
+    def read_table(self, table: Features, inputs: Value) -> tuple[dict[str, Value], bool]:
+        """The columns by name, and whether `inputs` was one record."""
+        if not tf.executing_eagerly():
+            table.hold_widths()
+        return read_features(as_columns(inputs), table.specs, table.owner, to_column)
+
+    def read_feature(self, table: Features, output: Output, column: Value) -> Value:
+        if len(column.shape) != 2 and (output.encoding or table.is_joined or table.layer.sparse):
+            raise ValueError(
+                f"{column.owner} got shape {column.shape}. Give a value or a list a row."
+            )
+        if output.has_fixed_shape and output.spec is not None:
+            # Or it would broadcast, and shift the columns after it.
+            return check_shape(output.spec, as_fixed_vectors(output.spec, column))
+        may_drop = output.encoding and column.from_lists and not output.plan.needs_tensors
+        return as_lists(column) if may_drop and column.is_dense and may_miss(column) else column
+
+    def encode(self, table: Features, output: Output, result: Value) -> Value:
+        is_ids, sparse = type(result) is Ids, table.layer.sparse
+        if output.encoding is None:
+            if not is_ids or table.is_joined:
+                return result
+            sparse = sparse and output.is_vector_a_row
+            return replace(result, encoding=replace(result.encoding, sparse=sparse))
+        ids, depth = as_columns(result), table.num_ids(output)
+        if not (is_ids and result.encoding.mode == "int" and result.encoding.depth == depth):
+            ids = checked_ids(ids, output.encoding, depth, False, "its number of ids")
+        dtype = numpy_dtype(table.layer.output_dtype)
+        return Ids(ids, Encoding(output.encoding, depth, dtype, sparse))
+
+    def join(self, table: Features, parts: dict[str, Value]) -> Value:
+        dtype = numpy_dtype(table.layer.output_dtype)
+        return side_by_side(list(parts.values()), dtype, table.layer.sparse, table.owner)
+
+    def collect(self, table: Features, parts: dict[str, Value]) -> Value:
+        """The outputs of a table that keeps them apart."""
+        checked = within_limit_together(list(parts.values()), table.owner)
+        return dict(zip(parts, checked, strict=True))
+
+    def only_row(self, result: Value) -> Value:
+        """The result for one record, which has no batch axis."""
+        if isinstance(result, dict):
+            return {name: self.only_row(part) for name, part in result.items()}
+        column = as_columns(result)
+        if column.indices is not None:
+            indices, shape = column.indices[:, 1:], column.dense_shape[1:]
+            return Column(column.values, column.owner, indices=indices, dense_shape=shape)
+        if column.splits:
+            return Column(column.values, column.owner, splits=column.splits[1:])
+        return Column(column.values[0], column.owner)
+
+
+ON_COLUMNS = Executor()

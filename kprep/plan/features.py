@@ -1,0 +1,95 @@
+"""The plan of a table of features."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from kprep.columns.features import FeatureSpec
+from kprep.kernel.ids import REDUCING_MODES
+from kprep.plan.steps import Layer, Plan, Value
+
+if TYPE_CHECKING:
+    from kprep.plan.executor import Executor
+
+
+@dataclass(frozen=True)
+class Output:
+    """A feature or a cross, as it is in the result.
+
+    Attributes:
+        spec: The column that a feature reads, as several may. None for a cross.
+        sources: The outputs whose ids a cross reads.
+        encoding: "multi_hot" or "count" if the layer's ids are to be encoded, else None.
+        has_fixed_shape: Whether input of another shape than the spec's is refused.
+    """
+
+    name: str
+    plan: Plan
+    spec: FeatureSpec | None
+    sources: tuple[str, ...]
+    encoding: str | None
+    has_fixed_shape: bool = False
+
+    @property
+    def layer(self) -> Layer:
+        return self.plan.layer
+
+    @property
+    def is_vector_a_row(self) -> bool:
+        """Whether it is ids, encoded as one vector for each row."""
+        return bool(self.encoding) or getattr(self.layer, "output_mode", None) in REDUCING_MODES
+
+
+class Features(Plan):
+    """Reads a table's columns, runs a plan for each output, and may join those side by side."""
+
+    def __init__(
+        self, layer: Layer, specs: Sequence[FeatureSpec], outputs: Sequence[Output]
+    ) -> None:
+        self.layer, self.specs, self.outputs = layer, specs, outputs
+        self.owner: str = layer.owner
+
+    @property
+    def is_joined(self) -> bool:
+        return self.layer.output_mode == "concat"
+
+    def parts(self) -> Sequence[Plan]:
+        return [output.plan for output in self.outputs]
+
+    def run(self, inputs: Value, executor: "Executor") -> Value:
+        self.layer.require_adapted()
+        columns, is_record = executor.read_table(self, inputs)
+        results, parts = {}, {}
+        for output in self.outputs:
+            if output.spec is None:
+                x = [results[name] for name in output.sources]
+            else:
+                x = executor.read_feature(self, output, columns[output.spec.name])
+            results[output.name] = executor.run(output.plan, x)
+            parts[output.name] = executor.encode(self, output, results[output.name])
+        result = executor.join(self, parts) if self.is_joined else executor.collect(self, parts)
+        return executor.only_row(result) if is_record else result
+
+    def num_ids(self, output: Output) -> int:
+        """The number of ids that an output's layer gives, which Keras's own tell in many ways."""
+        layer = output.plan.flattened()[-1].layer
+        if hasattr(type(layer), "num_ids"):
+            return layer.num_ids
+        if hasattr(layer, "vocabulary_size"):
+            return int(layer.vocabulary_size())
+        if getattr(layer, "bin_boundaries", None) is not None:
+            return len(layer.bin_boundaries) + 1
+        if hasattr(layer, "num_bins"):
+            return int(layer.num_bins)
+        raise ValueError(
+            f"{self.owner} cannot encode {output.name!r}, as it does not know how many ids "
+            f'{type(layer).__name__} gives. Use output_mode="int" or "float".'
+        )
+
+    def hold_widths(self) -> None:
+        """Tells the layers that a graph or a model now depends on their number of ids."""
+        for output in self.outputs:
+            layer = output.plan.flattened()[-1].layer
+            is_vector = output.encoding or getattr(layer, "output_mode", "int") != "int"
+            if is_vector and hasattr(layer, "hold_width"):
+                layer.hold_width()
