@@ -4,14 +4,15 @@
 import keras as _keras  # noqa: F401
 
 from kprep import layers, onnx, protocol, ray, stats
+from kprep import old_paths as _old_paths  # noqa: F401
 from kprep.data.convert import from_tf, to_tf
 from kprep.data.datasets import to_dataset
 from kprep.data.schemas import schema_specs
 from kprep.kernel.api import encode
 from kprep.layers import *  # noqa: F403
 from kprep.model import Model, Sequential, load_model, split
-from kprep.shims import tensor_spec
 from kprep.settings import config, limits
+from kprep.shims import tensor_spec
 
 __version__ = "0.1.0"
 

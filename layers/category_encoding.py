@@ -1,28 +1,21 @@
 """`CategoryEncoding`."""
 
-from kprep.layers.core.base import Config, Example
-from typing import Self
 from collections.abc import Sequence
-from kprep.plan import Reads, Value
-from kprep.shims import Tensor
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from kprep.columns import Column
+from kprep.columns import Column, Shape
 from kprep.kernel.api import weights_for
 from kprep.kernel.arguments import check_choice, checked_size
-from kprep.kernel.encode import encode_ids
+from kprep.kernel.encode import Encoding, Ids
 from kprep.kernel.ids import checked_ids
-from kprep.layers.core.base import follows_plan, register
+from kprep.layers.core.base import Config, Example, follows_plan, register
 from kprep.layers.core.encoding import EncodingLayer
 from kprep.layers.core.rules import Bridge
 from kprep.layers.core.tensors import BACKEND, deliver, tracer_of
-from kprep.kernel.encode import Encoding, Ids
-from kprep.columns import Shape
-from kprep.plan import ON_COLUMNS
-from kprep.shims import Backend, framework_of
+from kprep.plan import ON_COLUMNS, Reads, Value
+from kprep.shims import Backend, Tensor, framework_of
 from kprep.shims.tensorflow import as_tensors
 
 

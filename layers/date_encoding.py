@@ -1,25 +1,19 @@
 """`DateEncoding`."""
 
-from kprep.layers.core.base import Config, Example
-from typing import Self
-from collections.abc import Sequence
-from kprep.plan import Reads, Value
-from kprep.shims import Tensor
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from kprep.columns import Column, Shape
-from kprep.columns.times import as_seconds
 from kprep.kernel.arguments import check_choice
 from kprep.kernel.dates import EARLIEST, LATEST, PART_LABELS, date_part
-from kprep.kernel.ids import as_integers, drop_where
+from kprep.kernel.ids import drop_where
 from kprep.kernel.layout import is_single_column
 from kprep.kernel.ops import ops_for
-from kprep.layers.core.base import register
+from kprep.layers.core.base import Config, Example, register
 from kprep.layers.discretization import Discretization
+from kprep.plan import Reads
 from kprep.stats.state import State
 from kprep.stats.table import TimeQuantiles
 

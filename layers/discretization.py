@@ -1,14 +1,9 @@
 """`Discretization`."""
 
-from kprep.layers.core.base import Config, Example
-from typing import Self
-from collections.abc import Sequence
-from kprep.plan import Reads, Value
-from kprep.shims import Tensor
 import itertools
 import math
-from collections.abc import Callable
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
 
 import keras
 import numpy as np
@@ -18,8 +13,9 @@ from kprep.kernel.arguments import check_choice, checked_size
 from kprep.kernel.bucketize import Boundaries, bucketize
 from kprep.layers.core import stored
 from kprep.layers.core.adaptable import Adaptable
-from kprep.layers.core.base import register
+from kprep.layers.core.base import Config, Example, register
 from kprep.layers.core.encoding import EncodingLayer
+from kprep.plan import Reads
 from kprep.shims import to_column
 from kprep.stats import Quantiles
 from kprep.stats.state import State

@@ -1,19 +1,15 @@
 """`HashedCrossing`."""
 
-from kprep.layers.core.tensors import narrowest_id_dtype
-from kprep.layers.core.base import Config, Example
-from typing import Self
-from collections.abc import Sequence
-from kprep.plan import Reads, Value
-from kprep.shims import Tensor
 from collections.abc import Sequence
 from typing import Any
 
-from kprep.columns import Column, Shape, as_table
+from kprep.columns import Column, Shape
 from kprep.kernel.arguments import checked_size
 from kprep.kernel.cross import cross_columns, crossed_shape
-from kprep.layers.core.base import register
+from kprep.layers.core.base import Config, Example, register
 from kprep.layers.core.encoding import EncodingLayer
+from kprep.layers.core.tensors import narrowest_id_dtype
+from kprep.plan import Reads
 
 
 @register

@@ -1,21 +1,16 @@
 """`Hashing`."""
 
-from kprep.layers.core.tensors import narrowest_id_dtype
-from kprep.kernel.hashing import MaskValue
-from kprep.layers.core.base import Config, Example
-from typing import Self
-from collections.abc import Sequence
-from kprep.plan import Reads, Value
-from kprep.shims import Tensor
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from kprep.columns import Column
 from kprep.kernel.arguments import checked_salt, checked_size
-from kprep.kernel.hashing import hash_column
-from kprep.layers.core.base import register
+from kprep.kernel.hashing import MaskValue, hash_column
+from kprep.layers.core.base import Config, Example, register
 from kprep.layers.core.encoding import EncodingLayer
+from kprep.layers.core.tensors import narrowest_id_dtype
+from kprep.plan import Reads
 
 
 @register

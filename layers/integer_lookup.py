@@ -1,17 +1,12 @@
 """`IntegerLookup`."""
 
-from kprep.layers.core.base import Config, Example
-from typing import Self
-from collections.abc import Sequence
-from kprep.plan import Reads, Value
-from kprep.shims import Tensor
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from kprep.kernel.arguments import check_choice
-from kprep.layers.core.base import register
+from kprep.layers.core.base import Config, Example, register
 from kprep.layers.vocabulary.lookup import LookupLayer
 
 
@@ -99,7 +94,9 @@ class IntegerLookup(LookupLayer):
     def examples(cls) -> Sequence[Example]:
         return [
             Example(cls(), [12, 36, None, 12]),
-            Example(cls(vocabulary=[5, -3], num_oov_indices=2, output_mode="one_hot"), [5, 8, -3, 7]),
+            Example(
+                cls(vocabulary=[5, -3], num_oov_indices=2, output_mode="one_hot"), [5, 8, -3, 7]
+            ),
             Example(cls(mask_token=0, output_mode="tf_idf"), [[4, 4, 9], [0], [9, 2]]),
             Example(cls(vocabulary=[70, 80], invert=True), [2, 0, 1]),
         ]

@@ -1,14 +1,10 @@
 """`Normalization`."""
 
-from kprep.layers.core.base import Config, Example
-from typing import Self
-from collections.abc import Sequence
-from kprep.plan import Reads, Value
-from kprep.shims import Tensor
 import math
 import numbers
-from collections.abc import Callable
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Self
 
 import keras
 import numpy as np
@@ -19,21 +15,19 @@ from kprep.columns.layout import pad_missing_rows
 from kprep.data.batches import VectorMeaning
 from kprep.kernel.arguments import check_choice
 from kprep.kernel.declared import with_sizes
-from kprep.kernel.ops import NUMPY, TENSORFLOW, ops_for
-from kprep.kernel.scale import as_numbers, deviation_of, standardize
-from kprep.kernel.traced_state import TracedState
+from kprep.kernel.ids import raise_if_missing
+from kprep.kernel.ops import Ops
+from kprep.kernel.scale import as_numbers, standardize
 from kprep.layers.core import stored
 from kprep.layers.core.adaptable import Adaptable
-from kprep.layers.core.base import register
+from kprep.layers.core.base import Config, Example, register
 from kprep.layers.core.feature_axes import FeatureAxes
 from kprep.layers.core.moment_weights import MomentWeights
 from kprep.layers.core.scaling import ScalingLayer
 from kprep.layers.core.tensors import BACKEND
-from kprep.kernel.ids import raise_if_missing
-from kprep.kernel.ops import Ops
-from dataclasses import replace
-from kprep.shims import framework_of, to_column
+from kprep.plan import Value
 from kprep.settings import check_bytes
+from kprep.shims import Tensor, framework_of, to_column
 from kprep.stats import Moments
 from kprep.stats.state import State, as_float64
 
@@ -88,10 +82,14 @@ class Normalization(Adaptable, ScalingLayer):
         check_choice(owner, "missing", missing, ("keep", "mean", "error"))
         self.axis = tuple(map(int, axes))
         self.invert, self.missing = bool(invert), missing
+        self.input_mean: Array
+        self.input_variance: Array
         self.input_mean, self.input_variance = self._given(mean, variance)
         self._axes: FeatureAxes | None = None
         self._moments = MomentWeights(self.traced_state)
-        self.reads = replace(self.reads, shape=np.shape(self.input_mean) or (1,), vectors=bool(axes))
+        self.reads = replace(
+            self.reads, shape=np.shape(self.input_mean) or (1,), vectors=bool(axes)
+        )
 
     def _given(self, mean: Any, variance: Any) -> tuple[np.ndarray, np.ndarray] | tuple[None, None]:
         if mean is None and variance is None:
@@ -136,7 +134,9 @@ class Normalization(Adaptable, ScalingLayer):
             return shape
         return pad_missing_rows(to_column(inputs, self.owner)).shape
 
-    def _add_statistic(self, name: str, shape: Shape, initializer: str, dtype: str) -> keras.Variable:
+    def _add_statistic(
+        self, name: str, shape: Shape, initializer: str, dtype: str
+    ) -> keras.Variable:
         options = {"trainable": False, "autocast": False, "name": name}
         return self.add_weight(shape=shape, initializer=initializer, dtype=dtype, **options)
 
@@ -159,9 +159,7 @@ class Normalization(Adaptable, ScalingLayer):
             raise ValueError(f"{self.owner} is not built. Call adapt or build first.")
         return self._axes.lined_up(shape)
 
-    def scaled(
-        self, ops: Ops, x: Array, dtype: str, shape: Shape, low_bits: Array = None
-    ) -> Array:
+    def scaled(self, ops: Ops, x: Array, dtype: str, shape: Shape, low_bits: Array = None) -> Array:
         lined_up = self.factor_shape(shape)
         # A ragged input's values lack its outer axes.
         lined_up = lined_up[max(len(lined_up) - len(x.shape), 0) :]
@@ -211,16 +209,17 @@ class Normalization(Adaptable, ScalingLayer):
     def as_rows(self, column: Column, vector: VectorMeaning) -> Column:
         if len(column.shape) != 1 or not column.is_dense or column.is_strings:
             return column
-        is_row = vector is VectorMeaning.ROW if self._axes is None else self._moments.feature_count > 1
+        is_row = (
+            vector is VectorMeaning.ROW if self._axes is None else self._moments.feature_count > 1
+        )
         return column.reshape((1, -1)) if is_row and self.axis in ((-1,), (1,)) else column
 
     def prepare(self, state: Moments) -> Callable[[], None]:
         # A feature that had no value passes through unchanged.
         variance = np.where(state.count > 0, state.variance, 1)
-        self._check_fit(state.input_shape, state.mean, variance)
-        return lambda: self._assign(
-            state.input_shape, state.mean, variance, int(np.max(state.count))
-        )
+        shape = state.input_shape or ()
+        self._check_fit(shape, state.mean, variance)
+        return lambda: self._assign(shape, state.mean, variance, int(np.max(state.count)))
 
     def _check_fit(self, shape: Shape, mean: np.ndarray, variance: np.ndarray) -> None:
         if self._axes is not None and np.shape(mean) != self._axes.sizes:

@@ -1,26 +1,28 @@
 """`Pipeline`."""
 
-from kprep.layers.core.base import Config, Example
-from typing import Self
 from collections.abc import Sequence
-from kprep.plan import Reads, Value
-from kprep.shims import Tensor
-import inspect
-from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import keras
 
-from kprep.columns import Column, Shape
-from kprep.layers.core.base import PreprocessingLayer, follows_plan, plan_of, register
-from dataclasses import replace
-from kprep.plan import Chain
+from kprep.columns import Shape
+from kprep.layers.category_encoding import CategoryEncoding
+from kprep.layers.core.base import (
+    Config,
+    Example,
+    PreprocessingLayer,
+    follows_plan,
+    plan_of,
+    register,
+)
 from kprep.layers.core.layer_calls import ChainCalls, OutputSpecs
 from kprep.layers.core.tensors import deliver, unlinked
-from kprep.layers.category_encoding import CategoryEncoding
-from kprep.layers.hashing import Hashing
 from kprep.layers.discretization import Discretization
+from kprep.layers.hashing import Hashing
 from kprep.layers.rescaling import Rescaling
+from kprep.plan import Chain, Value
+from kprep.shims import Tensor
 
 
 @register
@@ -35,7 +37,9 @@ class Pipeline(PreprocessingLayer):
     [[1.0, 2.0, 0.0], [0.0, 0.0, 1.0]]
     """
 
-    def __init__(self, layers: Sequence[keras.Layer], name: str | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, layers: Sequence[keras.Layer], name: str | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(name=name, **kwargs)
         layers = list(layers)
         if not layers or not all(isinstance(layer, keras.layers.Layer) for layer in layers):

@@ -1,21 +1,16 @@
 """`Rescaling`."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
-from kprep.kernel.ops import Ops
-from kprep.layers.core.base import Config, Example
-from typing import Self
-from collections.abc import Sequence
-from kprep.plan import Reads, Value
-from kprep.shims import Tensor
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
 
 from kprep.columns import Array, Shape
-from kprep.layers.core.base import register
+from kprep.kernel.ops import Ops
+from kprep.layers.core.base import Config, Example, register
 from kprep.layers.core.scaling import ScalingLayer, split_rounded
 from kprep.shims import to_column
 from kprep.stats.state import as_float64
@@ -51,9 +46,7 @@ class Rescaling(ScalingLayer):
         factors = (np.asarray(self.scale), np.asarray(self.offset))
         return np.broadcast_shapes(*(self._lined_up(values, shape).shape for values in factors))
 
-    def scaled(
-        self, ops: Ops, x: Array, dtype: str, shape: Shape, low_bits: Array = None
-    ) -> Array:
+    def scaled(self, ops: Ops, x: Array, dtype: str, shape: Shape, low_bits: Array = None) -> Array:
         if low_bits is not None:
             return self._scaled_in_parts(ops, x, low_bits, shape)
         scale, offset = (
@@ -99,4 +92,6 @@ class Rescaling(ScalingLayer):
     @classmethod
     def from_checked_config(cls, config: Config) -> Self:
         factors = {name: config[name] for name in ("scale", "offset") if name in config}
-        return super().from_checked_config({**config, **keras.saving.deserialize_keras_object(factors)})
+        return super().from_checked_config(
+            {**config, **keras.saving.deserialize_keras_object(factors)}
+        )

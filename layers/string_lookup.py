@@ -1,17 +1,12 @@
 """`StringLookup`."""
 
-from kprep.columns import Column
-from kprep.kernel.encode import Ids
-from kprep.kernel.ops import from_engine
-from kprep.layers.core.base import Config, Example
-from typing import Self
-from collections.abc import Sequence
-from kprep.plan import Reads, Value
-from kprep.shims import Tensor
 from collections.abc import Sequence
 from typing import Any
 
-from kprep.layers.core.base import register
+from kprep.columns import Column
+from kprep.kernel.encode import Ids
+from kprep.kernel.ops import from_engine
+from kprep.layers.core.base import Config, Example, register
 from kprep.layers.vocabulary.lookup import LookupLayer
 
 
@@ -95,7 +90,10 @@ class StringLookup(LookupLayer):
     def examples(cls) -> Sequence[Example]:
         return [
             Example(cls(), ["red", "green", None, "green"]),
-            Example(cls(vocabulary=["a", "b"], num_oov_indices=3, output_mode="one_hot"), ["b", "zebra", "ñ"]),
+            Example(
+                cls(vocabulary=["a", "b"], num_oov_indices=3, output_mode="one_hot"),
+                ["b", "zebra", "ñ"],
+            ),
             Example(cls(mask_token="", output_mode="count"), [["a", "a", ""], [], ["b"]]),
             Example(cls(vocabulary=["a", "b"], invert=True), [2, 0, 1]),
         ]

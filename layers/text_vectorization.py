@@ -1,32 +1,27 @@
 """`TextVectorization`."""
 
-from kprep.layers.core.base import Config, Example
-from typing import Self
-from collections.abc import Sequence
-from kprep.plan import Reads, Value
-from kprep.shims import Tensor
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import keras
 
 from kprep.columns import Column, Shape
 from kprep.data.batches import VectorMeaning
 from kprep.kernel.arguments import check_choice, checked_size
-from kprep.kernel.ids import REDUCING_MODES
-from kprep.kernel.ops import ops_for
+from kprep.kernel.ids import DROPPED, REDUCING_MODES
+from kprep.kernel.ops import NUMPY, ops_for, to_engine
+from kprep.kernel.padding import fit_to_length
 from kprep.kernel.text import (
     SPLIT,
     STANDARDIZE,
     Tokenizer,
     text_shape,
 )
-from kprep.layers.core.base import register
+from kprep.layers.core.base import Config, Example, register
 from kprep.layers.core.tensors import BACKEND, ExactTensor, Symbolic
-from kprep.kernel.ids import DROPPED
-from kprep.kernel.ops import NUMPY, to_engine
-from kprep.kernel.padding import fit_to_length
 from kprep.layers.vocabulary.lookup import LookupLayer
+from kprep.plan import Reads
+from kprep.shims import Tensor
 from kprep.stats.state import State
 from kprep.stats.text import TextCounts
 
@@ -174,13 +169,17 @@ class TextVectorization(LookupLayer):
         if not (ids.splits and texts.is_dense) or self.ragged:
             return ids
         # The axes around the texts were never ragged.
-        outer = text_shape(list(texts.values.shape) if ops is NUMPY else ops.shape(texts.values), self.owner)
+        outer = text_shape(
+            list(texts.values.shape) if ops is NUMPY else ops.shape(texts.values), self.owner
+        )
         ops = ops_for(ids.values)
         return Column(ops.reshape(ids.values, [*outer, *ops.shape(ids.values)[1:]]), ids.owner)
 
     def unsupported(self) -> dict[str, str]:
         tokenizer = self._tokenizer
-        functions = [name for name in ("standardize", "split") if callable(getattr(tokenizer, name))]
+        functions = [
+            name for name in ("standardize", "split") if callable(getattr(tokenizer, name))
+        ]
         if functions:
             return {
                 "onnx": f"its {functions[0]} is a Python function. Use a built-in choice, or apply "
@@ -210,7 +209,9 @@ class TextVectorization(LookupLayer):
         return [
             Example(cls(output_sequence_length=3), ["Good day!", None, "A good, good day out"]),
             Example(cls(ngrams=2, output_mode="tf_idf"), ["to be or not to be", "", "Be"]),
-            Example(cls(standardize="unicode", split="character", output_mode="count"), ["Été", "été!"]),
+            Example(
+                cls(standardize="unicode", split="character", output_mode="count"), ["Été", "été!"]
+            ),
         ]
 
     def get_config(self) -> Config:
@@ -239,7 +240,8 @@ def _ngram_widths(owner: str, ngrams: int | Sequence[int] | None) -> tuple[int, 
     if ngrams is None:
         return None
     is_listed = isinstance(ngrams, list | tuple) and len(ngrams) > 0
-    widths = tuple(checked_size(owner, "ngrams", n) for n in (ngrams if is_listed else [ngrams]))
+    given = ngrams if is_listed and isinstance(ngrams, list | tuple) else [ngrams]
+    widths = tuple(checked_size(owner, "ngrams", n) for n in given)
     if max(widths) > _LONGEST_NGRAM:
         raise ValueError(f"{owner} got ngrams={ngrams!r}. Join at most {_LONGEST_NGRAM} tokens.")
     return widths if is_listed else tuple(range(1, widths[0] + 1))

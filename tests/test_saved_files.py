@@ -1,5 +1,7 @@
 """Files pass between backends, processes and releases."""
 
+import pickle
+
 import keras
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import kprep
 from kprep.layers.core import stored
 
 import saved_models
+import saved_pickles
 from helpers import BACKEND, BACKENDS, ROOT, run_python
 
 KEPT = sorted(ROOT.glob("tests/saved/format_*/model.keras"))
@@ -36,3 +39,20 @@ def test_a_model_saved_here_predicts_raw_rows_on_another_backend(other, tmp_path
     saved_models.save(tmp_path / "model.keras")
     printed = run_python(saved_models.__file__, "check", tmp_path / "model.keras", backend=other)
     assert printed.split() == ["agrees"]
+
+
+@pytest.mark.parametrize("path", KEPT, ids=lambda path: path.parent.name)
+def test_kept_pickles_open_whole(path):
+    kept = pickle.loads(path.with_name("objects.pickle").read_bytes())
+    for function, x, expected in kept["calls"]:
+        results = map(keras.tree.flatten, (saved_pickles.plain(function(x)), expected))
+        np.testing.assert_allclose(*results, rtol=1e-5, atol=1e-6, err_msg=repr(function))
+    assert kept["tokens"].update([["new"]]).seen > kept["tokens"].documents - 1 > 0
+    assert kept["moments"].merge(kprep.stats.Moments().update([6])).mean == 3
+    assert kept["quantiles"].update(np.arange(8)).boundaries(2) == [4]
+    assert list(kept["ranked"].counts) == [2, 1]
+    assert kept["report"]["city"]["missing"] == 0.2
+    assert "city" in str(kept["report"])
+    space = kprep.FeatureSpace(kept["features"], crosses=[kept["cross"]])
+    assert tuple(space({"a": [1], "b": [2.0]}).shape) == (1, 3 + 2 + 5)
+    assert kept["limits"] == kprep.limits

@@ -1,7 +1,6 @@
 """Checks on the arguments that `encode` and the layers share."""
 
 import numbers
-from typing import Any
 
 
 def check_choice(owner: str, name: str, value: object, choices: tuple[str | None, ...]) -> None:

@@ -4,7 +4,6 @@ XLA compiles anew for each shape, so batches of any length are cut to two shapes
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf

@@ -8,7 +8,6 @@ import numpy as np
 from kprep.columns import Array, Column
 from kprep.kernel.ids import DROPPED, drops_missing, raise_if_missing
 from kprep.kernel.ops import NUMPY, ops_for
-from kprep.kernel.scale import as_numbers
 from kprep.kernel.traced_state import TracedState
 
 _SIGN_BIT = np.uint64(2**63)

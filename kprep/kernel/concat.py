@@ -1,14 +1,13 @@
 """Many features side by side, as the lit cells of one matrix."""
 
-from kprep.kernel.encode import within_limit
-from kprep.kernel.declared import row_count, with_same_rows
-from dataclasses import replace
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from kprep.columns import Array, Column
-from kprep.kernel.encode import Encoding, Ids
+from kprep.kernel.declared import row_count, with_same_rows
+from kprep.kernel.encode import Encoding, Ids, within_limit
 from kprep.kernel.ids import DROPPED, REDUCING_MODES
 from kprep.kernel.layout import is_single_column
 from kprep.kernel.ops import NUMPY, has_dropped, ops_for, to_engine
@@ -79,7 +78,9 @@ def within_limit_together(features: Sequence[Ids | Column], owner: str) -> list[
     if not all(ops_for(column.values).is_eager() for column in columns):
         columns = with_same_rows(list(map(to_engine, columns)), owner)
     encodings = [x.encoding if isinstance(x, Ids) else None for x in features]
-    dense = {n: how for n, how in enumerate(encodings) if how and how.mode != "int" and not how.sparse}
+    dense = {
+        n: how for n, how in enumerate(encodings) if how and how.mode != "int" and not how.sparse
+    }
     if len(dense) > 1:
         width, dtype = sum(how.depth for how in dense.values()), dense[min(dense)].dtype
         for n in dense:
@@ -120,5 +121,3 @@ def _shifted(ids: Array, starts: np.ndarray) -> Array:
     if ops is NUMPY and not has_dropped(ids):
         return ids + starts
     return ops.where(ids < 0, np.int64(DROPPED), ids + starts)
-
-

@@ -1,13 +1,11 @@
 """Crosses of features: each row's Cartesian product, hashed to bins."""
 
-import operator
 import functools
 import math
+import operator
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from kprep.columns import Array, Column, Shape
 from kprep.kernel import fingerprint
@@ -20,8 +18,7 @@ from kprep.kernel.layout import (
     splits_from,
     without_missing,
 )
-from kprep.kernel.ops import NUMPY, in_xla, ops_for
-from kprep.kernel.ops import Ops
+from kprep.kernel.ops import NUMPY, Ops, ops_for
 from kprep.kernel.ops.protocol import Size
 from kprep.payback import Payback
 from kprep.settings import limits
@@ -121,7 +118,9 @@ def _with_same_rows(features: list[Array], owner: str) -> list[Array]:
     ops, rows = ops_for(features[0]), slice(max(len(features[0].shape) - 1, 1))
     if ops is NUMPY or all(None not in tuple(x.shape[rows]) for x in features):
         return features
-    counts = ops.stack([ops.cast(size, np.int64) for x in features for size in ops.shape(x)[rows]], 0)
+    counts = ops.stack(
+        [ops.cast(size, np.int64) for x in features for size in ops.shape(x)[rows]], 0
+    )
     counts = ops.reshape(counts, [len(features), rows.stop])
     message = f"{owner} got inputs that differ in their number of rows, one having {{}}."
     return ops.raise_if(counts != counts[0], counts, message, then=features)

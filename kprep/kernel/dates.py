@@ -1,9 +1,6 @@
 """The parts of a date, from seconds since 1970."""
 
-import numpy as np
-
 from kprep.columns import Array
-from kprep.kernel.ops import ops_for
 
 PART_LABELS = {
     "month": ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec"),

@@ -1,16 +1,17 @@
 """Checks that input has the shape that is declared for it, also in a running graph."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Array, Column, Shape
 from kprep.columns.features import FeatureSpec
 from kprep.columns.layout import pad_missing_rows
+from kprep.columns.numbers import is_float
 from kprep.kernel.ops import NUMPY, in_xla, ops_for
 from kprep.kernel.ops.protocol import Size
 from kprep.kernel.padding import fit_to_length
-from kprep.columns.numbers import is_float
-from collections.abc import Sequence
 
 
 def with_sizes(x: Array, sizes: Shape, owner: str) -> Array:

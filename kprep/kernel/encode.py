@@ -1,11 +1,8 @@
 """Ids to one-hot, multi-hot, count and tf-idf vectors, dense or sparse."""
 
-from collections.abc import Callable
-from kprep.kernel.ops import from_engine, to_engine
-from kprep.kernel.ops.protocol import Size
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +15,8 @@ from kprep.kernel.layout import (
     sparse_column,
     without_missing,
 )
-from kprep.kernel.ops import NUMPY, in_xla, ops_for
+from kprep.kernel.ops import NUMPY, from_engine, ops_for, to_engine
+from kprep.kernel.ops.protocol import Size
 from kprep.settings import limits
 
 OUTPUT_MODES = ("int", "one_hot", *REDUCING_MODES)

@@ -1,18 +1,15 @@
 """Strings and integers to hash bins."""
 
 import functools
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Array, Column, empty_aligned
-from kprep.columns.strings import as_bytes
 from kprep.kernel import fingerprint
 from kprep.kernel.blocks import Blockwise, can_compile, in_cache
 from kprep.kernel.ids import as_integers, drop_where
-from kprep.kernel.ops import NUMPY, in_xla, ops_for
-from kprep.kernel.ops import TENSORFLOW, Salt
+from kprep.kernel.ops import NUMPY, TENSORFLOW, Salt, ops_for
 from kprep.kernel.ops.numpy import all_below
 from kprep.payback import Payback
 from kprep.shims.tensorflow import from_array, view

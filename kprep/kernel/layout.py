@@ -1,14 +1,13 @@
 """Changes to a column's layout, and the shape that an encoding gives."""
 
-from kprep.kernel.ops.protocol import Size
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from kprep.columns import Array, Column
 from kprep.kernel.ops import ops_for
+from kprep.kernel.ops.protocol import Size
 
 
 def encoded_shape(shape: Sequence[Size], output_mode: str, depth: int | None) -> tuple[Size, ...]:

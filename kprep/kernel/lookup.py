@@ -1,21 +1,16 @@
 """Values to their ids in a vocabulary, and back."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from kprep.columns import Array, CodedStrings, Column
-from kprep.columns.strings import as_bytes, as_text, object_array
+from kprep.columns.strings import object_array
 from kprep.kernel.hashing import hash_integers
 from kprep.kernel.ids import DROPPED, as_integers, drop_where, drops_missing, raise_if_missing
-from kprep.kernel.ops import NUMPY, ops_for
 from kprep.kernel.layout import without_missing
-from kprep.kernel.ops import Salt, has_dropped
-from kprep.kernel.tables import Token
-from kprep.kernel.tables import NOT_FOUND, StringTable, TokenTable
-from kprep.stats.text import as_texts
+from kprep.kernel.ops import NUMPY, Salt, has_dropped, ops_for
+from kprep.kernel.tables import NOT_FOUND, StringTable, Token, TokenTable
 
 
 @dataclass(frozen=True)
@@ -127,7 +122,9 @@ def look_up_inverse(column: Column, table: TokenTable, specials: Specials) -> Co
 
     def make() -> np.ndarray:
         tokens = [*specials.tokens, *table.readable(), specials.oov_token]
-        return object_array(tokens) if isinstance(table, StringTable) else np.array(tokens, np.int64)
+        return (
+            object_array(tokens) if isinstance(table, StringTable) else np.array(tokens, np.int64)
+        )
 
     tokens = table.traced_state.array_for(column.values, "inverse", make)
     unknown = ops.shape(tokens)[0] - np.int64(1)

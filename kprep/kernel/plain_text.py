@@ -43,5 +43,3 @@ class PlainTokenizer:
             for width in self.ngrams
             for start in range(len(words) - width + 1)
         ]
-
-

@@ -1,15 +1,13 @@
 """Standardising and rescaling, written with operators so that any backend's tensors can run it."""
 
-from kprep.kernel.ops import Ops
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from kprep.columns import Array, Column
 from kprep.columns.numbers import check_numbers, is_float
-from kprep.kernel.ops import NUMPY, ops_for
+from kprep.kernel.ops import Ops, ops_for
 
 
 def as_numbers(column: Column) -> Column:

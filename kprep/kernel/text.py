@@ -3,28 +3,22 @@
 import math
 import re
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Array, Column
 from kprep.columns.strings import as_text, object_array
-from kprep.kernel.ids import DROPPED
-from kprep.kernel.layout import is_single_column, splits_from, without_missing
-from kprep.kernel.ops import NUMPY, ops_for
+from kprep.kernel.layout import is_single_column, without_missing
+from kprep.kernel.ops import NUMPY, TENSORFLOW, ops_for
+from kprep.kernel.ops.protocol import Size
+from kprep.kernel.plain_text import PlainTokenizer
 from kprep.shims import tensorflow as tf_shim
 from kprep.shims import to_column
-from kprep.kernel.ops import to_engine
 from kprep.shims.numpy import known_values
-from kprep.settings import limits
-from kprep.kernel.plain_text import PlainTokenizer
 from kprep.stats.text import as_texts
-from kprep.kernel.ops import TENSORFLOW
-from collections.abc import Sequence
-from kprep.kernel.ops.protocol import Size
 
 STANDARDIZE = ("lower_and_strip_punctuation", "lower", "strip_punctuation", "unicode", None)
 SPLIT = ("whitespace", "character", None)

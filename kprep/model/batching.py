@@ -15,7 +15,7 @@ import tensorflow as tf
 from kprep.columns import Column, Shape, cast_exact
 from kprep.columns.features import take_rows
 from kprep.model.preprocess import core_dtype
-from kprep.shims import from_column, shim
+from kprep.shims import from_column
 
 # Marks input that has been through `Preprocess`.
 ENCODED = "kprep_encoded"

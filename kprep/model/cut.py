@@ -1,18 +1,16 @@
 """`split`: finds where a model's preprocessing ends and its compiled part begins."""
 
-from typing import Any
+from dataclasses import replace
 
 import keras
 
-from kprep.layers.core.base import PreprocessingLayer
+from kprep.layers.core.base import PreprocessingLayer, plan_of
 from kprep.layers.core.rules import RuleLayer
-from kprep.layers.core.base import plan_of
-from dataclasses import replace
-from kprep.model.recording import Nest
 from kprep.model.host_layers import only_moves_values
 from kprep.model.preprocess import Preprocess, core_dtype
 from kprep.model.recording import (
     LayerCall,
+    Nest,
     Placeholder,
     Recording,
     filled_in,

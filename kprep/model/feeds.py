@@ -17,8 +17,8 @@ from kprep.data.sources import check_batch_size, is_table_source, row_count, tab
 from kprep.model.batching import Batch, Stream, prefetched
 from kprep.model.preprocess import Preprocess
 from kprep.model.targets import class_weights, column_names, is_only_names, read_targets
-from kprep.shims.numpy import known_values
 from kprep.settings import limits
+from kprep.shims.numpy import known_values
 
 # Data in memory is encoded once if the result is no larger than this, else chunk by chunk.
 MOST_BYTES_AT_ONCE = 2**29

@@ -1,22 +1,19 @@
 """Keras's own layers that only move values, run on columns so that ids and strings stay whole."""
 
 import math
-import numpy as np
-from kprep.columns.numbers import is_float
-from kprep.kernel.encode import Ids
-from kprep.kernel.ops import to_engine
-from kprep.kernel.ops.protocol import Size
-from kprep.plan import Executor, Plan, Value, as_columns
-from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Column, Shape
 from kprep.columns.layout import cells_in_row
-from kprep.columns.numbers import exact_floats
-from kprep.kernel.ops import NUMPY, ops_for
+from kprep.columns.numbers import exact_floats, is_float
+from kprep.kernel.encode import Ids
+from kprep.kernel.ops import NUMPY, ops_for, to_engine
+from kprep.kernel.ops.protocol import Size
 from kprep.model.recording import LayerCall
+from kprep.plan import Executor, Plan, Value, as_columns
 from kprep.shims.numpy import known_values
 
 _RESHAPING = (keras.layers.Reshape, keras.layers.Flatten)
@@ -54,7 +51,9 @@ class Move(Plan):
     def run(self, inputs: Value, executor: Executor) -> Value:
         if isinstance(self.layer, keras.layers.Identity):
             return inputs
-        columns = [self._dense(x) for x in (inputs if isinstance(inputs, list | tuple) else [inputs])]
+        columns = [
+            self._dense(x) for x in (inputs if isinstance(inputs, list | tuple) else [inputs])
+        ]
         if isinstance(self.layer, keras.layers.Concatenate):
             return _joined(columns, self.layer.axis, self.label)
         (column,) = columns

@@ -12,10 +12,10 @@ import keras
 
 from kprep import layers
 from kprep.layers.core import stored
+from kprep.layers.core.base import layers_within
 from kprep.layers.vocabulary.lookup import LookupLayer
 from kprep.model.cut import split
 from kprep.model.raw_input import RawInput
-from kprep.layers.core.base import layers_within
 
 _CONFIG = "config.json"
 _MOST_EXPANSION = 100

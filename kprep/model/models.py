@@ -1,19 +1,18 @@
 """`kprep.Model` and `kprep.Sequential`."""
 
-from kprep.layers.core.rules import RuleLayer
 from typing import Any
 
 import keras
 
 from kprep.columns import Column, as_table
 from kprep.columns.features import without_columns
-from kprep.layers import FeatureSpace, HashedCrossing
-from kprep.layers.core.base import PreprocessingLayer, register
+from kprep.layers import FeatureSpace
+from kprep.layers.core.base import PreprocessingLayer, layers_within, register
+from kprep.layers.core.rules import RuleLayer
 from kprep.model.cut import split_graph
 from kprep.model.feeds import first_batch
 from kprep.model.preprocess import Preprocess
 from kprep.model.raw_input import Parts, RawInput
-from kprep.layers.core.base import layers_within
 from kprep.model.recording import symbolic_ends
 from kprep.model.targets import column_names
 from kprep.shims import to_column
@@ -144,7 +143,9 @@ class Sequential(RawInput, keras.Sequential):
             return _input_for(to_column(x, owner), first, None)
         table = x if isinstance(x, dict) else as_table(x)
         if table is None:
-            return [_input_for(to_column(part, owner), first, None) for part in first.split_inputs(x)]
+            return [
+                _input_for(to_column(part, owner), first, None) for part in first.split_inputs(x)
+            ]
         return [_input_for(to_column(table[name], owner), first, name) for name in table]
 
     def _host_layers(self) -> list[Any]:

@@ -8,27 +8,21 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from kprep.columns import Column, Table, cast_exact
+from kprep.columns import Column, Table
 from kprep.columns.features import FeatureSpec, check_same_rows, named_columns, read_features
 from kprep.columns.layout import dense_if_even
 from kprep.columns.numbers import exact_floats, is_float
-from kprep.data.convert import cast_in_graph
 from kprep.kernel.declared import as_fixed_vectors, check_shape
-from kprep.kernel.ops import numpy_dtype, ops_for
-from kprep.kernel.padding import fit_to_length
 from kprep.kernel.encode import Ids
 from kprep.kernel.ids import cast_checked, raise_if_missing
-from kprep.kernel.ops import NUMPY
-from kprep.layers.core.base import layers_within, plan_of
+from kprep.kernel.ops import NUMPY, numpy_dtype, ops_for
+from kprep.kernel.padding import fit_to_length
+from kprep.layers.core.base import PreprocessingLayer, layers_within, plan_of
 from kprep.layers.core.tensors import BACKEND, keeps_64_bits
 from kprep.model.host_layers import Move, known_or_traced
+from kprep.model.recording import LayerCall, Nest, Placeholder, Recording, values_in
 from kprep.plan import ON_COLUMNS, Executor, Value, as_columns
-from kprep.shims import Tensor
-from kprep.layers.core.base import PreprocessingLayer
-from kprep.model import host_layers
-from kprep.model.recording import LayerCall, Placeholder, Nest, Recording, values_in
-from kprep.shims import from_column, shim, to_column
-from kprep.shims.numpy import known_values
+from kprep.shims import Tensor, from_column, to_column
 
 _WIDTH_HINT = (
     "Keras's own layers get 32 bits on this backend: map wide ids with IntegerLookup or Hashing, "
@@ -161,7 +155,9 @@ class Preprocess:
             exact = exact_floats(values, column.owner) if ops is NUMPY else ops.cast(values, "f8")
             values = ops.where(missing, np.nan, exact)
         elif missing is not None and not is_float(dtype):
-            message = f"{column.owner} got a missing value ({{}}), which {dtype} cannot hold. Fill it."
+            message = (
+                f"{column.owner} got a missing value ({{}}), which {dtype} cannot hold. Fill it."
+            )
             values = raise_if_missing(missing, message, then=values)
         try:
             return column.with_values(cast_checked(values, dtype, column.owner))

@@ -13,12 +13,12 @@ import keras
 import numpy as np
 
 from kprep.data.batches import is_stream
+from kprep.layers.core.base import layers_within
 from kprep.layers.core.tensors import is_symbolic, tracer_of
 from kprep.model import export
 from kprep.model.batching import ENCODED
 from kprep.model.feeds import Feeder
 from kprep.model.preprocess import Preprocess
-from kprep.layers.core.base import layers_within
 from kprep.model.targets import is_only_names
 
 _KERAS_JIT = keras.Model.jit_compile
@@ -256,8 +256,7 @@ def _needs_one_step(inputs: Any) -> bool:
         parts = list(inputs[:64]) if isinstance(inputs, list | tuple) else [inputs]
     if not parts or not all(keras.ops.is_tensor(part) for part in parts):
         return False
-    is_traced = is_jax_tracer if torch_compile is None else torch_compile.is_traced
-    return any(map(is_traced, parts)) or all("float" in str(part.dtype) for part in parts)
+    return tracer_of(parts) is not None or all("float" in str(part.dtype) for part in parts)
 
 
 def _validation(feed: Feeder, data: Any, y: Any, weights: Any) -> dict[str, Any]:

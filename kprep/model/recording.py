@@ -1,16 +1,14 @@
 """A Keras model as a list of steps, recorded through Keras's public cloning."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 
-from kprep.layers import FeatureSpace, Pipeline
+from kprep.layers import Pipeline
 from kprep.layers.core.base import PreprocessingLayer, layers_within
-from kprep.plan import Value
-from typing import TypeAlias
 from kprep.layers.core.tensors import Symbolic
 
 _numbers = itertools.count()

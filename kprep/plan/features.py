@@ -59,7 +59,8 @@ class Features(Plan):
     def run(self, inputs: Value, executor: "Executor") -> Value:
         self.layer.require_adapted()
         columns, is_record = executor.read_table(self, inputs)
-        results, parts = {}, {}
+        results: dict[str, Value] = {}
+        parts = {}
         for output in self.outputs:
             if output.spec is None:
                 x = [results[name] for name in output.sources]

@@ -48,7 +48,7 @@ class Reads:
         object.__setattr__(self, "dtype", self.dtype or _USUAL_DTYPES[self.kind])
 
     def convert(self, column: Column) -> tuple[Column, Array | None]:
-        """The column as this kind. XLA cannot raise, so there the second result marks bad values."""
+        """The column as this kind, and for XLA, which cannot raise, marks on its bad values."""
         kind = self.kind
         if self.vectors and column.splits:
             # Arrow holds vectors as lists.

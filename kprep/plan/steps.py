@@ -133,7 +133,7 @@ def _blanked(values: Array, marks: Array) -> Array:
 
 
 class Opaque(Plan):
-    """Code that a plan cannot see into. `function` takes columns or raw input, and gives columns."""
+    """Code that a plan cannot see into. `function` takes columns or raw input to columns."""
 
     def __init__(self, layer: Layer, function: Callable[[Value], Value], is_ours: bool) -> None:
         self.layer, self.function, self.is_ours = layer, function, is_ours

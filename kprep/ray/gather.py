@@ -12,7 +12,13 @@ import pyarrow as pa
 
 from kprep.stats.state import State
 
-_LIGHT_MODULES = ("kprep.stats.", "kprep.columns.", "kprep.kernel.plain_text.", "numpy.", "pyarrow.")
+_LIGHT_MODULES = (
+    "kprep.stats.",
+    "kprep.columns.",
+    "kprep.kernel.plain_text.",
+    "numpy.",
+    "pyarrow.",
+)
 # Where a worker keeps the light modules between tasks.
 _SHELF = "_kprep_without_tensorflow"
 

@@ -1,14 +1,15 @@
 """The dataset and the columns that a layer is to read."""
 
-import keras
-from kprep.layers.core.base import plan_of
 import importlib
 from collections.abc import Sequence
 from typing import Any
 
+import keras
+
 from kprep.columns.tables import check_columns
 from kprep.data import sources
-from kprep.layers import FeatureSpace, Pipeline
+from kprep.layers import FeatureSpace
+from kprep.layers.core.base import plan_of
 
 Names = str | Sequence[str]
 

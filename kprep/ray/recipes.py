@@ -1,6 +1,5 @@
 """A layer as bytes, from which each Ray worker builds it once."""
 
-from kprep.plan import Opaque
 import functools
 import json
 import pathlib
@@ -14,6 +13,7 @@ import keras
 
 from kprep.layers import Pipeline, TextVectorization
 from kprep.layers.core.base import layers_within, plan_of
+from kprep.plan import Opaque
 
 _FILE = "layer.keras"
 

@@ -4,16 +4,15 @@ import importlib
 from dataclasses import dataclass
 from typing import Any
 
+import keras
 import pyarrow as pa
 
-from kprep.columns import Column, read_column
+from kprep.columns import Column
 from kprep.columns.tables import check_columns
 from kprep.columns.write import arrow_columns
 from kprep.data import sources
-from kprep.layers import FeatureSpace
 from kprep.layers.core.base import plan_of
 from kprep.plan import Executor, as_columns
-import keras
 from kprep.ray.inputs import Names, input_columns, listed, ray_for, selected
 from kprep.ray.recipes import built, recipe_of
 

@@ -1,10 +1,8 @@
 """Finds the shim for a tensor or a backend, without importing a framework that is not in use."""
 
-from kprep.shims.backend import Backend, Tensor
 import functools
 import importlib
 import sys
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -12,8 +10,8 @@ import tensorflow as tf
 
 from kprep import process
 from kprep.columns import Column, read_column
-from kprep.shims import numpy as numpy_shim
 from kprep.shims import tensorflow as tf_shim
+from kprep.shims.backend import Backend, Tensor
 
 BACKENDS = ("tensorflow", "jax", "torch", "numpy")
 _framework_by_type: dict[type, str | None] = {}

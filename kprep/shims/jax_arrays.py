@@ -1,8 +1,6 @@
 """Columns to jax arrays and back."""
 
-from kprep.shims.backend import Tensor
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +11,7 @@ from jax.experimental import sparse as jax_sparse
 from kprep.columns import Column, Shape, empty_aligned
 from kprep.columns.numbers import ALIGNMENT
 from kprep.payback import Payback
+from kprep.shims.backend import Tensor
 from kprep.shims.numpy import summed
 from kprep.shims.tensorflow import from_array, view
 

@@ -1,7 +1,6 @@
 """Inlines a TensorFlow kernel into a function that jax is tracing."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +11,10 @@ from jax.experimental import sparse as jax_sparse
 
 from kprep.columns import Column, Shape
 from kprep.shims import jax_arrays
-from kprep.shims.backend import Kernel, Tensor
-from kprep.shims.jax import BACKEND
 from kprep.shims import tensorflow as tf_shim
+from kprep.shims.backend import Kernel, Tensor
 from kprep.shims.frameworks import framework_of, to_column
+from kprep.shims.jax import BACKEND
 
 
 def call(kernel: Kernel, inputs: Sequence[Tensor]) -> Tensor:
@@ -63,7 +62,9 @@ def _call_on_rows(kernel: Kernel, *inputs: jax.Array) -> jax.Array:
     @jax.custom_batching.custom_vmap
     def on_rows(*arrays: jax.Array) -> jax.Array:
         shape = kernel.output_shape([x.shape for x in arrays])
-        return _call_tf(on_tensors, arrays, jax.ShapeDtypeStruct(shape, BACKEND.held_dtype(kernel.dtype)))
+        return _call_tf(
+            on_tensors, arrays, jax.ShapeDtypeStruct(shape, BACKEND.held_dtype(kernel.dtype))
+        )
 
     @on_rows.def_vmap
     def on_more_rows(size: int, mapped: Sequence[bool], *arrays: jax.Array) -> Tensor:
@@ -111,7 +112,9 @@ def _call_sparse(kernel: Kernel, inputs: list[Tensor], shape: Shape) -> Tensor:
     return jax_sparse.BCOO(result, shape=shape) if isinstance(result, tuple) else result
 
 
-def _call_tf(function: Callable[..., Tensor], arrays: Sequence[Tensor], result: Tensor = None) -> Tensor:
+def _call_tf(
+    function: Callable[..., Tensor], arrays: Sequence[Tensor], result: Tensor = None
+) -> Tensor:
     if jax_arrays.holds_64_bits() and not jax.config.jax_enable_x64:
         return _call_tf_in_halves(function, arrays)
     options = {} if result is None else {"output_shape_dtype": result}

@@ -1,11 +1,9 @@
 """Columns as NumPy arrays, or SciPy's where sparse."""
 
-from kprep.shims.backend import Backend, Tensor
-from typing import Any
-
 import numpy as np
 
 from kprep.columns import Array, CodedStrings, Column
+from kprep.shims.backend import Backend, Tensor
 
 
 def known_values(values: Array) -> np.ndarray:

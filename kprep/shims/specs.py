@@ -1,15 +1,15 @@
 """The `tf.TypeSpec` of a tensor of any framework."""
 
-from kprep.shims.backend import Tensor
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 
+from kprep.shims.backend import Tensor
 from kprep.shims.frameworks import framework_of
 
 
-def tensor_spec(x: Tensor, dynamic_batch: bool = False, name: str | None = None) -> tf.TypeSpec | None:
+def tensor_spec(
+    x: Tensor, dynamic_batch: bool = False, name: str | None = None
+) -> tf.TypeSpec | None:
     """The `tf.TypeSpec` of a tensor, a composite tensor or a spec. None for anything else.
 
     Args:

@@ -1,13 +1,10 @@
 """Columns to tf tensors and back."""
 
-from collections.abc import Callable, Hashable, Sequence
-from kprep.process import in_worker
-from kprep.shims.backend import Backend, Tensor
 import contextlib
 import functools
 import types
 import weakref
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -15,6 +12,8 @@ import tensorflow as tf
 from kprep.columns import Array, Column, empty_aligned
 from kprep.columns.numbers import ALIGNMENT, address_of
 from kprep.columns.strings import as_bytes
+from kprep.process import in_worker
+from kprep.shims.backend import Backend, Tensor
 from kprep.shims.numpy import known_values
 
 # The tensor behind each view that is alive, by the view's id. Arrays take no attributes.

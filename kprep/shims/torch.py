@@ -1,13 +1,8 @@
 """The torch backend."""
 
-from types import MappingProxyType
-from collections.abc import Sequence
-from kprep.shims import torch_compile
-from kprep.shims.backend import Backend, Kernel, Tensor
-from kprep.shims.tensorflow import leave_accelerators_alone
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from types import MappingProxyType
 
 import numpy as np
 import tensorflow as tf
@@ -15,6 +10,9 @@ import torch
 
 from kprep.columns import Column
 from kprep.columns.numbers import splits_of
+from kprep.shims import torch_compile
+from kprep.shims.backend import Backend, Kernel, Tensor
+from kprep.shims.tensorflow import leave_accelerators_alone
 
 _BFLOAT16 = np.dtype(tf.bfloat16.as_numpy_dtype)
 

@@ -12,10 +12,10 @@ T = TypeVar("T")
 _kernels: dict[str, weakref.WeakMethod] = {}
 
 
-def register(kernel: Callable[[list[torch.Tensor]], torch.Tensor]) -> str:
+def register(on_tensors: Callable[[list[torch.Tensor]], torch.Tensor]) -> str:
     """The key for a layer's bound method, valid while the layer lives."""
     key = uuid.uuid4().hex
-    _kernels[key] = weakref.WeakMethod(kernel, lambda _: _kernels.pop(key, None))
+    _kernels[key] = weakref.WeakMethod(on_tensors, lambda _: _kernels.pop(key, None))
     return key
 
 
@@ -39,7 +39,9 @@ def _run_fake(
     return inputs[0].new_empty(shape, dtype=dtype)
 
 
-def call(key: str, inputs: Sequence[torch.Tensor], shape: Sequence[int | None], dtype: str) -> torch.Tensor:
+def call(
+    key: str, inputs: Sequence[torch.Tensor], shape: Sequence[int | None], dtype: str
+) -> torch.Tensor:
     return _run(key, [x.detach() for x in inputs], list(shape), getattr(torch, dtype))
 
 
@@ -47,5 +49,3 @@ def call(key: str, inputs: Sequence[torch.Tensor], shape: Sequence[int | None], 
 def call_outside_graph(function: Callable[..., T], *arguments: object) -> T:
     """For what torch cannot compile: sparse tensors, strings and lists."""
     return function(*arguments)
-
-

@@ -1,16 +1,11 @@
 """Counts of the tokens in texts."""
 
-import itertools
-import string
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from kprep.columns import CodedStrings, Column
-from kprep.columns.numbers import splits_of
-from kprep.columns.strings import as_bytes, object_array
+from kprep.columns import Column
 from kprep.stats.counts import TokenCounts
 
 # Texts are read about this many tokens at a time, so that those are never all in memory.

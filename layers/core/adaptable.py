@@ -1,26 +1,22 @@
 """`adapt` and saving, for the layers that learn from data."""
 
-from collections.abc import Mapping
-from typing import Self
-from numpy.typing import ArrayLike
-from kprep.columns import Array
-from kprep.layers.core.base import Config
-from kprep.plan import Value
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
-from kprep.columns import Column
+from kprep.columns import Array, Column
 from kprep.columns.features import take_rows
 from kprep.data.batches import Batches, VectorMeaning, batches_of
 from kprep.layers.core import stored
-from kprep.layers.core.base import PreprocessingLayer
+from kprep.layers.core.base import Config, PreprocessingLayer
+from kprep.plan import Value
 from kprep.shims import to_column
 from kprep.stats.state import State
 

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from kprep.columns import Shape
 from kprep.stats.moments import kept_axes

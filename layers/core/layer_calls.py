@@ -83,7 +83,11 @@ class FeatureCalls(Executor):
         if output.encoding:
             return self._expanders[output.name, sparse](result)
         is_apart = not (table.is_joined or is_symbolic(result))
-        return BACKEND.join_sparse([result]) if sparse and is_apart and output.is_vector_a_row else result
+        return (
+            BACKEND.join_sparse([result])
+            if sparse and is_apart and output.is_vector_a_row
+            else result
+        )
 
     def join(self, table: Features, parts: dict[str, Value]) -> Value:
         matrices = [keras.ops.cast(x, table.layer.output_dtype) for x in parts.values()]

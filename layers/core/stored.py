@@ -108,7 +108,9 @@ def of_another_kind(owner: str, names: Iterable[str]) -> ValueError:
     )
 
 
-def _in_forms(arrays: dict[str, np.ndarray], forms: Forms | None, owner: str) -> dict[str, np.ndarray]:
+def _in_forms(
+    arrays: dict[str, np.ndarray], forms: Forms | None, owner: str
+) -> dict[str, np.ndarray]:
     if forms is None:
         return arrays
     if not arrays.keys() <= forms.keys():

@@ -1,17 +1,12 @@
 """The features and crosses that a `FeatureSpace` is made of."""
 
-from kprep.layers.core.base import Config, Example
-from typing import Self
 from collections.abc import Sequence
-from kprep.plan import Reads, Value
-from kprep.shims import Tensor
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import keras
 
 from kprep.kernel.arguments import check_choice, checked_size
-from kprep.layers.core.base import register
+from kprep.layers.core.base import Config, register
 from kprep.layers.date_encoding import DateEncoding
 from kprep.layers.discretization import Discretization
 from kprep.layers.hashing import Hashing
@@ -35,7 +30,11 @@ class Feature:
     """
 
     def __init__(
-        self, dtype: str, preprocessor: keras.Layer, output_mode: str, shape: Sequence[int | None] | None = None
+        self,
+        dtype: str,
+        preprocessor: keras.Layer,
+        output_mode: str,
+        shape: Sequence[int | None] | None = None,
     ) -> None:
         check_choice(
             "A feature", "output_mode", output_mode, ("int", "float", "one_hot", *LIST_MODES)
@@ -113,7 +112,11 @@ class FeatureFactories:
 
     @classmethod
     def feature(
-        cls, dtype: str, preprocessor: keras.Layer, output_mode: str, shape: Sequence[int | None] | None = None
+        cls,
+        dtype: str,
+        preprocessor: keras.Layer,
+        output_mode: str,
+        shape: Sequence[int | None] | None = None,
     ) -> Feature:
         """A feature that any layer reads. `shape` is that of one row."""
         return Feature(dtype, preprocessor, output_mode, shape)

@@ -28,7 +28,9 @@ def plan_for(
         plan = plan_of(layer)
         if isinstance(plan, Apply):
             plan = Apply(layer, f"{space.owner}, column {name!r},")
-        outputs.append(Output(name, plan, specs[name], (), encoding, isinstance(layer, NumberLayer)))
+        outputs.append(
+            Output(name, plan, specs[name], (), encoding, isinstance(layer, NumberLayer))
+        )
     for name in sorted(crosses):
         cross, plan = crosses[name], plan_of(space.crossers[name])
         encoding = _ENCODINGS.get(cross.output_mode)

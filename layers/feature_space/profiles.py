@@ -1,24 +1,20 @@
 """A feature's figures for the summary, from the state that was gathered for it."""
 
-from kprep.kernel.hashing import hash_column
 import math
 from typing import Any, TypeAlias
-import keras
 
+import keras
 import numpy as np
 
 from kprep.columns import CodedStrings, Column
 from kprep.columns.strings import as_text
+from kprep.kernel.hashing import hash_column
 from kprep.kernel.tables import NOT_FOUND
 from kprep.layers.core import stored
-from kprep.layers.core.scaling import ScalingLayer
-from kprep.layers.date_encoding import DateEncoding
-from kprep.layers.discretization import Discretization
 from kprep.layers.hashing import Hashing
 from kprep.layers.vocabulary.lookup import LookupLayer
 from kprep.stats import Quantiles, TokenCounts
 from kprep.stats.state import State
-from kprep.stats.table import CappedCounts, TimeQuantiles
 
 # Drift is measured over this many groups of values, and one more each for unknown and missing.
 _GROUPS = 10
@@ -31,9 +27,7 @@ def can_report(state: State | None) -> bool:
     return isinstance(state, TokenCounts | Quantiles)
 
 
-def profile(
-    layer: keras.Layer, states: dict[str, State], reference: Profile | None
-) -> Profile:
+def profile(layer: keras.Layer, states: dict[str, State], reference: Profile | None) -> Profile:
     """Plain figures, fit for JSON. `reference` is the adapted profile, whose groups are kept."""
     state = states.get("report", states.get("learn"))
     if isinstance(state, Quantiles):
@@ -103,7 +97,9 @@ def _of_tokens(layer: keras.Layer, state: TokenCounts) -> tuple[Profile, np.ndar
     if not isinstance(layer, LookupLayer):
         # With no vocabulary to group the values by, their hashes serve.
         column, is_hashed = Column(values, state.owner), isinstance(layer, Hashing)
-        hashes = layer.rule_on_columns(column) if is_hashed else hash_column(column, _GROUPS, None, None)
+        hashes = (
+            layer.rule_on_columns(column) if is_hashed else hash_column(column, _GROUPS, None, None)
+        )
         bins = np.asarray(hashes.values)
         if is_hashed:
             _, sharers = np.unique(bins, return_counts=True)

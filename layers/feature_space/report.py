@@ -1,9 +1,5 @@
 """The table that `FeatureSpace.summary` and `check` give."""
 
-import keras
-from kprep.layers.feature_space.outputs import width_of
-from kprep.layers.feature_space.profiles import Profile
-from kprep.plan import Features
 import html
 import itertools
 import math
@@ -11,16 +7,14 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import keras
 import numpy as np
 
 from kprep.kernel.dates import EARLIEST, LATEST
-from kprep.layers.date_encoding import DateEncoding
-from kprep.layers.discretization import Discretization
-from kprep.layers.hashing import Hashing
-from kprep.layers.normalization import Normalization
-from kprep.layers.rescaling import Rescaling
-from kprep.layers.text_vectorization import TextVectorization
+from kprep.layers.feature_space.outputs import width_of
+from kprep.layers.feature_space.profiles import Profile
 from kprep.layers.vocabulary.lookup import LookupLayer
+from kprep.plan import Features
 
 _FIGURES = ("distinct", "missing", "unknown", "collisions")
 _LONGEST_TEXT = 40

@@ -1,13 +1,9 @@
 """`FeatureSpace`."""
 
-from kprep.layers.core.base import Config, Example
-from typing import Self
-from collections.abc import Sequence
-from kprep.plan import Reads, Value
-from kprep.shims import Tensor
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
 
 import keras
 import numpy as np
@@ -18,20 +14,19 @@ from kprep.data.batches import Batches, VectorMeaning, batches_of
 from kprep.kernel.arguments import check_choice
 from kprep.layers.core import stored
 from kprep.layers.core.adaptable import Adaptable, with_progress
-from kprep.layers.core.base import follows_plan, register
-from dataclasses import dataclass, field
+from kprep.layers.core.base import Config, Example, follows_plan, register
 from kprep.layers.core.layer_calls import FeatureCalls, OutputSpecs
 from kprep.layers.core.rules import RuleLayer
 from kprep.layers.core.tensors import BACKEND, Symbolic, deliver, tracer_of, with_nan
-from kprep.layers.feature_space.outputs import column_names, plan_for
-from kprep.layers.feature_space.profiles import Profile
-from kprep.plan import ON_COLUMNS, Features
 from kprep.layers.feature_space import choice as feature_choice
 from kprep.layers.feature_space import profiles as feature_profiles
 from kprep.layers.feature_space.features import Cross, Feature, FeatureFactories
+from kprep.layers.feature_space.outputs import column_names, plan_for
+from kprep.layers.feature_space.profiles import Profile
 from kprep.layers.feature_space.report import Report, make_report, show
 from kprep.layers.hashed_crossing import HashedCrossing
-from kprep.shims import from_column, to_column
+from kprep.plan import ON_COLUMNS, Features, Value
+from kprep.shims import to_column
 from kprep.shims.numpy import known_values
 from kprep.stats.state import State
 from kprep.stats.table import Collected, TableState
@@ -117,7 +112,9 @@ class FeatureSpace(FeatureFactories, Adaptable):
             cross.name: HashedCrossing(cross.crossing_dim, name=cross.name.replace("/", "_"))
             for cross in self.crosses
         }
-        self.plan = plan_for(self, {key: self.features[key] for key in features}, self.crosses_by_name)
+        self.plan = plan_for(
+            self, {key: self.features[key] for key in features}, self.crosses_by_name
+        )
         self._kept = _Kept(FeatureCalls(self.plan))
         self._is_adapted = not self._learners()
         self.supports_jit = BACKEND.compiles_sparse or not self.sparse
@@ -242,7 +239,9 @@ class FeatureSpace(FeatureFactories, Adaptable):
             else:
                 steps.append(layer.checked_step(learned))
         for layer, collected in foreign:
-            layer.adapt(np.concatenate([known_values(with_nan(c).values) for c in collected.columns]))
+            layer.adapt(
+                np.concatenate([known_values(with_nan(c).values) for c in collected.columns])
+            )
 
         def take_on() -> None:
             for step in steps:
@@ -273,7 +272,9 @@ class FeatureSpace(FeatureFactories, Adaptable):
             state.update(self.read_batch(batch, VectorMeaning.COLUMN))
         if not state.seen:
             raise ValueError(f"{self.owner} got no rows to check. Pass a table that has some.")
-        return make_report(self.plan, self._kept.profiles, self._profiles(state, self._kept.profiles))
+        return make_report(
+            self.plan, self._kept.profiles, self._profiles(state, self._kept.profiles)
+        )
 
     def get_feature_names_out(self, input_features: object = None) -> np.ndarray:
         """A name for each column of the concatenated output, as scikit-learn gives them."""
@@ -291,7 +292,9 @@ class FeatureSpace(FeatureFactories, Adaptable):
     def inputs(self) -> dict[str, Symbolic]:
         if self._kept.inputs is None:
             self._kept.inputs = {
-                spec.name: keras.Input(spec.shape, dtype=spec.dtype, name=spec.name.replace("/", "_"))
+                spec.name: keras.Input(
+                    spec.shape, dtype=spec.dtype, name=spec.name.replace("/", "_")
+                )
                 for spec in self.plan.specs
             }
         return self._kept.inputs

@@ -1,38 +1,32 @@
 """The base of the layers that hold a vocabulary."""
 
-import tensorflow as tf
-from kprep.columns import Array
-from kprep.layers.core.tensors import Symbolic
-from kprep.kernel.tables import Token
-from kprep.layers.core.base import Config, Example
-from typing import Self
-from collections.abc import Sequence
-from kprep.plan import Reads, Value
-from kprep.shims import Tensor
 import codecs
 import numbers
 import os
-from collections.abc import Callable
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
+import tensorflow as tf
 
-from kprep.columns import Column
+from kprep.columns import Array, Column
 from kprep.columns.strings import as_text
 from kprep.data.batches import VectorMeaning
 from kprep.kernel.arguments import check_idf_weights, checked_salt, checked_size
 from kprep.kernel.encode import OUTPUT_MODES
-from kprep.kernel.layout import without_missing
 from kprep.kernel.lookup import Specials, look_up, look_up_inverse
-from kprep.kernel.tables import IntegerTable, StringTable, TokenTable
+from kprep.kernel.tables import IntegerTable, StringTable, Token, TokenTable
 from kprep.layers.core import stored
 from kprep.layers.core.adaptable import Adaptable
+from kprep.layers.core.base import Config
 from kprep.layers.core.encoding import EncodingLayer
+from kprep.layers.core.tensors import Symbolic
 from kprep.layers.vocabulary import keras_vocabulary, stored_tokens
 from kprep.layers.vocabulary.reading import read_vocabulary
-from kprep.shims import to_column
+from kprep.plan import Reads
 from kprep.settings import check_bytes
+from kprep.shims import to_column
 from kprep.stats import TokenCounts
 from kprep.stats.state import State, as_float64
 
@@ -120,8 +114,8 @@ class LookupLayer(Adaptable, EncodingLayer):
             return None
         if self.token_kind == "string" and isinstance(token, str | bytes):
             return str(as_text(token))
-        is_integer = isinstance(token, numbers.Integral) and -(2**63) <= int(token) < 2**63
-        if self.token_kind == "integer" and is_integer:
+        is_wanted = self.token_kind == "integer"
+        if is_wanted and isinstance(token, numbers.Integral) and -(2**63) <= int(token) < 2**63:
             return int(token)
         raise ValueError(f"{self.owner} got {name}={token!r}. Pass one {self.token_kind}, or None.")
 
@@ -154,7 +148,7 @@ class LookupLayer(Adaptable, EncodingLayer):
 
     def get_vocabulary(self, include_special_tokens: bool = True) -> list[Token | None]:
         """The tokens in the order of their ids, after the mask and OOV tokens if asked for."""
-        tokens = self.table.readable()
+        tokens: list[Token | None] = [*self.table.readable()]
         return self._specials.tokens + tokens if include_special_tokens else tokens
 
     def set_vocabulary(self, vocabulary: Any, idf_weights: Any = None) -> None:
@@ -167,7 +161,9 @@ class LookupLayer(Adaptable, EncodingLayer):
                 not among those, the OOV ids get the mean.
         """
         check_idf_weights(self.owner, idf_weights, self.output_mode)
-        given = read_vocabulary(vocabulary, self.token_kind, self._specials, self.encoding, self.owner)
+        given = read_vocabulary(
+            vocabulary, self.token_kind, self._specials, self.encoding, self.owner
+        )
         tokens = given.checked(self._specials, self.invert, self.token_kind)
         if idf_weights is not None:
             idf_weights = as_float64(to_column(idf_weights, self.owner))
@@ -329,7 +325,7 @@ class LookupLayer(Adaptable, EncodingLayer):
                 self.set_vocabulary(front + tokens[len(front) :], self._idf)
 
     def get_config(self) -> Config:
-        tokens = self.table.to_list() if self._has_tokens else None
+        tokens: list[Token | None] | None = [*self.table.to_list()] if self._has_tokens else None
         front = self._specials.tokens
         # Without the special tokens where that reads back the same, as users write it.
         if tokens is not None and (self._idf is not None or tokens[: len(front)] in (front, [])):

@@ -49,7 +49,11 @@ def to_engine(column: Column) -> Column:
     if not uses_tensorflow() or ops_for(column.values) not in (NUMPY, TENSORFLOW):
         return column
     # TensorFlow has no dates or complex ids, so those stay for the rule to refuse.
-    return column if getattr(column.values.dtype, "kind", "") in ("M", "m", "c") else as_tensors(column)
+    return (
+        column
+        if getattr(column.values.dtype, "kind", "") in ("M", "m", "c")
+        else as_tensors(column)
+    )
 
 
 def from_engine(column: Column) -> Column:

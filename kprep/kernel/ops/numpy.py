@@ -152,12 +152,16 @@ class NumpyOps(Ops):
             if is_binary:
                 flat[cells[chosen]] = 1
             else:
-                np.add.at(flat, cells[chosen], dtype.type(1) if weights is None else weights[chosen])
+                np.add.at(
+                    flat, cells[chosen], dtype.type(1) if weights is None else weights[chosen]
+                )
             if factors is not None:
                 flat[cells[chosen]] *= factors[cells[chosen] % depth]
 
         def write_rows(first: int) -> None:
-            write(*(slice(first * width, (first + step) * width) for width in (depth, ids.shape[1])))
+            write(
+                *(slice(first * width, (first + step) * width) for width in (depth, ids.shape[1]))
+            )
 
         if rows is None and count > step:
             for_each_block(write_rows, range(0, count, step))

@@ -149,7 +149,6 @@ class TensorFlowOps(Ops):
         )
         return after_check(check, then)
 
-
     def scatter(
         self,
         ids: Array,

@@ -1,16 +1,9 @@
 """`load`, and the layer that it returns."""
 
-from kprep.plan import as_column
-from kprep.layers.core.base import Config, Example
-from typing import Self
-from collections.abc import Sequence
-from kprep.plan import Reads, Value
-from kprep.shims import Tensor
 import base64
 import os
-import warnings
 import zlib
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -20,17 +13,16 @@ from kprep.columns import Array, Column, Shape
 from kprep.columns.strings import as_text, object_array
 from kprep.kernel.ops import in_xla
 from kprep.layers.core import stored
-from kprep.layers.core.base import PreprocessingLayer, follows_plan, register
+from kprep.layers.core.base import Config, PreprocessingLayer, follows_plan, register
 from kprep.layers.core.narrowing import Narrowing
 from kprep.layers.core.tensors import BACKEND, ExactTensor, deliver, shape_of
-from kprep.plan import Opaque
 from kprep.onnx.importing.arrays import as_tensor, dtype_of
 from kprep.onnx.importing.feeds import by_name, fitted_shape, fitted_values, not_dense
 from kprep.onnx.importing.files import make_self_contained, read_model
 from kprep.onnx.importing.operators import check_supported
 from kprep.onnx.importing.program import Program
 from kprep.onnx.importing.tensors import NARROW_DTYPES, check_bytes, dtype_name
-from kprep.shims import from_column, to_column
+from kprep.plan import Opaque, Reads, Value, as_column
 
 
 def load(

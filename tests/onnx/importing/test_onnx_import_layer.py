@@ -203,7 +203,7 @@ def test_a_result_past_the_limit_is_refused(layer, monkeypatch):
 def test_missing_marks_count_while_tracing():
     def run(layer):
         marked = Column(tf.constant([1, 0], tf.int64), missing=tf.constant([False, True]))
-        return layer._on_host(marked).values
+        return layer.plan.function(marked).values
 
     floats, integers = (
         parsed(f"({dtype}[N] x) => ({dtype}[N] y) {{ y = Neg(x) }}") for dtype in ("float", "int64")
