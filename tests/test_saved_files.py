@@ -49,7 +49,7 @@ def test_kept_pickles_open_whole(path):
         np.testing.assert_allclose(*results, rtol=1e-5, atol=1e-6, err_msg=repr(function))
     assert kept["tokens"].update([["new"]]).seen > kept["tokens"].documents - 1 > 0
     assert kept["moments"].merge(kprep.stats.Moments().update([6])).mean == 3
-    assert kept["quantiles"].update(np.arange(8)).boundaries(2) == [4]
+    assert kept["quantiles"].update(np.arange(8)).boundaries(2) == [np.median(np.arange(8))]
     assert list(kept["ranked"].counts) == [2, 1]
     assert kept["report"]["city"]["missing"] == 0.2
     assert "city" in str(kept["report"])

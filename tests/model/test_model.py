@@ -113,7 +113,7 @@ def test_fit_equals_keras_on_encoded_arrays(in_chunks, weighting, monkeypatch):
 def test_chunks_are_shuffled_anew_each_epoch_with_their_labels(monkeypatch):
     monkeypatch.setattr(feeds, "MOST_BYTES_AT_ONCE", 0)
     preprocess, _ = kprep.split(keras.Sequential([keras.Input((1,)), kprep.Rescaling(2)]))
-    dataset = feeds.Feed(preprocess, 30, shuffle=True).arguments(
+    dataset = feeds.Feeder(preprocess, 30, shuffle=True).arguments(
         np.arange(100.0), np.arange(100.0)
     )["x"]
     orders = []
@@ -383,7 +383,7 @@ def test_a_stream_is_started_once_for_one_pass():
             return iter([np.ones((2, 1))] * 3)
 
     preprocess, _ = kprep.split(summing([keras.Input((1,))]))
-    assert sum(1 for _ in feeds.Feed(preprocess).arguments(Counted())["x"]) == 3
+    assert sum(1 for _ in feeds.Feeder(preprocess).arguments(Counted())["x"]) == 3
     assert starts == [1]
 
 
