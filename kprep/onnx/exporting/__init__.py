@@ -1,10 +1,5 @@
-"""Layers and models to ONNX graphs, each checked against what it came from."""
+"""Layers and models to ONNX graphs, each checked against what it came from.
 
-# Each of these registers its lowerings.
-from kprep.onnx.exporting import (  # noqa: F401
-    lower_bins,
-    lower_containers,
-    lower_ids,
-    lower_lookups,
-    lower_scaling,
-)
+ONNX is an engine like NumPy and TensorFlow: a layer's own rule runs on `GraphTensor`s, and each
+operation adds nodes. Nothing here knows any one layer.
+"""

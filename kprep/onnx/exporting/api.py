@@ -4,22 +4,27 @@ import os
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 
 from kprep.model import split
+from kprep.onnx.exporting.builder import GraphBuilder, value_info
 from kprep.onnx.exporting.checks import Comparison
-from kprep.onnx.exporting.fields import Field, padded, padding_for, read_feed
+from kprep.onnx.exporting.executor import GraphExecutor
 from kprep.onnx.exporting.files import write_model
-from kprep.onnx.exporting.graph import Graph, value_info
-from kprep.onnx.exporting.models import Core, host_plan
-from kprep.onnx.exporting.plans import Plan, layer_plan
+from kprep.onnx.exporting.models import ModelCore
+from kprep.onnx.exporting.ops import GraphOps
 from kprep.onnx.exporting.probes import Probe, example_batch, unusual_batches, usual_batch
+from kprep.onnx.exporting.sources import Exportable, of_layer, of_preprocess
+from kprep.onnx.exporting.tensor import GraphTensor
+
+if TYPE_CHECKING:
+    import onnx
 
 
 def export(
-    obj: Any,
+    obj: keras.Layer,
     path: str | os.PathLike[str],
     example: Any = None,
     *,
@@ -52,76 +57,67 @@ def export(
         raise ValueError(f"export got the path {target}. Name a file in a folder that exists.")
     if isinstance(obj, keras.Model):
         preprocess, compiled = obj._parts(example) if hasattr(obj, "_parts") else split(obj)
-        plan, core = host_plan(preprocess, example), Core(preprocess, compiled)
+        source, core = of_preprocess(preprocess, example), ModelCore(preprocess, compiled)
     else:
-        plan, core = layer_plan(obj, example), None
-    _mark_nullable(plan, nullable)
-    graph = Graph(standard_only)
-    outputs = plan.lower(graph, [read_feed(graph, feed) for feed in plan.feeds])
+        source, core = of_layer(obj, example), None
+    _mark_nullable(source, nullable)
+    graph = GraphBuilder(standard_only)
+    ops = GraphOps(graph)
+    outputs = GraphExecutor(ops, source.feeds).build(source.owner, source.run)
     # In the same folder, so that the finished files move into place in one step.
     with tempfile.TemporaryDirectory(prefix=".kprep-", dir=target.parent) as folder:
         draft = Path(folder, target.name)
-        files = write_model(_model(graph, plan, outputs), draft)
-        _check(Comparison(draft, outputs, plan.run, plan.owner), plan, unusual_batches(plan.feeds))
+        files = write_model(_model(graph, source, outputs), draft)
+        _check(Comparison(draft, outputs, source.results, source.owner), source, unusual_batches(source.feeds))
         if core is not None:
-            outputs = core.join(graph, list(outputs.values()))
-            files = write_model(_model(graph, plan, outputs), draft)
+            outputs = core.join(ops, list(outputs.values()))
+            files = write_model(_model(graph, source, outputs), draft)
             # The preprocessing has met the unusual values, which a network need not survive.
-            whole = Comparison(draft, outputs, core.after(plan.run), plan.owner, is_network=True)
-            _check(whole, plan)
+            whole = Comparison(draft, outputs, core.after(source.results), source.owner, is_network=True)
+            _check(whole, source)
         for file in files:
             file.replace(target.with_name(file.name))
 
 
-def _mark_nullable(plan: Plan, nullable: Iterable[str]) -> None:
-    feeds = {feed.name: feed for feed in plan.feeds}
+def _mark_nullable(source: Exportable, nullable: Iterable[str]) -> None:
+    feeds = {feed.name: feed for feed in source.feeds}
     for name in [nullable] if isinstance(nullable, str) else nullable:
         if name not in feeds:
             raise ValueError(
-                f"{plan.owner} has no input {name!r} to make nullable. Its inputs are {[*feeds]}."
+                f"{source.owner} has no input {name!r} to make nullable. Its inputs are {[*feeds]}."
             )
         feeds[name].is_nullable = True
-    for feed in plan.feeds:
+    for feed in source.feeds:
         if not feed.name or (feed.is_nullable and feed.marks_name in feeds):
             raise ValueError(
-                f"{plan.owner} has an input named {feed.name and feed.marks_name!r}, which its "
+                f"{source.owner} has an input named {feed.name and feed.marks_name!r}, which its "
                 "graph cannot give that name. Rename it."
             )
 
 
-def _model(graph: Graph, plan: Plan, outputs: dict[str, Field]) -> Any:
-    inputs = []
-    for feed in plan.feeds:
-        row = [f"{feed.name}.{axis}" if n is None else n for axis, n in enumerate(feed.shape, 1)]
-        inputs.append(value_info(feed.name, feed.dtype, ["batch", *row]))
-        if feed.is_nullable:
-            inputs.append(value_info(feed.marks_name, bool, ["batch", *row]))
-    taken, infos = {info.name for info in inputs}, []
-    count = len(graph.nodes)
-    for name, field in outputs.items():
+def _model(
+    graph: GraphBuilder, source: Exportable, outputs: dict[str, GraphTensor]
+) -> "onnx.ModelProto":
+    inputs = [info for feed in source.feeds for info in feed.value_infos()]
+    taken, ends = {info.name for info in inputs}, []
+    for name, x in outputs.items():
         while name in taken:
             name += "_"
         taken.add(name)
-        if field.absent is not None:
-            field = padded(field, padding_for(field.values.dtype))
-        graph.rename(field.values, name)
-        shape = ["batch", *field.shape[1:]] if field.shape[:1] == (None,) else field.shape
-        infos.append(value_info(name, field.values.dtype, shape))
-    model = graph.model(inputs, infos)
-    # The graph may go on to be joined to a core, which has outputs of its own.
-    del graph.nodes[count:]
-    return model
+        shape = ["batch", *x.shape[1:]] if x.shape[:1] == (None,) else x.shape
+        ends.append((x.name, value_info(name, x.dtype, shape)))
+    return graph.model(inputs, ends)
 
 
-def _check(comparison: Comparison, plan: Plan, unusual: Iterable[Probe] = ()) -> None:
-    if plan.example is not None:
-        comparison.agree_on(example_batch(plan.feeds, plan.example), may_refuse=False)
-    usual = usual_batch(plan.feeds)
+def _check(comparison: Comparison, source: Exportable, unusual: Iterable[Probe] = ()) -> None:
+    if source.example is not None:
+        comparison.agree_on(example_batch(source.feeds, source.example), may_refuse=False)
+    usual = usual_batch(source.feeds)
     for batch in (usual, usual[:1], *unusual):
         comparison.agree_on(batch)
     comparison.agree_on_no_rows(usual)
     if not comparison.rows_compared:
         raise ValueError(
-            f"{plan.owner} was not exported, as it refused every probe and so its graph is "
+            f"{source.owner} was not exported, as it refused every probe and so its graph is "
             "unchecked. Pass an example that it takes."
         )

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from kprep.columns import Column
 from kprep.onnx.dependencies import require_onnx, require_onnxruntime
-from kprep.onnx.exporting.fields import Field, padding_for
+from kprep.onnx.exporting.executor import padding_for
+from kprep.onnx.exporting.tensor import GraphTensor
 from kprep.onnx.exporting.probes import Probe, as_grid
 from kprep.shims.numpy import known_values
 
@@ -32,14 +33,14 @@ class Comparison:
     def __init__(
         self,
         path: Path,
-        outputs: Mapping[str, Field],
+        outputs: Mapping[str, GraphTensor],
         run: Run,
         owner: str,
         is_network: bool = False,
     ) -> None:
         self._run, self._owner, self._is_network = run, owner, is_network
         self._names = list(outputs)
-        width = sum(math.prod(n or 16 for n in field.shape[1:]) for field in outputs.values())
+        width = sum(math.prod(n or 16 for n in x.shape[1:]) for x in outputs.values())
         self._most_rows = max(_MOST_VALUES // max(width, 1), 1)
         self.rows_compared = 0
         onnx, runtime = require_onnx(), require_onnxruntime()
@@ -95,7 +96,7 @@ class Comparison:
         except ValueError as error:
             return error
 
-    def _graph_results(self, batch: Probe) -> Any:
+    def _graph_results(self, batch: Probe) -> list[np.ndarray] | Exception:
         options = require_onnxruntime().RunOptions()
         options.log_severity_level = _FATAL_ONLY
         try:

@@ -5,9 +5,12 @@ import numbers
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any
+from typing import TYPE_CHECKING
 
 from kprep.onnx.dependencies import require_onnx
+
+if TYPE_CHECKING:
+    import onnx
 
 _LARGE_BYTES = 2**18
 # Protobuf holds 2 GiB. Short of half of that, Keras's weights stay in the model's own file.
@@ -25,7 +28,7 @@ def external_tensor(
     length: int | None = None,
     checksum: str | None = None,
     basepath: str | os.PathLike[str] | None = None,
-) -> Any:
+) -> "onnx.TensorProto":
     """An `onnx.TensorProto` whose values are in another file, which is not opened.
 
     Args:
@@ -74,7 +77,7 @@ def external_tensor(
     return tensor
 
 
-def write_model(model: Any, path: Path) -> list[Path]:
+def write_model(model: "onnx.ModelProto", path: Path) -> list[Path]:
     """Writes `model`, moving its large tables out of it. Gives the files, with `path` last."""
     tables = [tensor for tensor in _tables(model) if len(tensor.raw_data) >= _LARGE_BYTES]
     files = [_write_tables(tables, path)] if tables else []
@@ -82,7 +85,7 @@ def write_model(model: Any, path: Path) -> list[Path]:
     return [*files, path]
 
 
-def _tables(model: Any) -> Iterator[Any]:
+def _tables(model: "onnx.ModelProto") -> Iterator["onnx.TensorProto"]:
     initializers = model.graph.initializer
     is_large = sum(len(tensor.raw_data) for tensor in initializers) >= _LARGE_MODEL_BYTES
     yield from (x for x in initializers if is_large or x.name.startswith("kprep/"))
@@ -91,7 +94,7 @@ def _tables(model: Any) -> Iterator[Any]:
             yield from (attribute.t for attribute in node.attribute)
 
 
-def _write_tables(tables: list[Any], path: Path) -> Path:
+def _write_tables(tables: list["onnx.TensorProto"], path: Path) -> Path:
     digest, offsets = hashlib.sha1(usedforsecurity=False), []
     unnamed = path.with_name(f"{path.name}.data")
     with unnamed.open("wb") as file:

@@ -1,27 +1,30 @@
-"""A whole model: its host steps as our nodes, joined to Keras's export of its core."""
+"""A whole model: the nodes of its host steps, joined to Keras's export of its core."""
 
 import os
 import tempfile
 import warnings
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 import keras
-import numpy as np
 
-from kprep.columns import Column, Shape
-from kprep.layers import FeatureSpace, HashedCrossing, Pipeline
-from kprep.layers.core.base import PreprocessingLayer
+from kprep.columns import Column
+from kprep.layers import FeatureSpace, Pipeline
+from kprep.layers.core.base import PreprocessingLayer, layers_within, plan_of
 from kprep.layers.core.scaling import ScalingLayer
 from kprep.model.preprocess import Preprocess, core_dtype
-from kprep.model.recording import LayerCall, Placeholder, layers_within
 from kprep.onnx.dependencies import require_onnx
+from kprep.onnx.exporting.builder import OPSETS
 from kprep.onnx.exporting.checks import Run, dense_values
-from kprep.onnx.exporting.fields import Field, cast_exact, held_dtype, padded
-from kprep.onnx.exporting.graph import OPSETS, Graph, Tensor, cannot_export
-from kprep.onnx.exporting.lowering import label_of, lower
-from kprep.onnx.exporting.plans import Plan, feed_of
+from kprep.onnx.exporting.executor import NotExportable
+from kprep.onnx.exporting.ops import GraphOps
+from kprep.onnx.exporting.tensor import GraphTensor
 from kprep.shims import from_column
 
+if TYPE_CHECKING:
+    import onnx
+
+T = TypeVar("T")
 # The package that Keras exports with on each backend, and the opset to ask it for.
 _CONVERTERS = {"tensorflow": ("tf2onnx", 18), "jax": ("jax2onnx", None), "torch": ("onnx", 20)}
 _PREFIX = "keras/"
@@ -29,107 +32,20 @@ _PREFIX = "keras/"
 _NOT_FOR_KERAS = ("HashedCrossing", "Hashing", "IntegerLookup", "StringLookup", "TextVectorization")
 
 
-def host_plan(preprocess: Preprocess, example: Any) -> Plan:
-    """The plan of the steps that come before the core."""
-    owner = preprocess.owner
-    on_host = {value for step in preprocess.steps for value in step.reads}
-    feeds = [
-        feed_of(spec, spec.shape == (None,) and value in on_host, owner)
-        for spec, value in zip(preprocess.specs, preprocess._inputs, strict=True)
-    ]
-
-    def lowered(graph: Graph, fields: list[Field]) -> dict[str, Field]:
-        known = dict(zip(preprocess._inputs, fields, strict=True))
-        for step in preprocess.steps:
-            graph.owner = ""
-            result = _lower_step(graph, step, step.input_from(known))
-            known.update(zip(step.writes, keras.tree.flatten(result), strict=True))
-        graph.owner = owner
-        return {
-            f"{name}.encoded": _for_core(known[value], value, value in preprocess._masked)
-            for name, value in preprocess.outputs.items()
-        }
-
-    columns = None if example is None else preprocess.read(example)
-    return Plan(owner, feeds, columns, lowered, preprocess.encode)
-
-
-def _lower_step(graph: Graph, step: LayerCall, inputs: Any) -> Any:
-    operation = step.operation
-    if isinstance(operation, HashedCrossing):
-        inputs = list(inputs.values() if isinstance(inputs, dict) else inputs)
-    if isinstance(operation, PreprocessingLayer):
-        return lower(graph, operation, inputs)
-    if isinstance(operation, keras.layers.Identity):
-        return inputs
-    graph.owner = step.label
-    fields, shape = keras.tree.flatten(inputs), step.writes[0].shape
-    if any(field.absent is not None for field in fields):
-        raise graph.cannot("it gets lists, which may differ in length. Fix their length.")
-    if isinstance(operation, keras.layers.Concatenate):
-        return _joined(graph, fields, operation.axis, shape)
-    (field,) = fields
-    sizes = [field.values.size(0), *shape[1:]]
-    if None in shape[1:]:
-        # Not -1, which an empty batch leaves open.
-        row = field.values.shape(1).apply("ReduceProd", keepdims=1)
-        open_size = row // int(np.prod([size for size in shape[1:] if size is not None]))
-        sizes = [open_size if size is None else size for size in sizes]
-    missing = None if field.missing is None else field.missing.reshape(*sizes)
-    return Field(field.values.reshape(*sizes), shape, missing, feeds=field.feeds)
-
-
-def _joined(graph: Graph, fields: list[Field], axis: int, shape: Shape) -> Field:
-    if len({field.is_strings for field in fields}) > 1:
-        raise graph.cannot("it gets strings beside numbers. Join only one kind.")
-    dtypes = [field.values.dtype for field in fields]
-    dtype = np.result_type(*dtypes)
-    if dtype.kind == "f" and any(one.kind in "iu" for one in dtypes):
-        dtype = np.dtype(np.float64)
-    parts = [field.values.cast(dtype) for field in fields]
-    feeds = tuple(feed for field in fields for feed in field.feeds)
-    if all(field.missing is None for field in fields):
-        return Field(graph.concat(parts, axis), shape, feeds=feeds)
-    marks = [
-        graph.zeros(bool, f.values.shape()) if f.missing is None else f.missing for f in fields
-    ]
-    values, missing = graph.concat(parts, axis), graph.concat(marks, axis)
-    if dtype.kind == "f":
-        return Field(missing.where(np.nan, values), shape, feeds=feeds)
-    return Field(values, shape, missing, feeds=feeds)
-
-
-def _for_core(field: Field, value: Placeholder, is_masked: bool) -> Field:
-    graph = field.graph
-    if field.absent is not None:
-        field = padded(field, 0)
-        if not is_masked and field.absent is not None:
-            problem = "got lists of unequal length, and no mask to pad them with"
-            field = field.giving(graph.raise_if(field.absent, problem, field.values))
-    values = field.values
-    if field.missing is not None:
-        problem = "got a missing value for an input of Keras's layers"
-        values = graph.raise_if(field.missing, problem, values.cast(np.int64))
-    if is_masked and value.shape[1:] == (None,):
-        # As on the host, rows that are all empty get one step of padding.
-        lacking = (values.size(1) == 0).cast(np.int64)
-        values = graph.concat([values, graph.zeros(values.dtype, values.size(0), lacking)], 1)
-    return Field(cast_exact(values, held_dtype(graph, core_dtype(value.dtype))), field.shape)
-
-
-class Core:
+class ModelCore:
     """A model's compiled part, with flat inputs and outputs."""
 
-    def __init__(self, preprocess: Preprocess, core: Any) -> None:
+    def __init__(self, preprocess: Preprocess, core: keras.Model) -> None:
         self._owner = preprocess.owner
         for layer in layers_within(core):
+            label = plan_of(layer).label
             for name in _NOT_FOR_KERAS:
                 if isinstance(layer, getattr(keras.layers, name)):
-                    raise cannot_export(label_of(layer), f"it is Keras's own. Use kprep.{name}.")
+                    raise NotExportable(label, f"it is Keras's own. Use kprep.{name}.")
             is_plain = isinstance(layer, ScalingLayer | Pipeline | FeatureSpace)
             if isinstance(layer, PreprocessingLayer) and not is_plain:
-                raise cannot_export(
-                    label_of(layer),
+                raise NotExportable(
+                    label,
                     "it trains or comes after one of Keras's layers, whose export cannot hold it. "
                     "Put it ahead of them.",
                 )
@@ -157,25 +73,19 @@ class Core:
 
         return run
 
-    def join(self, graph: Graph, fields: list[Field]) -> dict[str, Field]:
-        """Adds the core's nodes after `fields`, and gives the model's outputs by name."""
+    def join(self, ops: GraphOps, encoded: Sequence[GraphTensor]) -> dict[str, GraphTensor]:
+        """Adds the core's nodes after `encoded`, and gives the model's outputs by name."""
         model = require_onnx().compose.add_prefix(self._exported(), _PREFIX)
-        for x, field in zip(self._inputs, fields, strict=True):
-            graph.rename(field.values, _PREFIX + x.name)
-        graph.nodes += model.graph.node
-        graph.initializers += model.graph.initializer
-        graph.functions += model.functions
-        for opset in model.opset_import:
-            graph.opsets[opset.domain] = max(opset.version, graph.opsets.get(opset.domain, 0))
+        for x, tensor in zip(self._inputs, encoded, strict=True):
+            ops.graph.add("Identity", [tensor.name], [_PREFIX + x.name])
+        ops.graph.include(model)
         to_dtype = require_onnx().helper.tensor_dtype_to_np_dtype
         return {
-            name: Field(
-                Tensor(graph, info.name, to_dtype(info.type.tensor_type.elem_type)), x.shape
-            )
+            name: GraphTensor(ops, info.name, to_dtype(info.type.tensor_type.elem_type), x.shape)
             for name, info, x in zip(self._names, model.graph.output, self._outputs, strict=True)
         }
 
-    def _exported(self) -> Any:
+    def _exported(self) -> "onnx.ModelProto":
         onnx, backend = require_onnx(), keras.backend.backend()
         package, opset = _CONVERTERS[backend]
         specs = [keras.InputSpec(dtype=x.dtype, shape=x.shape, name=x.name) for x in self._inputs]
@@ -209,5 +119,5 @@ class Core:
         return model
 
 
-def _one_or_all(parts: list[Any]) -> Any:
+def _one_or_all(parts: list[T]) -> T | list[T]:
     return parts[0] if len(parts) == 1 else parts

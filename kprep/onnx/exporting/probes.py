@@ -4,7 +4,6 @@ import math
 import string
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -12,23 +11,23 @@ from kprep.columns import Column, cast_exact
 from kprep.columns.numbers import splits_of
 from kprep.columns.strings import as_text, object_array
 from kprep.columns.times import as_seconds
-from kprep.onnx.exporting.fields import GraphInput, is_text
-from kprep.onnx.exporting.graph import STRING
+from kprep.onnx.exporting.builder import STRING, is_text
+from kprep.onnx.exporting.inputs import GraphInput
 from kprep.shims.numpy import known_values
 
 # The size of an axis that the graph leaves open.
 _OPEN_SIZE = 3
 _MOST_VALUES = 2**20
-_INTEGERS: list[Any] = [
+_INTEGERS: list[object] = [
     *(0, 1, -1, 2, 2**31, 2**32 + 5, 2**53 + 1, 2**63 - 1, -(2**63)),
     # Hashing takes another path for each length of decimal text.
     *(sign * (10**power - less) for power in range(1, 19) for sign, less in ((1, 0), (-1, 1))),
 ]
-_FLOATS: list[Any] = [
+_FLOATS: list[object] = [
     *(0.0, -0.0, 1.0, -1.0, 0.1, 2.5, 1e-30, 1e6, -1e30, 2.0**63),
     *(math.inf, -math.inf, math.nan),
 ]
-_STRINGS: list[Any] = [
+_STRINGS: list[object] = [
     *("", " ", "None", "a\0", "\0b", "Éß İ", "日本語\u00a0\u3000", "😀\U0010ffff", "\x1c\x7f\x85"),
     f"A{string.punctuation}b",
     f" a{string.whitespace}B c-d, e ",
@@ -69,7 +68,7 @@ class Probe:
                 continue
             values = values.copy()
             if marks.any():
-                values[marks] = _blank(feed.dtype)
+                values[marks] = feed.placeholder
             columns.append(Column(values, owner, marks if marks.any() else None))
         return columns
 
@@ -87,7 +86,7 @@ def unusual_batches(feeds: Sequence[GraphInput]) -> Iterator[Probe]:
     for index, feed in enumerate(feeds):
         common = {"O": _STRINGS, "f": _FLOATS + _INTEGERS[:9]}.get(feed.dtype.kind, _INTEGERS)
         pools = [*usual]
-        pools[index] = _held([*feed.edges, *common], feed.dtype)
+        pools[index] = np.concatenate([_around_edges(feed), _held(common, feed.dtype)])
         yield _batch(feeds, pools, _rows_for(feed, pools[index]))
         if feed.is_nullable:
             batch = _batch(feeds, usual, 2**_OPEN_SIZE)
@@ -98,15 +97,26 @@ def unusual_batches(feeds: Sequence[GraphInput]) -> Iterator[Probe]:
 
 
 def _usual(feed: GraphInput) -> np.ndarray:
-    known = _held(feed.known, feed.dtype)
+    known = _held(feed.usual, feed.dtype)
     return known if len(known) else _held(["a", "b", "c", 0, 1, 1, 0, 1], feed.dtype)
 
 
-def _held(values: list[Any], dtype: np.dtype) -> np.ndarray:
+def _around_edges(feed: GraphInput) -> np.ndarray:
+    """The values at which results change, and the nearest numbers on both sides of each."""
+    edges = _held(feed.edges, feed.dtype)
+    if feed.dtype == STRING:
+        return edges
+    if feed.dtype.kind != "f":
+        return _held([int(x) + step for x in edges for step in (-1, 0, 1)], feed.dtype)
+    with np.errstate(all="ignore"):
+        return np.concatenate([edges, np.nextafter(edges, -np.inf), np.nextafter(edges, np.inf)])
+
+
+def _held(values: Sequence[object], dtype: np.dtype) -> np.ndarray:
     """Those of `values` that `dtype` can hold."""
     if dtype == STRING:
-        return object_array([x for x in values if isinstance(x, str) and is_text(x)])
-    numbers = [x for x in values if not isinstance(x, str)]
+        return object_array([as_text(x) for x in values if isinstance(x, str | bytes) and is_text(x)])
+    numbers = [x for x in values if isinstance(x, int | float | np.integer | np.floating)]
     if dtype.kind == "f":
         with np.errstate(over="ignore"):
             return np.array(numbers, np.float64).astype(dtype)
@@ -153,7 +163,7 @@ def _as_fed(feed: GraphInput, column: Column) -> tuple[np.ndarray, np.ndarray]:
             f"{owner} has a missing value, which {feed.dtype} input cannot hold. Pass "
             f"nullable=[{feed.name!r}] to add an input that marks them."
         )
-    fed = np.full(values.shape, _blank(feed.dtype), feed.dtype)
+    fed = np.full(values.shape, feed.placeholder, feed.dtype)
     present = values[~marks]
     if feed.dtype == STRING:
         fed[~marks] = object_array(list(map(as_text, present)))
@@ -164,10 +174,10 @@ def _as_fed(feed: GraphInput, column: Column) -> tuple[np.ndarray, np.ndarray]:
     if not column.splits:
         return fed, marks
     splits = column.splits[0]
-    return as_grid(fed, splits, _blank(feed.dtype)), as_grid(marks, splits, True)
+    return as_grid(fed, splits, feed.placeholder), as_grid(marks, splits, True)
 
 
-def as_grid(items: np.ndarray, splits: np.ndarray, padding: Any) -> np.ndarray:
+def as_grid(items: np.ndarray, splits: np.ndarray, padding: object) -> np.ndarray:
     """Lists as rows, padded on the right."""
     lengths = np.diff(splits)
     is_item = np.arange(lengths.max(initial=0)) < lengths[:, None]
@@ -176,6 +186,3 @@ def as_grid(items: np.ndarray, splits: np.ndarray, padding: Any) -> np.ndarray:
     return grid
 
 
-def _blank(dtype: np.dtype) -> Any:
-    """What holds the place of a missing value."""
-    return {"O": "", "f": np.nan}.get(dtype.kind, 0)

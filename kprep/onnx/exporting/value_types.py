@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from kprep.onnx.dependencies import require_onnx
-from kprep.onnx.exporting.graph import element_type
+from kprep.onnx.exporting.builder import element_type
 from kprep.shims import tensor_spec
 
 # bool first, as it is an int too.
