@@ -175,7 +175,7 @@ def _within_limit(ops: Ops, size: Size, then: Array, owner: str) -> Array:
         "(with sparse=True for a wide output)."
     )
     shown = int(size) if ops_for(size) is NUMPY else size
-    return ops.raise_if(size > limits.crossed_ids, shown, message, then=then)
+    return ops.raise_if_too_large(size > limits.crossed_ids, shown, message, then=then)
 
 
 def _bins(keys: list[Array], num_bins: int, dtype: str = "int64") -> Array:

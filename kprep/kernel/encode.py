@@ -171,7 +171,7 @@ def within_limit(
         "sparse=True, use smaller batches, or raise that limit."
     )
     message = f"{owner} would make {{}} rows of {depth:,} {dtype} values, {fix}"
-    return ops_for(then).raise_if(count > most, count, message, then=then)
+    return ops_for(then).raise_if_too_large(count > most, count, message, then=then)
 
 
 def _cells(

@@ -54,4 +54,4 @@ def _allowed_width(width: Size, rows: Size, lists: Column) -> Array:
     is_known = isinstance(width, int)
     is_past = (is_known and width > most) or rows * width > most
     then = np.int64(width) if is_known else width
-    return ops_for(lists.values).raise_if(is_past, then, message, then=then)
+    return ops_for(lists.values).raise_if_too_large(is_past, then, message, then=then)

@@ -9,7 +9,7 @@ from kprep.columns import Array, Column, Shape
 from kprep.columns.numbers import is_float
 from kprep.kernel.encode import Ids
 from kprep.kernel.ids import drop_where
-from kprep.kernel.ops import ops_for, to_engine, uses_tensorflow
+from kprep.kernel.ops import NUMPY, TENSORFLOW, ops_for, to_engine, uses_tensorflow
 from kprep.plan.reads import Reads
 from kprep.shims import to_column
 
@@ -93,7 +93,8 @@ class Apply(Plan):
             columns.append(column)
             if marks is not None:
                 broken.append(marks)
-        if uses_tensorflow():
+        # An ONNX graph's tensors stay in their own engine.
+        if uses_tensorflow() and ops_for(columns[0].values) in (NUMPY, TENSORFLOW):
             columns = self._for_tensorflow(columns)
         result = layer.rule_on_columns(*columns)
         for marks in broken:

@@ -90,6 +90,10 @@ class Ops:
         """
         raise NotImplementedError
 
+    def raise_if_too_large(self, bad: Array, values: Array, message: str, then: Array) -> Array:
+        """`raise_if` for a size past `kprep.limits`, which an exported graph does not hold."""
+        return self.raise_if(bad, values, message, then)
+
     def scatter(
         self,
         ids: Array,

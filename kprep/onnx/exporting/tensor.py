@@ -67,18 +67,24 @@ def _divide(a: Array, b: Array) -> "GraphTensor":
     return _elementwise("Div", a, b)
 
 
+def _truncated_remainder(a: Array, b: Array) -> tuple["GraphTensor", "GraphTensor"]:
+    """C's remainder of floats, which is ONNX's only one, and where Python's differs from it."""
+    rest = _elementwise("Mod", a, b, fmod=1)
+    return rest, (rest != 0) & ((rest < 0) ^ (b < 0))
+
+
 def _remainder(a: Array, b: Array) -> "GraphTensor":
     if common_dtype(a, b).kind != "f":
         return _elementwise("Mod", a, b)
-    # For floats ONNX has only C's remainder, whose sign is the dividend's.
-    rest = _elementwise("Mod", a, b, fmod=1)
-    return rest.ops.where((rest != 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+    rest, differs = _truncated_remainder(a, b)
+    return rest.ops.where(differs, rest + b, rest)
 
 
 def _floor_divide(a: Array, b: Array) -> "GraphTensor":
     kind = common_dtype(a, b).kind
     if kind == "f":
-        return ((a - a % b) / b).mapped("Round")
+        rest, differs = _truncated_remainder(a, b)
+        return ((a - rest) / b).mapped("Round") - differs
     quotient = _elementwise("Div", a, b)
     if kind == "u":
         return quotient

@@ -15,10 +15,8 @@ import tensorflow as tf
 import torch
 
 import kprep
-from kprep.layers.core.encoding import EncodingLayer
 from kprep.onnx import export, external_tensor, value_infos
-from kprep.onnx.exporting.fields import as_integers, encoded_by
-from kprep.onnx.exporting.lowering import LOWERINGS, lowers
+from kprep.onnx.exporting.ops import GraphOps
 
 from helpers import arr, run_python
 
@@ -196,38 +194,13 @@ def test_wrong_graph_raises_and_leaves_earlier_files_alone(tmp_path, monkeypatch
     export(kprep.IntegerLookup(vocabulary=np.arange(40_000)), path)
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
     # Wrong at one boundary alone, which the example does not hold.
-    other, lowering = kprep.Discretization([0.5, 2.0000005]), LOWERINGS[kprep.Discretization]
-    monkeypatch.setitem(LOWERINGS, kprep.Discretization, lambda _, x: lowering(other, x))
+    search, other = GraphOps.search, np.array([0.5, 2.0000005])
+    monkeypatch.setattr(GraphOps, "search", lambda ops, _, x: search(ops, other, x))
     with pytest.raises(ValueError, match="'bins' was not exported, as its graph gives"):
         export(kprep.Discretization([0.5, 2.0], name="bins"), path, [7.0])
     with pytest.raises(ValueError, match="'bins' was not exported"):
         export(kprep.Discretization([0.5, 2.0], name="bins"), path)
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
-
-
-class Parity(EncodingLayer):
-    num_ids = 2
-
-    def __init__(self, output_mode="int", **kwargs):
-        super().__init__(output_mode, sparse=False, **kwargs)
-
-    def rule_on_columns(self, column):
-        return column.with_values(column.values % 2)
-
-
-@once
-def test_a_new_layer_needs_one_lowering(tmp_path, monkeypatch):
-    # So that it is unregistered afterwards.
-    monkeypatch.setitem(LOWERINGS, Parity, None)
-
-    @lowers(Parity)
-    def _parity(layer, field):
-        field = as_integers(field)
-        field.suggest(known=[2, 3], edges=[-1])
-        return encoded_by(layer, field.giving(field.values % 2))
-
-    export(Parity("count"), tmp_path / "layer.onnx")
-    assert results(tmp_path / "layer.onnx", {"input": [[4, -3, 7]]})["output"].tolist() == [[1, 2]]
 
 
 @once
