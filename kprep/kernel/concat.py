@@ -17,7 +17,7 @@ def side_by_side(
     features: Sequence[Ids | Column], dtype: np.dtype, sparse: bool, owner: str
 ) -> Ids:
     """Each feature gets the next columns: one for each of its ids, or for each of its numbers."""
-    features = [x if _is_one_vector_a_row(x) else _as_matrix(x) for x in features]
+    features = [x if _is_one_vector_a_row(x) else as_matrix(x) for x in features]
     columns = [to_engine(x.column if isinstance(x, Ids) else x) for x in features]
     ops = ops_for(columns[0].values)
     summing = dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
@@ -105,7 +105,7 @@ def _holds_single_ids(ids: Column) -> bool:
     return ids.is_dense and is_single_column(ids.shape) and not may_lose_items
 
 
-def _as_matrix(feature: Ids | Column) -> Column:
+def as_matrix(feature: Ids | Column) -> Column:
     column = feature.encoded() if isinstance(feature, Ids) else feature
     shape = column.shape
     if len(shape) != 2 or shape[1] is None or column.is_strings:

@@ -68,12 +68,18 @@ def export(
     with tempfile.TemporaryDirectory(prefix=".kprep-", dir=target.parent) as folder:
         draft = Path(folder, target.name)
         files = write_model(_model(graph, source, outputs), draft)
-        _check(Comparison(draft, outputs, source.results, source.owner), source, unusual_batches(source.feeds))
+        _check(
+            Comparison(draft, outputs, source.results, source.owner),
+            source,
+            unusual_batches(source.feeds),
+        )
         if core is not None:
             outputs = core.join(ops, list(outputs.values()))
             files = write_model(_model(graph, source, outputs), draft)
             # The preprocessing has met the unusual values, which a network need not survive.
-            whole = Comparison(draft, outputs, core.after(source.results), source.owner, is_network=True)
+            whole = Comparison(
+                draft, outputs, core.after(source.results), source.owner, is_network=True
+            )
             _check(whole, source)
         for file in files:
             file.replace(target.with_name(file.name))

@@ -75,7 +75,7 @@ class GraphBuilder:
         inputs: Sequence["onnx.ValueInfoProto"],
         outputs: Sequence[tuple[str, "onnx.ValueInfoProto"]],
     ) -> "onnx.ModelProto":
-        """A model of only what the outputs need. Each output is a name here, and what it is to be."""
+        """A model of only what is needed. Each output is a name here, with its declaration."""
         helper, needed = self._helper, {name for name, _ in outputs}
         nodes = [helper.make_node("Identity", [name], [info.name]) for name, info in outputs][::-1]
         for node in reversed(self._nodes):

@@ -10,8 +10,8 @@ import numpy as np
 from kprep.columns import Column
 from kprep.onnx.dependencies import require_onnx, require_onnxruntime
 from kprep.onnx.exporting.executor import padding_for
-from kprep.onnx.exporting.tensor import GraphTensor
 from kprep.onnx.exporting.probes import Probe, as_grid
+from kprep.onnx.exporting.tensor import GraphTensor
 from kprep.shims.numpy import known_values
 
 # Gives a graph's outputs from the layer itself, given a column for each input.

@@ -9,9 +9,11 @@ import keras
 import numpy as np
 
 from kprep.columns import Column
+from kprep.kernel.concat import as_matrix
 from kprep.kernel.encode import Ids
-from kprep.kernel.ids import DROPPED
+from kprep.kernel.ids import DROPPED, cast_checked
 from kprep.kernel.layout import encoded_shape
+from kprep.kernel.ops import numpy_dtype
 from kprep.kernel.padding import fit_to_length
 from kprep.onnx.exporting.inputs import GraphInput
 from kprep.onnx.exporting.ops import GraphOps
@@ -56,7 +58,9 @@ class GraphExecutor(Executor):
             self._features |= {x.plan: f"feature {x.name!r} of {place}" for x in plan.outputs}
         check_supported(plan, place)
         with _refusing(place, getattr(plan, "owner", None) or plan.label):
-            result = self._apply(plan, inputs) if isinstance(plan, Apply) else plan.run(inputs, self)
+            result = (
+                self._apply(plan, inputs) if isinstance(plan, Apply) else plan.run(inputs, self)
+            )
         self._place = outer
         return result
 
@@ -75,6 +79,12 @@ class GraphExecutor(Executor):
     def encode(self, table: Features, output: Output, result: Value) -> Value:
         with _refusing(self._features[output.plan]):
             return _checked(super().encode(table, output, result))
+
+    def join(self, table: Features, parts: dict[str, Value]) -> Value:
+        """As dense matrices. Joining lit cells sorts each list, which is slower in a graph."""
+        dtype, matrices = numpy_dtype(table.layer.output_dtype), map(as_matrix, parts.values())
+        values = [cast_checked(x.values, dtype, x.owner) for x in matrices]
+        return _checked(Column(self._ops.concat(values, 1), table.owner))
 
 
 def check_supported(plan: Plan, place: str) -> None:

@@ -36,7 +36,7 @@ class _Bytes:
 
     def __init__(self, strings: GraphTensor) -> None:
         ops = self.ops = strings.ops
-        options = {"mark": 0, "mincharnum": 1, "pad_value": "", "separators": [""]}
+        options: dict[str, Array] = {"mark": 0, "mincharnum": 1, "pad_value": "", "separators": [""]}
         grid = strings.apply("Tokenizer", shape=(None, None), domain=MICROSOFT, **options)
         is_character = grid != ""
         characters = ops.select(ops.reshape(grid, [-1]), ops.reshape(is_character, [-1]))
@@ -162,7 +162,9 @@ def _siphash(data: _Bytes, key: tuple[int, int]) -> GraphTensor:
 
     def step(index: GraphTensor, *state: GraphTensor) -> list[GraphTensor]:
         is_whole = last_word > index
-        word = ops.where(is_whole, data.word(data.start + ops.where(is_whole, index * 8, 0)), ending)
+        word = ops.where(
+            is_whole, data.word(data.start + ops.where(is_whole, index * 8, 0)), ending
+        )
         taken = sip_rounds(ops, [*state[:3], state[3] ^ word], 2)
         taken[0] ^= word
         is_past = last_word < index

@@ -74,7 +74,9 @@ class GraphInput:
         marks = GraphTensor(ops, self.marks_name, np.dtype(bool), shape)
         if self.is_list:
             return without_missing(as_lists(Column(values, owner, marks)))
-        return Column(ops.where(marks, np.array(self.placeholder, self.dtype), values), owner, marks)
+        return Column(
+            ops.where(marks, np.array(self.placeholder, self.dtype), values), owner, marks
+        )
 
     def add_probes(self, usual: Sequence[object], edges: Sequence[object]) -> None:
         self.usual += _spread(usual)

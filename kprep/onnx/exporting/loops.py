@@ -25,12 +25,14 @@ def loop(
     body.input.extend(value_info(x.name, x.dtype, None) for x in inner)
     body.output.extend(value_info(x.name, x.dtype, None) for x in given)
     results = fresh(state)
-    graph.add("Loop", [x.name for x in (count, going, *state)], [x.name for x in results], body=body)
+    graph.add(
+        "Loop", [x.name for x in (count, going, *state)], [x.name for x in results], body=body
+    )
     return results
 
 
 def only_if(
     marks: GraphTensor, make: Callable[[], GraphTensor], otherwise: GraphTensor
 ) -> GraphTensor:
-    """What `make` builds if any of a vector of `marks` is true. If none is, its nodes do not run."""
+    """What `make` builds, whose nodes run only if any of a vector of `marks` is true."""
     return loop(marks.ops.longest(marks.cast(np.int64)), [otherwise], lambda *_: [make()])[0]

@@ -26,6 +26,8 @@ class GraphOps(Ops):
 
     def __init__(self, graph: GraphBuilder) -> None:
         self.graph = graph
+        # By a size's name, the vector of one that it came from, which spares two nodes a use.
+        self._size_vectors: dict[str, GraphTensor] = {}
 
     def is_eager(self) -> bool:
         return False
@@ -39,9 +41,10 @@ class GraphOps(Ops):
 
     def vector(self, sizes: Sequence[Size]) -> GraphTensor:
         """Sizes as one int64 tensor."""
-        if any(isinstance(size, GraphTensor) for size in sizes):
-            return self.stack([self.cast(size, np.int64) for size in sizes], 0)
-        return self.cast(sizes, np.int64)
+        if not any(isinstance(size, GraphTensor) for size in sizes):
+            return self.cast(sizes, np.int64)
+        scalars = [self.cast(size, np.int64) for size in sizes]
+        return self.concat([self._size_vectors.get(x.name, x[None]) for x in scalars], 0)
 
     def cast(self, x: Array, dtype: DTypeLike) -> GraphTensor:
         if np.dtype(dtype).kind not in "biufO":
@@ -101,7 +104,9 @@ class GraphOps(Ops):
 
     def _shifted(self, x: Array, bits: Array, direction: str) -> GraphTensor:
         a, b = self.cast(x, np.uint64), self.cast(bits, np.uint64)
-        shifted = a.apply("BitShift", b, shape=broadcast_shape(a.shape, b.shape), direction=direction)
+        shifted = a.apply(
+            "BitShift", b, shape=broadcast_shape(a.shape, b.shape), direction=direction
+        )
         return shifted.cast(common_dtype(x, bits))
 
     def modulo(self, x: Array, divisor: int) -> GraphTensor:
@@ -111,10 +116,13 @@ class GraphOps(Ops):
         return common_dtype(x)
 
     def shape(self, x: Array) -> list[Size]:
-        if None not in x.shape:
-            return list(x.shape)
-        sizes = x.sizes()
-        return [self.gather(sizes, axis) if n is None else n for axis, n in enumerate(x.shape)]
+        return [self._size(x, axis) if n is None else n for axis, n in enumerate(x.shape)]
+
+    def _size(self, x: GraphTensor, axis: int) -> GraphTensor:
+        vector = x.apply("Shape", dtype=np.int64, shape=(1,), start=axis, end=axis + 1)
+        size = vector[0]
+        self._size_vectors[size.name] = vector
+        return size
 
     def reshape(self, x: Array, shape: Sequence[Size]) -> GraphTensor:
         x, given = self.tensor(x), _known(shape)
@@ -228,10 +236,11 @@ class GraphOps(Ops):
         return self.tensor(strings) == as_text(string)
 
     def find(self, vocabulary: Searchable, values: Array) -> GraphTensor:
-        values, positions = self.tensor(values), vocabulary.positions()
+        values = self.tensor(values)
+        # No input can equal a token that is not text.
+        pairs = vocabulary.positions().items()
+        positions = {key: n for key, n in pairs if isinstance(key, int) or is_text(key)}
         if values.dtype == STRING:
-            # No input can equal a token that is not text.
-            positions = {key: n for key, n in positions.items() if is_text(key)}
             keys = object_array(list(positions))
         else:
             values, keys = values.cast(np.int64), np.array(list(positions), np.int64)

@@ -115,7 +115,9 @@ def _around_edges(feed: GraphInput) -> np.ndarray:
 def _held(values: Sequence[object], dtype: np.dtype) -> np.ndarray:
     """Those of `values` that `dtype` can hold."""
     if dtype == STRING:
-        return object_array([as_text(x) for x in values if isinstance(x, str | bytes) and is_text(x)])
+        return object_array(
+            [as_text(x) for x in values if isinstance(x, str | bytes) and is_text(x)]
+        )
     numbers = [x for x in values if isinstance(x, int | float | np.integer | np.floating)]
     if dtype.kind == "f":
         with np.errstate(over="ignore"):
@@ -184,5 +186,3 @@ def as_grid(items: np.ndarray, splits: np.ndarray, padding: object) -> np.ndarra
     grid = np.full(is_item.shape + items.shape[1:], padding, items.dtype)
     grid[is_item] = items
     return grid
-
-

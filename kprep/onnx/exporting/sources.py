@@ -125,4 +125,6 @@ def _usual_feed(chain: list[Plan], owner: str) -> GraphInput:
             f"{owner} does not know how many features it takes, or their types. Pass an "
             'example, as in example={"city": ["Oslo"], "hour": [7]}.'
         )
-    return GraphInput.of(FeatureSpec("input", reads.dtype, _opened(reads.shape, chain)), False, owner)
+    return GraphInput.of(
+        FeatureSpec("input", reads.dtype, _opened(reads.shape, chain)), False, owner
+    )

@@ -88,8 +88,9 @@ def _floor_divide(a: Array, b: Array) -> "GraphTensor":
     quotient = _elementwise("Div", a, b)
     if kind == "u":
         return quotient
-    # ONNX rounds toward zero, which for a negative quotient leaves another remainder.
-    return quotient - (a - quotient * b != a % b)
+    # ONNX rounds toward zero, which is up for a negative quotient.
+    back = quotient * b
+    return quotient - (a < back if isinstance(b, int) and b > 0 else a - back != a % b)
 
 
 def _power(a: Array, b: Array) -> "GraphTensor":
@@ -194,7 +195,9 @@ class GraphTensor:
         start = first if part.start is None else part.start
         stop = last if part.stop is None else part.stop
         vectors = [self.ops.vector([number]) for number in (start, stop, axis, step)]
-        return self.apply("Slice", *vectors, shape=(*self.shape[:axis], size, *self.shape[axis + 1 :]))
+        return self.apply(
+            "Slice", *vectors, shape=(*self.shape[:axis], size, *self.shape[axis + 1 :])
+        )
 
     def with_axis(self, axis: int) -> "GraphTensor":
         """With a new axis of size 1."""

@@ -63,7 +63,7 @@ def _replaced(texts: GraphTensor, characters: str, replacement: str) -> GraphTen
         def join(index: GraphTensor, joined: GraphTensor) -> list[GraphTensor]:
             return [(joined + replacement if replacement else joined) + piece(index + 1)]
 
-        return loop(texts.ops.gather(pieces.sizes(), 1) - 1, [piece(0)], join)[0]
+        return loop(texts.ops.shape(pieces)[1] - 1, [piece(0)], join)[0]
 
     def without_all() -> GraphTensor:
         result = texts

@@ -136,7 +136,24 @@ def test_operation_agrees_with_numpy(name):
 
 
 @pytest.mark.parametrize(
-    "name", "add sub mul truediv floordiv mod and_ or_ xor lt le gt ge eq ne".split()
+    "name",
+    [
+        "add",
+        "sub",
+        "mul",
+        "truediv",
+        "floordiv",
+        "mod",
+        "and_",
+        "or_",
+        "xor",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+        "eq",
+        "ne",
+    ],
 )
 def test_operator_agrees_with_numpy(name):
     apply = getattr(operator, name)
