@@ -12,11 +12,11 @@ from kprep.model import split
 from kprep.onnx.exporting.builder import GraphBuilder, value_info
 from kprep.onnx.exporting.checks import Comparison
 from kprep.onnx.exporting.executor import GraphExecutor
+from kprep.onnx.exporting.exportable import Exportable, of_layer, of_preprocess
 from kprep.onnx.exporting.files import write_model
 from kprep.onnx.exporting.models import ModelCore
 from kprep.onnx.exporting.ops import GraphOps
 from kprep.onnx.exporting.probes import Probe, example_batch, unusual_batches, usual_batch
-from kprep.onnx.exporting.sources import Exportable, of_layer, of_preprocess
 from kprep.onnx.exporting.tensor import GraphTensor
 
 if TYPE_CHECKING:

@@ -69,12 +69,12 @@ class GraphExecutor(Executor):
         if plan.layer.reads.kind == "times" and any(column.is_strings for column in columns):
             raise ValueError("it takes times there as seconds since 1970. Feed it int64.")
         result = _checked(plan.run(inputs, self))
-        for name in frozenset().union(*(column.values.sources for column in columns)):
+        for name in frozenset().union(*(column.values.feeds for column in columns)):
             self._feeds[name].add_probes(*plan.layer.probe_values())
         if isinstance(result, Ids):
             return result
         # A later layer's probes say nothing about the graph's inputs.
-        return result.with_values(replace(result.values, sources=frozenset()), result.missing)
+        return result.with_values(replace(result.values, feeds=frozenset()), result.missing)
 
     def encode(self, table: Features, output: Output, result: Value) -> Value:
         with _refusing(self._features[output.plan]):

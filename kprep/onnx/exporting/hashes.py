@@ -36,7 +36,12 @@ class _Bytes:
 
     def __init__(self, strings: GraphTensor) -> None:
         ops = self.ops = strings.ops
-        options: dict[str, Array] = {"mark": 0, "mincharnum": 1, "pad_value": "", "separators": [""]}
+        options: dict[str, Array] = {
+            "mark": 0,
+            "mincharnum": 1,
+            "pad_value": "",
+            "separators": [""],
+        }
         grid = strings.apply("Tokenizer", shape=(None, None), domain=MICROSOFT, **options)
         is_character = grid != ""
         characters = ops.select(ops.reshape(grid, [-1]), ops.reshape(is_character, [-1]))

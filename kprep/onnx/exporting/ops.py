@@ -143,8 +143,7 @@ class GraphOps(Ops):
         return self._full_like(self.tensor(x), 1, dtype)
 
     def _full_like(self, x: GraphTensor, value: int, dtype: DTypeLike | None) -> GraphTensor:
-        one = self.cast(value, x.dtype if dtype is None else dtype)
-        return one.apply("Expand", x.sizes(), shape=x.shape)
+        return _filled(x.sizes(), x.shape, value, x.dtype if dtype is None else dtype)
 
     def concat(self, parts: Sequence[Array], axis: int) -> GraphTensor:
         tensors = list(map(self.tensor, parts))
@@ -202,7 +201,7 @@ class GraphOps(Ops):
         return GraphTensor(self, names[1], np.dtype(np.int64), x.shape)[:-1]
 
     def segment_sum(self, values: Array, segments: Array, count: Size) -> GraphTensor:
-        zeros = self.broadcast_to(np.zeros((), self.dtype(values)), [count])
+        zeros = _filled(self.vector([count]), _known([count]), 0, self.dtype(values))
         return zeros.apply("ScatterElements", segments, values, reduction="add")
 
     def search(self, edges: Array, values: Array) -> GraphTensor:
@@ -296,7 +295,7 @@ class GraphOps(Ops):
         # ScatterElements would wrap a dropped id to the last column, so it adds zero to the first.
         is_lit = places >= 0
         amounts = is_lit if weights is None else self.where(is_lit, weights, 0)
-        dense = self.broadcast_to(np.zeros((), dtype), sizes).apply(
+        dense = _filled(self.vector(sizes), _known(sizes), 0, dtype).apply(
             "ScatterElements",
             self.where(is_lit, places, 0),
             amounts.cast(dtype),
@@ -305,6 +304,11 @@ class GraphOps(Ops):
         )
         dense = self.reshape(dense, shape)
         return dense if factors is None else dense * self.cast(factors, dtype)
+
+
+def _filled(sizes: GraphTensor, shape: Shape, value: int, dtype: DTypeLike) -> GraphTensor:
+    one = tensor_proto(np.full(1, value, dtype))
+    return sizes.apply("ConstantOfShape", dtype=dtype, shape=shape, value=one)
 
 
 def _known(sizes: Sequence[Size]) -> Shape:

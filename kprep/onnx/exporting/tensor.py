@@ -73,9 +73,20 @@ def _truncated_remainder(a: Array, b: Array) -> tuple["GraphTensor", "GraphTenso
     return rest, (rest != 0) & ((rest < 0) ^ (b < 0))
 
 
+def _is_positive(divisor: Array) -> bool:
+    return not isinstance(divisor, GraphTensor) and bool(np.all(divisor > 0))
+
+
+def _safe_divisor(a: Array, b: Array) -> tuple["GraphTensor", "GraphTensor"]:
+    """1 in place of 0 and -1, by which a CPU cannot divide every integer, and where those were."""
+    b = (a if isinstance(a, GraphTensor) else b).ops.cast(b, common_dtype(a, b))
+    is_unsafe = b == 0 if b.dtype.kind == "u" else (b == 0) | (b == -1)
+    return b.ops.where(is_unsafe, 1, b), is_unsafe
+
+
 def _remainder(a: Array, b: Array) -> "GraphTensor":
     if common_dtype(a, b).kind != "f":
-        return _elementwise("Mod", a, b)
+        return _elementwise("Mod", a, b if _is_positive(b) else _safe_divisor(a, b)[0])
     rest, differs = _truncated_remainder(a, b)
     return rest.ops.where(differs, rest + b, rest)
 
@@ -85,12 +96,14 @@ def _floor_divide(a: Array, b: Array) -> "GraphTensor":
     if kind == "f":
         rest, differs = _truncated_remainder(a, b)
         return ((a - rest) / b).mapped("Round") - differs
-    quotient = _elementwise("Div", a, b)
-    if kind == "u":
-        return quotient
     # ONNX rounds toward zero, which is up for a negative quotient.
-    back = quotient * b
-    return quotient - (a < back if isinstance(b, int) and b > 0 else a - back != a % b)
+    if _is_positive(b):
+        quotient = _elementwise("Div", a, b)
+        return quotient if kind == "u" else quotient - (a < quotient * b)
+    safe, is_unsafe = _safe_divisor(a, b)
+    quotient = _elementwise("Div", a, safe)
+    is_rounded_up = a - quotient * safe != _elementwise("Mod", a, safe)
+    return safe.ops.where(is_unsafe, a * b, quotient - is_rounded_up)
 
 
 def _power(a: Array, b: Array) -> "GraphTensor":
@@ -115,14 +128,14 @@ class GraphTensor:
     """Attributes:
     ops: The engine, whose graph it is in.
     shape: Its sizes, with None for those that are known only as the graph runs.
-    sources: The graph's inputs whose values it holds, before any layer has changed them.
+    feeds: The graph's inputs whose values it holds, before any layer has changed them.
     """
 
     ops: "GraphOps"
     name: str
     dtype: np.dtype
     shape: Shape
-    sources: frozenset[str] = frozenset()
+    feeds: frozenset[str] = frozenset()
 
     # Makes NumPy leave `array * tensor` to the methods below.
     __array_ufunc__ = None
@@ -216,9 +229,9 @@ class GraphTensor:
         ops, inputs = self.ops, [self, *map(self.ops.tensor, others)]
         name = ops.graph.new_name()
         ops.graph.add(operator, [x.name for x in inputs], [name], **attributes)
-        sources = frozenset().union(*(x.sources for x in inputs if operator != "Shape"))
+        feeds = frozenset().union(*(x.feeds for x in inputs if operator != "Shape"))
         dtype = self.dtype if dtype is None else np.dtype(dtype)
-        return GraphTensor(ops, name, dtype, self.shape if shape is None else shape, sources)
+        return GraphTensor(ops, name, dtype, self.shape if shape is None else shape, feeds)
 
     def mapped(self, operator: str) -> "GraphTensor":
         """An operator of one value, for any dtype of numbers."""

@@ -165,6 +165,14 @@ def test_operator_agrees_with_numpy(name):
         assert_agrees(lambda _, x, other=other: apply(other, x), x[x != 0])
 
 
+def test_no_integer_divisor_stops_the_runtime():
+    x = np.array([-(2**63), 5, 0, -1])
+    for apply in (operator.floordiv, operator.mod):
+        assert_agrees(lambda _, x, apply=apply: apply(x[:, None], x), x)
+        assert_agrees(lambda _, x, apply=apply: apply(x, -1), x)
+        assert_agrees(lambda _, x, apply=apply: apply(x[:, None], x), x.view(np.uint64))
+
+
 def test_signs_and_powers_agree_with_numpy():
     for x in (INTS, FLOATS, IDS.astype("int16")):
         assert_agrees(lambda _, x: abs(-(x**3)), x)
