@@ -8,6 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from kprep.columns import Column
+from kprep.columns.strings import as_text, object_array
 from kprep.onnx.dependencies import require_onnx, require_onnxruntime
 from kprep.onnx.exporting.executor import padding_for
 from kprep.onnx.exporting.probes import Probe, as_grid
@@ -142,6 +143,9 @@ class Comparison:
 def dense_values(column: Column) -> np.ndarray:
     """A column as a graph gives it: sparse cells spread out, and lists padded."""
     values = known_values(column.values)
+    if column.is_strings:
+        # TensorFlow's are bytes.
+        values = object_array(list(map(as_text, values.flat))).reshape(values.shape)
     if column.indices is not None:
         dense = np.zeros(column.dense_shape, values.dtype)
         np.add.at(dense, tuple(column.indices.T), values)

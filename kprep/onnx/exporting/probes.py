@@ -109,7 +109,10 @@ def _around_edges(feed: GraphInput) -> np.ndarray:
     if feed.dtype.kind != "f":
         return _held([int(x) + step for x in edges for step in (-1, 0, 1)], feed.dtype)
     with np.errstate(all="ignore"):
-        return np.concatenate([edges, np.nextafter(edges, -np.inf), np.nextafter(edges, np.inf)])
+        # TensorFlow takes a subnormal number for zero, so zero's neighbours are normal ones.
+        tiny = np.finfo(feed.dtype).tiny
+        near = [np.where(edges == 0, d * tiny, np.nextafter(edges, d * np.inf)) for d in (-1, 1)]
+    return np.concatenate([edges, *near], dtype=feed.dtype)
 
 
 def _held(values: Sequence[object], dtype: np.dtype) -> np.ndarray:

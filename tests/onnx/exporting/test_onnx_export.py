@@ -306,6 +306,12 @@ def test_graph_refuses_what_the_layer_refuses(layer, good, bad, path):
         run(np.array([good, bad]))
 
 
+def test_export_is_the_same_under_the_tensorflow_engine(path, monkeypatch):
+    monkeypatch.setattr(kprep.config, "engine", "tensorflow")
+    assert exported(kprep.Discretization([0]), path)([[-1.0], [0.0]]).tolist() == [[0], [1]]
+    assert exported(kprep.StringLookup(vocabulary=["é"], invert=True), path)([[1]]) == "é"
+
+
 class Doubled(kprep.Hashing):
     def call(self, inputs):
         return super().call(inputs) * 2
