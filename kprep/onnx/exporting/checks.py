@@ -3,14 +3,16 @@
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from kprep.columns import Column
+from kprep.columns.strings import as_text, object_array
 from kprep.onnx.dependencies import require_onnx, require_onnxruntime
-from kprep.onnx.exporting.fields import Field, padding_for
+from kprep.onnx.exporting.executor import padding_for
 from kprep.onnx.exporting.probes import Probe, as_grid
+from kprep.onnx.exporting.tensor import GraphTensor
 from kprep.shims.numpy import known_values
 
 # Gives a graph's outputs from the layer itself, given a column for each input.
@@ -32,14 +34,14 @@ class Comparison:
     def __init__(
         self,
         path: Path,
-        outputs: Mapping[str, Field],
+        outputs: Mapping[str, GraphTensor],
         run: Run,
         owner: str,
         is_network: bool = False,
     ) -> None:
         self._run, self._owner, self._is_network = run, owner, is_network
         self._names = list(outputs)
-        width = sum(math.prod(n or 16 for n in field.shape[1:]) for field in outputs.values())
+        width = sum(math.prod(n or 16 for n in x.shape[1:]) for x in outputs.values())
         self._most_rows = max(_MOST_VALUES // max(width, 1), 1)
         self.rows_compared = 0
         onnx, runtime = require_onnx(), require_onnxruntime()
@@ -95,7 +97,7 @@ class Comparison:
         except ValueError as error:
             return error
 
-    def _graph_results(self, batch: Probe) -> Any:
+    def _graph_results(self, batch: Probe) -> list[np.ndarray] | Exception:
         options = require_onnxruntime().RunOptions()
         options.log_severity_level = _FATAL_ONLY
         try:
@@ -141,6 +143,9 @@ class Comparison:
 def dense_values(column: Column) -> np.ndarray:
     """A column as a graph gives it: sparse cells spread out, and lists padded."""
     values = known_values(column.values)
+    if column.is_strings:
+        # TensorFlow's are bytes.
+        values = object_array(list(map(as_text, values.flat))).reshape(values.shape)
     if column.indices is not None:
         dense = np.zeros(column.dense_shape, values.dtype)
         np.add.at(dense, tuple(column.indices.T), values)
