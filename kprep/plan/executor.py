@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import tensorflow as tf
 
 from kprep.columns import Column
-from kprep.columns.features import read_features
+from kprep.columns.features import FeatureSpec, read_features
 from kprep.kernel.concat import side_by_side, within_limit_together
 from kprep.kernel.declared import as_fixed_vectors, check_shape
 from kprep.kernel.encode import Encoding, Ids
@@ -37,14 +37,16 @@ class Executor:
             table.hold_widths()
         return read_features(as_columns(inputs), table.specs, table.owner, to_column)
 
-    def read_feature(self, table: Features, output: Output, column: Value) -> Value:
+    def read_feature(
+        self, table: Features, output: Output, spec: FeatureSpec, column: Value
+    ) -> Value:
         if len(column.shape) != 2 and (output.encoding or table.is_joined or table.layer.sparse):
             raise ValueError(
                 f"{column.owner} got shape {column.shape}. Give a value or a list a row."
             )
-        if output.has_fixed_shape and output.spec is not None:
+        if output.has_fixed_shape:
             # Or it would broadcast, and shift the columns after it.
-            return check_shape(output.spec, as_fixed_vectors(output.spec, column))
+            return check_shape(spec, as_fixed_vectors(spec, column))
         may_drop = output.encoding and column.from_lists and not output.plan.needs_tensors
         return as_lists(column) if may_drop and column.is_dense and may_miss(column) else column
 

@@ -17,7 +17,7 @@ class Output:
     """A feature or a cross, as it is in the result.
 
     Attributes:
-        spec: The column that a feature reads, as several may. None for a cross.
+        specs: The columns that a feature reads, as others may too. A cross has none.
         sources: The outputs whose ids a cross reads.
         encoding: "multi_hot" or "count" if the layer's ids are to be encoded, else None.
         has_fixed_shape: Whether input of another shape than the spec's is refused.
@@ -25,7 +25,7 @@ class Output:
 
     name: str
     plan: Plan
-    spec: FeatureSpec | None
+    specs: tuple[FeatureSpec, ...]
     sources: tuple[str, ...]
     encoding: str | None
     has_fixed_shape: bool = False
@@ -41,12 +41,23 @@ class Output:
 
 
 class Features(Plan):
-    """Reads a table's columns, runs a plan for each output, and may join those side by side."""
+    """Reads a table's columns, runs a plan for each output, and may join those side by side.
+
+    Attributes:
+        specs: The columns, each once.
+        features: The outputs that read columns, in the order in which they were given.
+        outputs: The features and then the crosses, each in the order of their names.
+    """
 
     def __init__(
-        self, layer: Layer, specs: Sequence[FeatureSpec], outputs: Sequence[Output]
+        self,
+        layer: Layer,
+        specs: Sequence[FeatureSpec],
+        features: Sequence[Output],
+        crosses: Sequence[Output],
     ) -> None:
-        self.layer, self.specs, self.outputs = layer, specs, outputs
+        self.layer, self.specs, self.features = layer, specs, features
+        self.outputs = sorted([*features, *crosses], key=lambda one: (not one.specs, one.name))
         self.owner: str = layer.owner
 
     @property
@@ -62,11 +73,9 @@ class Features(Plan):
         results: dict[str, Value] = {}
         parts = {}
         for output in self.outputs:
-            if output.spec is None:
-                x = [results[name] for name in output.sources]
-            else:
-                x = executor.read_feature(self, output, columns[output.spec.name])
-            results[output.name] = executor.run(output.plan, x)
+            xs = [results[name] for name in output.sources]
+            xs += [executor.read_feature(self, output, x, columns[x.name]) for x in output.specs]
+            results[output.name] = executor.run(output.plan, xs if len(xs) > 1 else xs[0])
             parts[output.name] = executor.encode(self, output, results[output.name])
         result = executor.join(self, parts) if self.is_joined else executor.collect(self, parts)
         return executor.only_row(result) if is_record else result

@@ -1,6 +1,6 @@
 """The states of many features, gathered in one pass over a table."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +17,8 @@ from kprep.threads import for_each_block
 # A hashed feature needs no vocabulary, so its report must not cost the memory of one.
 MOST_REPORTED_TOKENS = 2**20
 _WORTH_THREADS = 2**15
+# The role of the state that stands for an earlier layer of a chain, and holds the later ones'.
+LATER = "later"
 
 
 class CappedCounts(TokenCounts):
@@ -83,14 +85,23 @@ class TableState(State):
 
     A feature's "learn" state is its layer's, and its "report" state is the summary's, where that
     needs another.
+
+    Args:
+        columns: By feature, the columns that it reads, if not the one of its own name. The states
+            of a feature that reads several are given a list of them.
     """
 
     def __init__(
-        self, specs: Sequence[FeatureSpec], states: dict[str, dict[str, State]], owner: str
+        self,
+        specs: Sequence[FeatureSpec],
+        states: dict[str, dict[str, State]],
+        owner: str,
+        columns: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         super().__init__(owner)
         self.specs = tuple(specs)
         self.states = states
+        self.columns = {name: (columns or {}).get(name, [name]) for name in states}
 
     def update(self, data: Any) -> Self:
         """Takes in a DataFrame, an Arrow table, a dict of columns or a list of records."""
@@ -98,13 +109,14 @@ class TableState(State):
         rows = next(iter(columns.values())).shape[0] or 0
 
         def update(name: str) -> None:
+            own = [columns[column] for column in self.columns[name]]
             for state in self.states[name].values():
-                state.update(columns[name])
+                state.update(own if len(own) > 1 else own[0])
 
-        # Text stays on this thread, as a user's function may tokenize it.
-        stays = {n: rows < _WORTH_THREADS or _has_text(self.states[n]) for n in columns}
-        for_each_block(update, [name for name in columns if not stays[name]])
-        for name in filter(stays.get, columns):
+        # A user's function may tokenize text, or be a layer of a chain. It stays on this thread.
+        stays = {n: rows < _WORTH_THREADS or _may_call_user(self.states[n]) for n in self.states}
+        for_each_block(update, [name for name in stays if not stays[name]])
+        for name in filter(stays.get, stays):
             update(name)
         self.seen += rows
         return self
@@ -118,5 +130,5 @@ class TableState(State):
                 state.merge(other.states[name][role])
 
 
-def _has_text(states: dict[str, State]) -> bool:
-    return any(isinstance(state, TextCounts) for state in states.values())
+def _may_call_user(states: dict[str, State]) -> bool:
+    return LATER in states or any(isinstance(state, TextCounts) for state in states.values())

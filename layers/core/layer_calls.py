@@ -5,7 +5,7 @@ import inspect
 import keras
 
 from kprep.columns import Column
-from kprep.columns.features import could_be_record
+from kprep.columns.features import FeatureSpec, could_be_record
 from kprep.kernel.encode import Ids
 from kprep.layers.category_encoding import CategoryEncoding
 from kprep.layers.core.tensors import BACKEND, ExactTensor, deliver, is_symbolic, unlinked
@@ -74,7 +74,9 @@ class FeatureCalls(Executor):
                         dtype=table.layer.dtype,
                     )
 
-    def read_feature(self, table: Features, output: Output, column: Value) -> Value:
+    def read_feature(
+        self, table: Features, output: Output, spec: FeatureSpec, column: Value
+    ) -> Value:
         return column[:, None] if len(getattr(column, "shape", ())) == 1 else column
 
     def encode(self, table: Features, output: Output, result: Value) -> Value:
@@ -115,7 +117,9 @@ class OutputSpecs(Executor):
         table.hold_widths()
         return inputs, False
 
-    def read_feature(self, table: Features, output: Output, column: Value) -> Value:
+    def read_feature(
+        self, table: Features, output: Output, spec: FeatureSpec, column: Value
+    ) -> Value:
         is_flat = len(column.shape) == 1
         return type(column)((*column.shape, 1), column.dtype) if is_flat else unlinked(column)
 

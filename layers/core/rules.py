@@ -67,6 +67,8 @@ class RuleLayer(PreprocessingLayer):
 
     def report_state(self) -> State | None:
         """An empty state, from which a `FeatureSpace` reports on the layer's input."""
+        if self.reads.several:
+            return None
         return {"numbers": Quantiles, "times": TimeQuantiles}.get(self.reads.kind, CappedCounts)()
 
     def as_output(self, result: Column) -> Column | Ids:

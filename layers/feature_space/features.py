@@ -1,14 +1,17 @@
 """The features and crosses that a `FeatureSpace` is made of."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any, Self
 
 import keras
 
+from kprep.columns.features import FeatureSpec
 from kprep.kernel.arguments import check_choice, checked_size
 from kprep.layers.core.base import Config, register
 from kprep.layers.date_encoding import DateEncoding
 from kprep.layers.discretization import Discretization
+from kprep.layers.feature_space.chain import FeatureChain
 from kprep.layers.hashing import Hashing
 from kprep.layers.integer_lookup import IntegerLookup
 from kprep.layers.normalization import Normalization
@@ -21,37 +24,76 @@ LIST_MODES = ("multi_hot", "count")
 
 @register
 class Feature:
-    """One input column: its dtype, the layer that reads it, and what becomes of the result.
+    """One encoding: the dtype of its column, the layer that reads it, and what becomes of that.
 
     Args:
+        dtype: That of its column. For several columns, one for all or one for each.
+        preprocessor: A layer, or a list of them that each learn from what those before it give.
         output_mode: "int" or "float" to keep the result, "one_hot" to encode its id, or for a
             list feature "multi_hot" or "count".
         shape: That of one row of input. By default `(None,)` for a list feature, else `(1,)`.
+        columns: Those that it reads, as `reading` sets them. By default the one of its own name.
     """
+
+    # Also for the pickles of features that had none.
+    columns: tuple[str, ...] | None = None
 
     def __init__(
         self,
-        dtype: str,
-        preprocessor: keras.Layer,
+        dtype: str | Sequence[str],
+        preprocessor: keras.Layer | Sequence[keras.Layer],
         output_mode: str,
         shape: Sequence[int | None] | None = None,
+        columns: Sequence[str] | None = None,
     ) -> None:
         check_choice(
             "A feature", "output_mode", output_mode, ("int", "float", "one_hot", *LIST_MODES)
         )
         if isinstance(preprocessor, dict):
             preprocessor = keras.saving.deserialize_keras_object(preprocessor)
+        if isinstance(preprocessor, list | tuple):
+            preprocessor = FeatureChain(preprocessor)
         if not isinstance(preprocessor, keras.layers.Layer):
             raise TypeError(f"A feature got the preprocessor {preprocessor!r}. Pass a Keras layer.")
-        self.dtype = keras.backend.standardize_dtype(dtype)
+        standard = keras.backend.standardize_dtype
+        is_each = isinstance(dtype, list | tuple)
+        self.dtype = tuple(map(standard, dtype)) if is_each else standard(dtype)
         self.preprocessor = preprocessor
         self.output_mode = output_mode
         default = (None,) if output_mode in LIST_MODES else (1,)
         self.shape = default if shape is None else tuple(shape)
+        self.columns = None if columns is None else _column_names(columns)
+
+    def reading(self, *columns: str) -> Self:
+        """This feature for a column that is not named as it is, or for several columns.
+
+        So one column can have several encodings. Several columns reach the layer as a list.
+
+        >>> make = kprep.FeatureSpace
+        >>> old = make.float_discretized(bin_boundaries=[65]).reading("age")
+        >>> space = make({"age": make.float(), "old": old})
+        >>> keras.ops.convert_to_numpy(space({"age": 70})).tolist()
+        [70.0, 0.0, 1.0]
+        """
+        feature = copy.copy(self)
+        feature.columns = _column_names(columns)
+        return feature
+
+    def specs(self, name: str) -> list[FeatureSpec]:
+        """The columns that it reads, as the feature called `name`."""
+        columns = self.columns or (name,)
+        dtypes = [self.dtype] * len(columns) if isinstance(self.dtype, str) else self.dtype
+        if len(dtypes) != len(columns):
+            raise ValueError(
+                f"The feature {name!r} has the dtypes {list(dtypes)} for the columns "
+                f"{list(columns)}. Give one dtype for each, and name the columns with reading()."
+            )
+        return [FeatureSpec(*pair, self.shape) for pair in zip(columns, dtypes, strict=True)]
 
     def get_config(self) -> Config:
         return {
-            "dtype": self.dtype,
+            **({} if self.columns is None else {"columns": list(self.columns)}),
+            "dtype": self.dtype if isinstance(self.dtype, str) else list(self.dtype),
             "preprocessor": keras.saving.serialize_keras_object(self.preprocessor),
             "output_mode": self.output_mode,
             "shape": list(self.shape),
@@ -60,6 +102,14 @@ class Feature:
     @classmethod
     def from_config(cls, config: Config) -> Self:
         return cls(**config)
+
+
+def _column_names(columns: Sequence[str]) -> tuple[str, ...]:
+    if isinstance(columns, str) or not columns or not all(isinstance(x, str) for x in columns):
+        raise ValueError(
+            f'A feature got the columns {columns!r}. Name one or more, as in reading("a", "b").'
+        )
+    return tuple(columns)
 
 
 @register
@@ -113,12 +163,15 @@ class FeatureFactories:
     @classmethod
     def feature(
         cls,
-        dtype: str,
-        preprocessor: keras.Layer,
+        dtype: str | Sequence[str],
+        preprocessor: keras.Layer | Sequence[keras.Layer],
         output_mode: str,
         shape: Sequence[int | None] | None = None,
     ) -> Feature:
-        """A feature that any layer reads. `shape` is that of one row."""
+        """A feature that any layer reads. `shape` is that of one row.
+
+        In a list of layers, each learns from what those before it give.
+        """
         return Feature(dtype, preprocessor, output_mode, shape)
 
     @classmethod

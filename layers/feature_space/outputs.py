@@ -1,15 +1,17 @@
 """A `FeatureSpace`'s plan, and the widths and column names of its outputs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import keras
+import numpy as np
 
 from kprep.columns.features import FeatureSpec
 from kprep.layers.core.base import plan_of
 from kprep.layers.core.numbers import NumberLayer
 from kprep.layers.core.rules import RuleLayer
+from kprep.layers.feature_space.chain import FeatureChain, layers_of
 from kprep.layers.feature_space.features import Cross, Feature
-from kprep.plan import Apply, Features, Output
+from kprep.plan import Apply, Chain, Features, Output, Plan
 from kprep.settings import check_bytes
 
 _BYTES_A_NAME = 64
@@ -20,26 +22,28 @@ _ENCODINGS = {"one_hot": "multi_hot", "multi_hot": "multi_hot", "count": "count"
 def plan_for(
     space: keras.Layer, features: Mapping[str, Feature], crosses: Mapping[str, Cross]
 ) -> Features:
-    """The features and then the crosses, each in the order of their names."""
-    specs = {name: FeatureSpec(name, one.dtype, one.shape) for name, one in features.items()}
-    outputs = []
-    for name in sorted(features):
-        layer, encoding = space.preprocessors[name], _ENCODINGS.get(features[name].output_mode)
-        plan = plan_of(layer)
-        if isinstance(plan, Apply):
-            plan = Apply(layer, f"{space.owner}, column {name!r},")
-        outputs.append(
-            Output(name, plan, specs[name], (), encoding, isinstance(layer, NumberLayer))
+    specs = _column_specs(space, features)
+    read, crossed = [], []
+    for name, feature in features.items():
+        layer, own = space.preprocessors[name], tuple(specs[x.name] for x in feature.specs(name))
+        _check_inputs(space, name, layer, len(own))
+        plan, encoding = (
+            _plan_named(layer, owner_of(space, own)),
+            _ENCODINGS.get(feature.output_mode),
         )
-    for name in sorted(crosses):
-        cross, plan = crosses[name], plan_of(space.crossers[name])
-        encoding = _ENCODINGS.get(cross.output_mode)
-        outputs.append(Output(name, plan, None, cross.feature_names, encoding))
+        gives_numbers = isinstance(layers_of(layer)[-1], NumberLayer)
+        read.append(Output(name, plan, own, (), encoding, gives_numbers))
+    for name, cross in crosses.items():
+        plan, encoding = plan_of(space.crossers[name]), _ENCODINGS.get(cross.output_mode)
+        crossed.append(Output(name, plan, (), cross.feature_names, encoding))
 
+    table = Features(space, list(specs.values()), read, crossed)
+    outputs = table.outputs
     names = [output.name for output in outputs]
     if len(set(names)) < len(features) + len(space.crosses):
         raise ValueError(f"{space.owner} got a cross twice, or a feature named as one: {names}.")
-    if len({id(output.layer) for output in outputs}) < len(names):
+    layers = [id(one) for output in outputs for one in set(layers_of(output.layer))]
+    if len(set(layers)) < len(layers):
         raise ValueError(f"{space.owner} got one feature for several columns. Make one for each.")
     for name in names if space.output_mode == "concat" else ():
         if (features[name] if name in features else crosses[name]).output_mode == "int":
@@ -47,23 +51,68 @@ def plan_for(
                 f"{space.owner} cannot join the plain ids of {name!r} to other features. Give "
                 'it output_mode="one_hot", or the space output_mode="dict".'
             )
-    return Features(space, list(specs.values()), outputs)
+    return table
+
+
+def owner_of(space: keras.Layer, specs: Sequence[FeatureSpec]) -> str:
+    """How errors name a feature: by its columns."""
+    names = " and ".join(repr(spec.name) for spec in specs)
+    return f"{space.owner}, column{'s' * (len(specs) > 1)} {names},"
+
+
+def _plan_named(layer: keras.Layer, owner: str) -> Plan:
+    if isinstance(layer, FeatureChain):
+        return Chain(layer, lambda inner: _plan_named(inner, owner))
+    plan = plan_of(layer)
+    return Apply(layer, owner) if isinstance(plan, Apply) else plan
+
+
+def _check_inputs(space: keras.Layer, name: str, layer: keras.Layer, count: int) -> None:
+    first = plan_of(layer).flattened()[0]
+    if isinstance(first, Apply) and count > 1 and not first.layer.reads.several:
+        raise ValueError(
+            f"{space.owner} got {count} columns for {name!r}, but {first.label} takes one. Make "
+            "a feature for each."
+        )
+
+
+def _column_specs(space: keras.Layer, features: Mapping[str, Feature]) -> dict[str, FeatureSpec]:
+    """Each column once, in a dtype that suits every feature that reads it."""
+    specs: dict[str, FeatureSpec] = {}
+    for name, feature in features.items():
+        for spec in feature.specs(name):
+            other = specs.setdefault(spec.name, spec)
+            dtypes = {spec.dtype, other.dtype}
+            if spec.shape != other.shape or ("string" in dtypes and len(dtypes) > 1):
+                raise ValueError(
+                    f"{space.owner} would read column {spec.name!r} as {other.dtype} of shape "
+                    f"{other.shape}, and for {name!r} as {spec.dtype} of shape {spec.shape}. Give "
+                    "it features that take the same kind of value."
+                )
+            if len(dtypes) > 1:
+                # Where one feature needs whole numbers the column holds them, and floats would
+                # round the large ones.
+                whole = [dtype for dtype in dtypes if "int" in dtype]
+                dtype = np.result_type(*(whole or dtypes)).name
+                specs[spec.name] = FeatureSpec(spec.name, dtype, spec.shape)
+    return specs
 
 
 def width_of(table: Features, output: Output) -> int | None:
     if output.encoding:
         return table.num_ids(output)
-    if output.spec is None:
+    if not output.specs:
         return 1
-    shape = (None, *output.spec.shape)
     if output.plan.needs_tensors:
-        return output.layer(keras.KerasTensor(shape, output.spec.dtype)).shape[-1]
-    return output.layer.compute_output_shape(shape)[-1]
+        inputs = [keras.KerasTensor((None, *spec.shape), spec.dtype) for spec in output.specs]
+        return output.layer(inputs if len(inputs) > 1 else inputs[0]).shape[-1]
+    shapes = [(None, *spec.shape) for spec in output.specs]
+    return output.layer.compute_output_shape(shapes if len(shapes) > 1 else shapes[0])[-1]
 
 
 def column_names(table: Features, output: Output) -> list[str]:
     """`name=value` where a column stands for a value, else `name` and the column's number."""
-    name, layer, width = output.name, output.layer, width_of(table, output)
+    name, layer, width = output.name, layers_of(output.layer)[-1], width_of(table, output)
     if width is None:
         raise ValueError(f"The feature {name!r} has no fixed width, so its columns have no names.")
     check_bytes(_BYTES_A_NAME * width, f"The feature {name!r}", "the names of its columns")

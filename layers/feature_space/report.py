@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from kprep.kernel.dates import EARLIEST, LATEST
+from kprep.layers.feature_space.chain import layers_of, up_to_reported
 from kprep.layers.feature_space.outputs import width_of
 from kprep.layers.feature_space.profiles import Profile
 from kprep.layers.vocabulary.lookup import LookupLayer
@@ -169,10 +170,16 @@ def make_report(
 ) -> Report:
     rows, charts = {}, {}
     by_name = {output.name: output for output in table.outputs}
-    for name in [*(spec.name for spec in table.specs), *table.layer.crosses_by_name]:
+    for name in [*(one.name for one in table.features), *table.layer.crosses_by_name]:
         output = by_name[name]
-        layer, is_list = output.layer, output.spec is not None and None in output.spec.shape
-        encoding = getattr(layer, "encoding_name", "") or type(layer).__name__
+        layer, is_list = (
+            up_to_reported(output.layer)[-1],
+            any(None in x.shape for x in output.specs),
+        )
+        encoding = ", ".join(
+            getattr(one, "encoding_name", "") or type(one).__name__
+            for one in layers_of(output.layer)
+        )
         row: Profile = {
             "encoding": ("cross" if output.sources else encoding) + " list" * is_list,
             "width": width_of(table, output),

@@ -17,9 +17,12 @@ from kprep.layers.core.adaptable import Adaptable, with_progress
 from kprep.layers.core.base import Config, Example, follows_plan, register
 from kprep.layers.core.layer_calls import FeatureCalls, OutputSpecs
 from kprep.layers.core.rules import RuleLayer
-from kprep.layers.core.tensors import BACKEND, Symbolic, deliver, tracer_of, with_nan
+from kprep.layers.core.tensors import BACKEND, Symbolic, deliver, tracer_of
 from kprep.layers.feature_space import choice as feature_choice
+from kprep.layers.feature_space import learning
 from kprep.layers.feature_space import profiles as feature_profiles
+from kprep.layers.feature_space.arguments import as_cross, as_feature
+from kprep.layers.feature_space.chain import has_to_learn, layers_of
 from kprep.layers.feature_space.features import Cross, Feature, FeatureFactories
 from kprep.layers.feature_space.outputs import column_names, plan_for
 from kprep.layers.feature_space.profiles import Profile
@@ -27,19 +30,8 @@ from kprep.layers.feature_space.report import Report, make_report, show
 from kprep.layers.hashed_crossing import HashedCrossing
 from kprep.plan import ON_COLUMNS, Features, Value
 from kprep.shims import to_column
-from kprep.shims.numpy import known_values
 from kprep.stats.state import State
-from kprep.stats.table import Collected, TableState
-
-_PLAIN = (
-    "float",
-    "float_normalized",
-    "float_rescaled",
-    "integer_categorical",
-    "string_categorical",
-    "text",
-    "datetime",
-)
+from kprep.stats.table import TableState
 
 
 @dataclass
@@ -61,6 +53,7 @@ class FeatureSpace(FeatureFactories, Adaptable):
 
     Args:
         features: By column name, a feature from one of this class's methods, or that method's name.
+            A feature that is `reading` other columns may have any name.
         output_mode: "concat" for one matrix, with the features and then the crosses each in the
             order of their names; or "dict" for a tensor each.
         crosses: Tuples of feature names, or what `FeatureSpace.cross` gives.
@@ -104,8 +97,8 @@ class FeatureSpace(FeatureFactories, Adaptable):
         self.output_mode, self.sparse = output_mode, bool(sparse)
         self.crossing_dim, self.hashing_dim = crossing_dim, hashing_dim
         self.num_discretization_bins = num_discretization_bins
-        self.features = {key: self._as_feature(key, value) for key, value in features.items()}
-        self.crosses = [self._as_cross(cross) for cross in crosses or ()]
+        self.features = {key: as_feature(self, key, value) for key, value in features.items()}
+        self.crosses = [as_cross(self, cross) for cross in crosses or ()]
         self.crosses_by_name = {cross.name: cross for cross in self.crosses}
         self.preprocessors = {key: self.features[key].preprocessor for key in features}
         self.crossers = {
@@ -118,33 +111,6 @@ class FeatureSpace(FeatureFactories, Adaptable):
         self._kept = _Kept(FeatureCalls(self.plan))
         self._is_adapted = not self._learners()
         self.supports_jit = BACKEND.compiles_sparse or not self.sparse
-
-    def _as_feature(self, name: str, given: Any) -> Feature:
-        if isinstance(given, dict):
-            given = keras.saving.deserialize_keras_object(given)
-        if isinstance(given, Feature):
-            return given
-        sizes = {
-            **dict.fromkeys(_PLAIN, ()),
-            "float_discretized": (self.num_discretization_bins,),
-            "integer_hashed": (self.hashing_dim,),
-            "string_hashed": (self.hashing_dim,),
-        }
-        check_choice(self.owner, f"features[{name!r}]", given, tuple(sizes))
-        return getattr(self, given)(*sizes[given], name=name)
-
-    def _as_cross(self, given: Any) -> Cross:
-        if isinstance(given, dict):
-            given = keras.saving.deserialize_keras_object(given)
-        cross = given if isinstance(given, Cross) else Cross(given, self.crossing_dim)
-        for name in cross.feature_names:
-            if name not in self.features or self.features[name].output_mode == "float":
-                having = [key for key, one in self.features.items() if one.output_mode != "float"]
-                raise ValueError(
-                    f"{self.owner} cannot cross {name!r}. "
-                    f"Cross the features that give ids: {having}."
-                )
-        return cross
 
     @classmethod
     def from_data(
@@ -163,6 +129,7 @@ class FeatureSpace(FeatureFactories, Adaptable):
         Args:
             table: Anything that `adapt` takes.
             overrides: By column name, the feature to use instead, or None to drop the column.
+                Under a new name, a feature that is `reading` columns is added to the others.
             crosses: As for the constructor, whose other arguments may follow by name.
         """
         overrides = dict(overrides or {})
@@ -170,7 +137,8 @@ class FeatureSpace(FeatureFactories, Adaptable):
         # A space of the overrides alone gathers their states, beside the survey of the rest.
         fixed = cls(given, **{**options, "output_mode": "dict"}) if given else None
         state = fixed.new_state() if fixed else None
-        survey = feature_choice.Survey(overrides)
+        added = [k for k, x in given.items() if k not in (getattr(x, "columns", None) or [k])]
+        survey = feature_choice.Survey({k: x for k, x in overrides.items() if k not in added})
         for batch in with_progress(batches_of(table, None, survey.owner), verbose):
             survey.update(batch)
             if fixed and state:
@@ -178,7 +146,7 @@ class FeatureSpace(FeatureFactories, Adaptable):
         features, states = survey.choices()
         if fixed and isinstance(state, TableState):
             features, states = features | dict(fixed.features), states | state.states
-        ordered = {name: features[name] for name in survey.names if name in features}
+        ordered = {name: features[name] for name in [*survey.names, *added] if name in features}
         space = cls(ordered, crosses=crosses, **options)
         gathered = TableState(space.plan.specs, states, space.owner)
         gathered.seen = survey.rows
@@ -208,56 +176,27 @@ class FeatureSpace(FeatureFactories, Adaptable):
         columns, _ = read_features(batch, self.plan.specs, self.owner, to_column)
         return columns
 
+    def _feature_names(self) -> list[str]:
+        return [feature.name for feature in self.plan.features]
+
     def _learners(self) -> list[str]:
-        return [name for name, layer in self.preprocessors.items() if _has_to_learn(layer)]
+        return [name for name, layer in self.preprocessors.items() if has_to_learn(layer)]
 
     def new_state(self) -> State:
-        return self._table_state(self._learners())
-
-    def _table_state(self, learners: Sequence[str]) -> TableState:
-        states: dict[str, dict[str, State]] = {}
-        for spec in self.plan.specs:
-            layer, owner = self.preprocessors[spec.name], f"{self.owner}, column {spec.name!r},"
-            own = states[spec.name] = {}
-            if spec.name in learners:
-                own["learn"] = (
-                    layer.new_state() if isinstance(layer, Adaptable) else Collected(owner)
-                )
-            if not feature_profiles.can_report(own.get("learn")):
-                report = layer.report_state() if isinstance(layer, RuleLayer) else None
-                own |= {} if report is None else {"report": report}
-            for state in own.values():
-                state.owner = owner
-        return TableState(self.plan.specs, states, self.owner)
+        return learning.table_state(self.plan, learns=True)
 
     def prepare(self, state: TableState) -> Callable[[], None]:
-        steps, foreign = [], []
-        for name in self._learners():
-            layer, learned = self.preprocessors[name], state.states[name]["learn"]
-            if isinstance(learned, Collected):
-                foreign.append((layer, learned))
-            else:
-                steps.append(layer.checked_step(learned))
-        for layer, collected in foreign:
-            layer.adapt(
-                np.concatenate([known_values(with_nan(c).values) for c in collected.columns])
-            )
+        steps = learning.learning_steps(self.plan, state)
 
         def take_on() -> None:
             for step in steps:
                 step()
             self._is_adapted = True
             self._kept.layer_calls = FeatureCalls(self.plan)
-            self._kept.profiles = self._profiles(state, {})
+            self._kept.profiles = learning.profiles_of(self.plan, state, {})
             self.built = True
 
         return take_on
-
-    def _profiles(self, state: TableState, references: dict[str, Profile]) -> dict[str, Profile]:
-        return {
-            name: feature_profiles.profile(self.preprocessors[name], own, references.get(name))
-            for name, own in state.states.items()
-        }
 
     def summary(self) -> Report:
         """Shows each feature's encoding and width, and what `adapt` saw of it."""
@@ -267,14 +206,13 @@ class FeatureSpace(FeatureFactories, Adaptable):
     def check(self, new_data: Any, verbose: int = 1) -> Report:
         """The summary's figures for `new_data` beside the adapted ones, so that drift shows."""
         self.require_adapted()
-        state = self._table_state(())
+        state = learning.table_state(self.plan, learns=False)
         for batch in with_progress(self.adapt_batches(new_data, None), verbose):
             state.update(self.read_batch(batch, VectorMeaning.COLUMN))
         if not state.seen:
             raise ValueError(f"{self.owner} got no rows to check. Pass a table that has some.")
-        return make_report(
-            self.plan, self._kept.profiles, self._profiles(state, self._kept.profiles)
-        )
+        adapted = self._kept.profiles
+        return make_report(self.plan, adapted, learning.profiles_of(self.plan, state, adapted))
 
     def get_feature_names_out(self, input_features: object = None) -> np.ndarray:
         """A name for each column of the concatenated output, as scikit-learn gives them."""
@@ -300,7 +238,7 @@ class FeatureSpace(FeatureFactories, Adaptable):
         return self._kept.inputs
 
     def get_inputs(self) -> dict[str, Symbolic]:
-        """A `keras.Input` for each feature, the same ones at every call."""
+        """A `keras.Input` for each column that it reads, the same ones at every call."""
         self.require_adapted()
         return dict(self.inputs)
 
@@ -332,11 +270,11 @@ class FeatureSpace(FeatureFactories, Adaptable):
     def call(self, inputs: Value) -> Value:
         if self._needs_layer_calls(inputs):
             return self.plan.run(inputs, self._kept.layer_calls)
-        for output in self.plan.outputs if isinstance(inputs, dict) else ():
+        for output in self.plan.features if isinstance(inputs, dict) else ():
             # The layers would have told, had they been called.
-            layer = output.layer
-            if isinstance(layer, RuleLayer) and layer.narrowing.wide and output.name in inputs:
-                layer.narrowing.report([(0, inputs[output.name])])
+            layer = layers_of(output.layer)[0]
+            if isinstance(layer, RuleLayer) and layer.narrowing.wide:
+                layer.narrowing.report(enumerate(inputs.get(spec.name) for spec in output.specs))
         return deliver(self.plan.run(inputs, ON_COLUMNS))
 
     def _needs_layer_calls(self, inputs: Value) -> bool:
@@ -381,10 +319,10 @@ class FeatureSpace(FeatureFactories, Adaptable):
     def _profiles_text(self) -> str:
         """It names every feature in order, so that weights in another order are refused."""
         profiles = self._kept.profiles
-        return stored.json_text({name: profiles.get(name, {}) for name in self.input_names})
+        return stored.json_text({name: profiles.get(name, {}) for name in self._feature_names()})
 
     def _load_profiles(self, text: str) -> None:
-        self._kept.profiles = feature_profiles.restored(text, self.input_names, self.owner)
+        self._kept.profiles = feature_profiles.restored(text, self._feature_names(), self.owner)
         self._is_adapted = True
 
     def get_config(self) -> Config:
@@ -394,7 +332,7 @@ class FeatureSpace(FeatureFactories, Adaptable):
             **super().get_config(),
             **{name: getattr(self, name) for name in names},
             # Pairs, as a column may be named like a key that Keras gives meaning to.
-            "features": [[name, serialize(self.features[name])] for name in self.input_names],
+            "features": [[name, serialize(self.features[name])] for name in self._feature_names()],
             "crosses": [serialize(cross) for cross in self.crosses],
             "profiles": self._profiles_text() if self._is_adapted else None,
         }
@@ -414,13 +352,3 @@ class FeatureSpace(FeatureFactories, Adaptable):
     def build_from_config(self, config: Config) -> None:
         """Only a file of Keras's has this, for the layers whose vocabulary follows in it."""
         self._is_adapted = True
-
-
-def _has_to_learn(layer: keras.Layer) -> bool:
-    if isinstance(layer, Adaptable):
-        return layer.why_fixed() is None
-    if not hasattr(layer, "adapt"):
-        return False
-    config = layer.get_config()
-    given = (config.get(name) for name in ("vocabulary", "mean"))
-    return all(value is None for value in given) and config.get("num_bins", 1) is not None

@@ -1,0 +1,80 @@
+"""States that gather, in one pass, from what a layer gives to the layers after it."""
+
+from collections.abc import Callable
+from typing import Self, TypeAlias
+
+import keras
+
+from kprep.layers.core.adaptable import Adaptable
+from kprep.layers.core.base import plan_of
+from kprep.plan import ON_COLUMNS, Apply, Value, as_columns
+from kprep.stats.state import State
+
+# States by role, as a `TableState` holds them for each feature.
+States: TypeAlias = dict[str, State]
+Step: TypeAlias = Callable[[], None]
+
+
+class LaterStates(State):
+    """Stands for one layer of a chain. It takes that layer's input: a column or a list of them."""
+
+    def __init__(self, later: States, owner: str) -> None:
+        super().__init__(owner)
+        self.later = later
+
+    def settle(self, layer: keras.Layer) -> tuple[list[Step], States]:
+        """Once every batch is in: the steps that teach `layer`, and the later layers' states."""
+        return [], self.later
+
+    def _settings(self) -> None:
+        return None
+
+
+class AfterFixedLayer(LaterStates):
+    """For a layer that has nothing to learn, and so passes each batch on at once."""
+
+    def __init__(self, layer: keras.Layer, later: States, owner: str) -> None:
+        super().__init__(later, owner)
+        self._layer = layer
+
+    def update(self, data: Value) -> Self:
+        _pass_on(self._layer, data, self.later, self.owner)
+        return self
+
+    def _merge(self, other: Self) -> None:
+        for role, state in self.later.items():
+            state.merge(other.later[role])
+
+
+class AfterLearner(LaterStates):
+    """For a layer whose result is not known until it has learned. It keeps every batch."""
+
+    def __init__(self, own: State, later: States, owner: str) -> None:
+        super().__init__(later, owner)
+        own.owner = owner
+        self._own = own
+        self._batches: list[Value] = []
+
+    def update(self, data: Value) -> Self:
+        self._own.update(data)
+        self._batches.append(data)
+        return self
+
+    def _merge(self, other: Self) -> None:
+        self._own.merge(other._own)
+        self._batches += other._batches
+
+    def settle(self, layer: Adaptable) -> tuple[list[Step], States]:
+        # A copy learns first, so that a later failure leaves the layer as it was.
+        copy = type(layer).from_config(layer.get_config())
+        copy.learn_from(self._own)
+        while self._batches:
+            _pass_on(copy, self._batches.pop(0), self.later, self.owner)
+        return [layer.checked_step(self._own)], self.later
+
+
+def _pass_on(layer: keras.Layer, data: Value, later: States, owner: str) -> None:
+    plan = plan_of(layer)
+    result = ON_COLUMNS.run(Apply(layer, owner) if isinstance(plan, Apply) else plan, data)
+    for state in later.values():
+        state.update(as_columns(result))
