@@ -1,8 +1,9 @@
 """The one form in which data passes between readers, the kernel and the shims."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,32 +11,38 @@ import pyarrow as pa
 
 from kprep.columns.packed import Packed
 
-# A NumPy array when the values are known, or a tf tensor while TensorFlow traces.
+# A NumPy array when the values are known, or else a tensor of the graph that is being built.
 Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int | None, ...]
+NewShape: TypeAlias = int | Sequence[int]
+Index: TypeAlias = int | slice | np.ndarray | tuple[int | slice | EllipsisType | None, ...]
+
+_PLACEHOLDERS: dict[str, str | float] = {"O": "", "f": np.nan, "M": "NaT", "m": "NaT"}
 
 
 class CodedStrings:
     """Strings held as codes into their distinct values, so each is worked on once.
 
-    A value may stand among those twice, as in an Arrow dictionary. Made by `of`, they are coded
+    As in an Arrow dictionary, `distinct` may hold a string twice. Strings made by `of` are coded
     only when the codes are first asked for.
 
     Attributes:
-        packed: If made so, every string in order.
+        packed: Every string in order, if they were made by `of`.
     """
 
     __slots__ = ("_coded", "_objects", "packed", "shape")
     dtype = np.dtype(object)
 
     def __init__(self, distinct: pa.Array, codes: np.ndarray) -> None:
-        self._coded: Any = (distinct, codes)
+        self._coded: tuple[pa.Array, np.ndarray] | None = (distinct, codes)
         self._objects: np.ndarray | None = None
         self.packed: Packed | None = None
         self.shape: tuple[int, ...] = codes.shape
 
     @classmethod
-    def of(cls, packed: Packed, shape: Any, objects: np.ndarray | None = None) -> "CodedStrings":
+    def of(
+        cls, packed: Packed, shape: NewShape, objects: np.ndarray | None = None
+    ) -> "CodedStrings":
         """`objects` are the same strings, if Python holds them too."""
         strings = cls.__new__(cls)
         strings._coded, strings._objects, strings.packed = None, objects, packed
@@ -61,17 +68,17 @@ class CodedStrings:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def reshape(self, shape: Any) -> "CodedStrings":
+    def reshape(self, shape: NewShape) -> "CodedStrings":
         if self._coded is None and self.packed is not None:
             return CodedStrings.of(self.packed, shape, self._objects)
         return CodedStrings(self.distinct, self.codes.reshape(shape))
 
-    def __getitem__(self, index: Any) -> "CodedStrings":
+    def __getitem__(self, index: Index) -> "CodedStrings":
         if isinstance(index, tuple) and index == (..., None):
             return self.reshape((*self.shape, 1))
-        is_mask = isinstance(index, np.ndarray) and index.dtype == bool
-        if is_mask and index.shape == self.shape and self.packed is not None:
-            kept = self.packed.array.filter(index.ravel())
+        mask = index if isinstance(index, np.ndarray) and index.dtype == bool else None
+        if mask is not None and mask.shape == self.shape and self.packed is not None:
+            kept = self.packed.array.filter(mask.ravel())
             return CodedStrings.of(Packed(kept, self.packed.gap), -1)
         return CodedStrings(self.distinct, self.codes[index])
 
@@ -99,6 +106,16 @@ class CodedStrings:
         return self.map(lambda strings: strings)
 
 
+def decoded(values: Array) -> Array:
+    """Coded strings as an object array. Any other values are given back."""
+    return values.decode() if isinstance(values, CodedStrings) else values
+
+
+def placeholder(dtype: np.dtype) -> str | float:
+    """What stands in `Column.values` where a value is missing."""
+    return _PLACEHOLDERS.get(dtype.kind, 0)
+
+
 @dataclass(slots=True)
 class Column:
     """Values and their layout: dense, ragged or sparse.
@@ -120,7 +137,7 @@ class Column:
     missing: Array | None = None
     splits: tuple[Array, ...] = ()
     indices: Array | None = None
-    dense_shape: tuple[Any, ...] = ()
+    dense_shape: tuple[int | Array, ...] = ()
     from_lists: bool = False
 
     @property
@@ -137,9 +154,14 @@ class Column:
         return dtype.kind == "O" if isinstance(dtype, np.dtype) else dtype.name == "string"
 
     @property
+    def is_in_numpy(self) -> bool:
+        """Whether the values are NumPy's or coded strings, and so no framework's tensor."""
+        return isinstance(self.values, (np.ndarray, CodedStrings))
+
+    @property
     def is_blank(self) -> bool:
         """Whether it is known to hold no value, so that its dtype says nothing."""
-        if not isinstance(self.values, np.ndarray | CodedStrings):
+        if not self.is_in_numpy:
             return False
         if self.missing is not None:
             return bool(self.missing.all())
@@ -175,7 +197,12 @@ class Column:
         column.owner = owner
         return column
 
-    def reshape(self, shape: Any) -> "Column":
+    def reshape(self, shape: NewShape) -> "Column":
         """Reshapes known values, and their missing marks with them."""
         missing = None if self.missing is None else self.missing.reshape(shape)
         return self.with_values(self.values.reshape(shape), missing)
+
+    def indexed(self, index: Index) -> "Column":
+        """Indexes the values, and their missing marks with them."""
+        missing = None if self.missing is None else self.missing[index]
+        return self.with_values(self.values[index], missing)

@@ -11,11 +11,10 @@ import pyarrow as pa
 from kprep.columns.column import Column, Shape
 from kprep.columns.layout import dense_if_even, missing_as_empty, pad_missing_rows
 from kprep.columns.numbers import splits_of
-from kprep.columns.python import is_missing
 from kprep.columns.read import read_column
 from kprep.columns.tables import Table, as_arrow, as_table, check_columns, exports_arrow
 
-Reader = Callable[[Any, str], Column]
+Reader = Callable[[object, str], Column]
 
 
 @dataclass(frozen=True)
@@ -47,17 +46,18 @@ class FeatureSpec:
         if column.splits and None not in self.shape:
             column = dense_if_even(column)
         if column.is_dense and not column.shape:
-            column = _indexed(column, (None,))
+            column = column.indexed((None,))
         if not self.is_single and None not in self.shape:
             column = pad_missing_rows(column, self.shape)
         shape = column.shape
         if column.is_dense and len(shape) == len(self.shape) and self.shape[-1] in (1, None):
-            column = _indexed(column, (..., None))
+            column = column.indexed((..., None))
             column.from_lists = self.shape[-1] is None
             if self.shape == (None,):
+                # A batch whose lists are all missing is read as one missing value a row.
                 column = missing_as_empty(column)
         elif column.is_dense and len(shape) == len(self.shape) + 2 and shape[-1] == 1:
-            column = _indexed(column, (..., 0))
+            column = column.indexed((..., 0))
         if self.is_single and column.from_lists and column.is_dense:
             column = column.with_values(column.values, column.missing)
             column.from_lists = False
@@ -73,11 +73,6 @@ class FeatureSpec:
                 f"{column.owner} got shape {shape}, but takes {(None, *self.shape)}, rows first."
             )
         return column
-
-
-def _indexed(column: Column, index: Any) -> Column:
-    missing = None if column.missing is None else column.missing[index]
-    return column.with_values(column.values[index], missing)
 
 
 def named_columns(data: Any, owner: str) -> Mapping[Any, Any] | None:
@@ -142,10 +137,7 @@ def read_features(
     columns = [read(table[spec.name], f"{owner}, column {spec.name!r},") for spec in specs]
     is_record = not isinstance(table, Table) and _is_record(table, columns, specs, is_batch)
     if is_record:
-        columns = [
-            _as_only_row(column, spec, table[spec.name])
-            for column, spec in zip(columns, specs, strict=True)
-        ]
+        columns = list(map(_as_only_row, columns))
     named = {spec.name: spec.conform(column) for column, spec in zip(columns, specs, strict=True)}
     check_same_rows(named, owner)
     return named, is_record
@@ -158,12 +150,12 @@ def could_be_record(ranks: Sequence[int], specs: Sequence[FeatureSpec]) -> bool:
 
 
 def _is_record(
-    table: Any, columns: list[Column], specs: Sequence[FeatureSpec], is_batch: bool
+    table: Mapping[str, object], columns: list[Column], specs: Sequence[FeatureSpec], is_batch: bool
 ) -> bool:
     ranks = [len(column.shape) for column in columns]
     if 0 in ranks or not could_be_record(ranks, specs):
         return 0 in ranks
-    # Columns have a record's rank too, if each of their lists is missing or a single value.
+    # A batch has a record's rank too, if each of its lists is missing or a single value.
     return not is_batch and not any(
         exports_arrow(table[spec.name])
         or (column.is_blank and column.values.size and column.shape != spec.shape)
@@ -171,7 +163,7 @@ def _is_record(
     )
 
 
-def _check_unrounded(row: Mapping[str, Any], specs: Sequence[FeatureSpec], owner: str) -> None:
+def _check_unrounded(row: Mapping[str, object], specs: Sequence[FeatureSpec], owner: str) -> None:
     for spec in specs:
         value = row[spec.name]
         if "int" in spec.dtype and isinstance(value, float) and abs(value) >= 2**53:
@@ -181,12 +173,10 @@ def _check_unrounded(row: Mapping[str, Any], specs: Sequence[FeatureSpec], owner
             )
 
 
-def _as_only_row(column: Column, spec: FeatureSpec, given: Any) -> Column:
+def _as_only_row(column: Column) -> Column:
     if not column.is_dense:
         raise ValueError(f"{column.owner} got many rows beside the single values of one record.")
-    if spec.shape == (None,) and is_missing(given):
-        return column.with_values(column.values.reshape(1, 1)[:, :0])
-    return _indexed(column, (None,))
+    return column.indexed((None,))
 
 
 def check_same_rows(columns: Mapping[str, Column], owner: str) -> None:
@@ -201,7 +191,7 @@ def take_rows(column: Column, rows: np.ndarray) -> Column:
         order = np.argsort(column.indices[:, 0], kind="stable")
         starts = np.searchsorted(column.indices[order, 0], np.arange(column.dense_shape[0] + 1))
         items, splits = _items_of(starts, rows)
-        taken = _indexed(column, order[items])
+        taken = column.indexed(order[items])
         taken.indices = column.indices[order[items]]
         taken.indices[:, 0] = np.repeat(np.arange(len(rows)), np.diff(splits))
         taken.dense_shape = (len(rows), *column.dense_shape[1:])
@@ -210,7 +200,7 @@ def take_rows(column: Column, rows: np.ndarray) -> Column:
     for edges in column.splits:
         rows, splits = _items_of(edges, rows)
         levels.append(splits)
-    taken = _indexed(column, rows)
+    taken = column.indexed(rows)
     taken.splits = tuple(levels)
     return taken
 

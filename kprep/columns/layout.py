@@ -1,13 +1,11 @@
 """Moves known columns between dense and ragged layouts, by their offsets alone."""
 
 import math
-from typing import Any
 
 import numpy as np
 
-from kprep.columns.column import CodedStrings, Column, Shape
-from kprep.columns.numbers import is_float, splits_of
-from kprep.columns.python import placeholder
+from kprep.columns.column import Column, Shape, decoded, placeholder
+from kprep.columns.numbers import is_float
 
 
 def ragged_rank(shape: Shape) -> int:
@@ -19,9 +17,7 @@ def with_layout(column: Column, shape: Shape | None, ragged_axes: int) -> Column
     """The same rows with splits for the first `ragged_axes` axes past the batch, and no more."""
     got = column.shape
     if shape is not None and 0 < len(got) < len(shape) and column.is_blank:
-        # Rows that are all missing or empty show nothing of the axes within them.
-        sizes = (*column.values.shape, *(size or 0 for size in shape[len(got) :]))
-        column = column.with_values(np.full(sizes, np.nan), np.ones(sizes, bool))
+        column = _all_missing(column, (*column.values.shape, *shape[len(got) :]))
     rank = len(column.shape)
     if 0 < ragged_axes >= rank or (shape is not None and len(shape) != rank):
         raise _shape_error(column.owner, got, shape)
@@ -62,45 +58,50 @@ def dense_if_even(column: Column) -> Column:
 
 
 def pad_missing_rows(column: Column, shape: Shape | None = None) -> Column:
-    """Known vectors as a dense column, in which each value of a missing one is missing.
+    """Known vectors as a dense column. An empty row becomes a vector of missing values.
 
-    Lists that are neither empty nor of `shape`, by default the longest's, are given back.
+    `shape` is that of a vector, and the longest row's by default. If some row is neither empty
+    nor of that shape, the column is given back.
     """
     got = column.shape
     if not got or got[1:] == shape or column.is_sparse:
         return column
     if shape is not None and cells_in_row(got) == 1 and column.is_blank:
-        # Rows that are all missing show nothing of the axes within them.
-        sizes: Any = (got[0], *shape)
-        return Column(np.full(sizes, np.nan), column.owner, np.ones(sizes, bool), from_lists=True)
+        return _as_vectors(_all_missing(column, (got[0], *shape)))
     column = dense_if_even(column)
-    values = column.values
-    if len(column.splits) != 1 or not isinstance(values, np.ndarray | CodedStrings):
+    if len(column.splits) != 1 or not column.is_in_numpy:
         return column
-    lengths = np.diff(column.splits[0])
-    width: Any = shape[0] if shape else lengths.max(initial=0)
-    is_whole = lengths == width
-    if not len(lengths) or lengths[~is_whole].any():
+    values, lengths = column.values, np.diff(column.splits[0])
+    width = (shape[0] or 0) if shape else int(lengths.max(initial=0))
+    is_given = lengths == width
+    if not len(lengths) or lengths[~is_given].any():
         return column
-    sizes, is_given = (len(lengths), width, *values.shape[1:]), np.repeat(is_whole, width)
-    dense = np.full((len(is_given), *sizes[2:]), placeholder(values.dtype), values.dtype)
-    missing = np.ones(dense.shape, bool)
-    dense[is_given] = values.decode() if isinstance(values, CodedStrings) else values
-    missing[is_given] = False if column.missing is None else column.missing
-    return Column(dense, column.owner, missing, from_lists=True).reshape(sizes)
+    sizes = (len(lengths), width, *values.shape[1:])
+    dense = np.full(sizes, placeholder(values.dtype), values.dtype)
+    missing = np.ones(sizes, bool)
+    given_sizes = (int(is_given.sum()), *sizes[1:])
+    dense[is_given] = decoded(values).reshape(given_sizes)
+    missing[is_given] = False if column.missing is None else column.missing.reshape(given_sizes)
+    return _as_vectors(column.with_values(dense, missing))
+
+
+def _as_vectors(column: Column) -> Column:
+    column.splits, column.from_lists = (), True
+    return column
+
+
+def _all_missing(blank: Column, shape: Shape) -> Column:
+    """Missing values in `shape`. Rows that hold no value cannot show their own depth or width."""
+    sizes = [size or 0 for size in shape]
+    return blank.with_values(np.full(sizes, np.nan), np.ones(sizes, bool))
 
 
 def missing_as_empty(singles: Column) -> Column:
-    """One value a row as lists, since a batch whose lists are all missing looks just so."""
-    is_known = isinstance(singles.values, np.ndarray | CodedStrings)
-    missing = missing_of(singles) if is_known else None
+    """Lists of one item each, with those whose item is missing made empty."""
+    missing = missing_of(singles) if singles.is_in_numpy else None
     if missing is None:
         return singles
-    is_given = ~missing
-    lengths = is_given[:, 0].astype(np.int64)
-    return Column(
-        singles.values[is_given], singles.owner, splits=(splits_of(lengths),), from_lists=True
-    )
+    return drop_items(with_layout(singles, None, 1), missing.ravel())
 
 
 def missing_of(column: Column) -> np.ndarray | None:

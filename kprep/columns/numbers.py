@@ -2,9 +2,10 @@
 
 import ctypes
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 # TensorFlow and XLA share only buffers that start on such a boundary.
 ALIGNMENT = 64
@@ -16,12 +17,12 @@ def empty_aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return np.ndarray(shape, dtype, memory, -address_of(memory) % ALIGNMENT)
 
 
-def address_of(array: Any) -> int:
+def address_of(array: np.ndarray) -> int:
     """Where a writable, contiguous array starts. Quicker than `array.ctypes`."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
 
 
-def splits_of(lengths: Any) -> np.ndarray:
+def splits_of(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
     """Row splits for rows of the given lengths."""
     splits = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=splits[1:])
@@ -40,7 +41,7 @@ def check_numbers(dtype: np.dtype | None, owner: str) -> None:
         raise TypeError(f"{owner} got {got}, but takes numbers. Convert them first.")
 
 
-def cast_exact(values: np.ndarray, dtype: Any, owner: str) -> np.ndarray:
+def cast_exact(values: np.ndarray, dtype: DTypeLike, owner: str) -> np.ndarray:
     """Casts `values`. A float dtype may round them; any other change is refused."""
     dtype = np.dtype(dtype)
     if values.dtype == dtype:
@@ -60,7 +61,7 @@ def cast_exact(values: np.ndarray, dtype: Any, owner: str) -> np.ndarray:
             changed = cast != values
             if is_float(values.dtype) and dtype.kind != "b":
                 # The largest integer rounds up to this float, so the two compare as equal.
-                changed |= values.astype(np.float64) >= float(np.iinfo(dtype).max + 1)
+                changed |= values.astype(np.float64) >= float(np.iinfo(dtype.name).max + 1)
     if changed.any():
         raise ValueError(
             f"{owner} got {values[changed].flat[0]}, which {dtype} cannot hold. "

@@ -14,13 +14,14 @@ import numpy as np
 import pyarrow as pa
 
 from kprep.columns.arrow import read_arrow
-from kprep.columns.column import CodedStrings, Column
+from kprep.columns.column import CodedStrings, Column, decoded, placeholder
 from kprep.columns.numbers import exact_floats, splits_of
-from kprep.columns.packed import SPREAD, Packed
+from kprep.columns.packed import Packed
 
 _TEXT = frozenset({str, bytes})
 _SCALARS = (str, bytes, numbers.Number, np.generic, date, time, timedelta, type(None))
 _MAX_RANK = 32
+# Fewer strings than this are quicker left as Python objects.
 _WORTH_ARROW = 2048
 _SAMPLE = 128
 
@@ -54,7 +55,8 @@ def read_numpy(array: np.ndarray, owner: str) -> Column:
 
 def _read_many_strings(objects: np.ndarray, owner: str) -> Column:
     """Raises unless the objects are text or missing."""
-    # An object array's bytes are addresses. Readers of files give equal strings one address.
+    # An object array's bytes are addresses, and readers of files give equal strings one address.
+    # Where addresses repeat, only one string for each needs to be converted.
     sample = np.frombuffer(objects[:_SAMPLE].tobytes(), np.uintp).tolist()
     if len(set(sample)) < _SAMPLE * 3 // 4:
         places, codes = _by_address(np.frombuffer(objects.tobytes(), np.uintp))
@@ -69,21 +71,15 @@ def _read_many_strings(objects: np.ndarray, owner: str) -> Column:
 
 
 def _by_address(addresses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The places of a few items that stand for all, and each item's number among those."""
-    places = np.arange(len(addresses))
-    bits = len(addresses).bit_length() + 1
-    slots = (addresses * SPREAD >> np.uint64(64 - bits)).view(np.int64)
-    table = np.empty(1 << bits, np.intp)
-    table[slots] = places
-    # An item whose slot went to another address stands for itself.
-    chosen = table[slots]
-    chosen = np.where(addresses[chosen] == addresses, chosen, places)
-    kept = (chosen == places).nonzero()[0]
-    table[kept] = places[: len(kept)]
-    return kept, table[chosen]
+    """One place for each distinct address, and each item's number among those."""
+    coded = pa.array(addresses).dictionary_encode()
+    codes = coded.indices.to_numpy().astype(np.intp)
+    places = np.empty(len(coded.dictionary), np.intp)
+    places[codes] = np.arange(len(codes))
+    return places, codes
 
 
-def read_python(data: Any, owner: str) -> Column:
+def read_python(data: object, owner: str) -> Column:
     """Reads a scalar or nested lists, a level at a time. Unequal lengths give a ragged column."""
     items: Sequence[Any] = [data]
     levels: list[np.ndarray] = []
@@ -119,7 +115,7 @@ def read_python(data: Any, owner: str) -> Column:
     return column
 
 
-def is_missing(value: Any) -> bool:
+def is_missing(value: object) -> bool:
     if value is None:
         return True
     if isinstance(value, float | np.floating | Decimal):
@@ -136,7 +132,7 @@ def _is_sequence(kind: type) -> bool:
     return issubclass(kind, list | tuple | range) or hasattr(kind, "__array__")
 
 
-def _as_list_or_scalar(item: Any) -> Any:
+def _as_list_or_scalar(item: Any) -> object:
     if isinstance(item, list | tuple) or not _is_sequence(type(item)):
         return item
     if isinstance(item, np.ma.MaskedArray):
@@ -145,7 +141,7 @@ def _as_list_or_scalar(item: Any) -> Any:
     return array if array.ndim else array[()]
 
 
-def _as_row(item: Any, owner: str) -> Any:
+def _as_row(item: object, owner: str) -> Sequence[object] | np.ndarray:
     if isinstance(item, list | tuple | np.ndarray):
         return item
     if is_missing(item):
@@ -153,7 +149,7 @@ def _as_row(item: Any, owner: str) -> Any:
     raise ValueError(f"{owner} got lists beside the single value {item!r}. Make every row a list.")
 
 
-def _are_like_vectors(rows: Sequence[Any]) -> bool:
+def _are_like_vectors(rows: Sequence[object]) -> bool:
     """Whether NumPy can join the rows without changing a dtype."""
     first = rows[0]
     return isinstance(first, np.ndarray) and all(
@@ -161,7 +157,7 @@ def _are_like_vectors(rows: Sequence[Any]) -> bool:
     )
 
 
-def _read_scalars(items: Sequence[Any], types: set[type], owner: str) -> Column:
+def _read_scalars(items: Sequence[object], types: set[type], owner: str) -> Column:
     if types and types <= _TEXT:
         return Column(np.fromiter(items, object, len(items)), owner)
     if types <= {float}:
@@ -229,17 +225,11 @@ def _integers(items: Sequence[Any], owner: str) -> np.ndarray:
     )
 
 
-def placeholder(dtype: np.dtype) -> Any:
-    """What stands in `Column.values` where a value is missing."""
-    return {"O": "", "f": np.nan, "M": "NaT", "m": "NaT"}.get(dtype.kind, 0)
-
-
 def _read_masked(array: np.ma.MaskedArray, owner: str) -> Column:
     column = read_numpy(np.asarray(array.data), owner)
     missing = np.ma.getmaskarray(array)
     if column.missing is not None:
         missing = missing | column.missing
-    values = column.values
-    values = (values.decode() if isinstance(values, CodedStrings) else values).copy()
+    values = decoded(column.values).copy()
     values[missing] = placeholder(values.dtype)
     return column.with_values(values, missing)

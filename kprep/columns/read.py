@@ -5,13 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from kprep.columns.arrow import read_arrow
-from kprep.columns.column import CodedStrings, Column
+from kprep.columns.column import Column, decoded, placeholder
 from kprep.columns.numbers import exact_floats
-from kprep.columns.python import placeholder, read_numpy, read_python
-from kprep.columns.tables import Table, as_arrow, as_table
+from kprep.columns.python import read_numpy, read_python
+from kprep.columns.tables import Table, as_arrow, as_table, pandas_as_arrow
 
 
 def read_column(data: Any, owner: str) -> Column:
@@ -46,9 +45,8 @@ def read_column(data: Any, owner: str) -> Column:
 
 
 def _read_pandas_array(array: Any, owner: str) -> Column:
-    try:
-        converted = pa.array(array, from_pandas=True)
-    except (pa.ArrowException, TypeError, UnicodeEncodeError):
+    converted = pandas_as_arrow(array)
+    if converted is None:
         # Python objects that Arrow has no type for get our own reading, and our own error.
         return read_numpy(np.asarray(array, dtype=object), owner)
     return read_arrow(converted, owner)
@@ -77,12 +75,10 @@ def _read_table(table: Table, owner: str) -> Column:
     values = np.full((columns[0].values.size, len(columns)), placeholder(dtype), dtype)
     missing = np.zeros(values.shape, bool)
     for position, column in enumerate(columns):
-        part = column.values
         if column.is_blank:
             missing[:, position] = True
             continue
-        if isinstance(part, CodedStrings):
-            part = part.decode()
+        part = decoded(column.values)
         values[:, position] = exact_floats(part, owner) if dtype.kind == "f" else part
         if column.missing is not None:
             missing[:, position] = column.missing

@@ -14,7 +14,7 @@ class Table(Mapping[Any, Any]):
         self.names = list(names)
         self.fetch = fetch
 
-    def __getitem__(self, name: Any) -> Any:
+    def __getitem__(self, name: object) -> Any:
         if name not in self.names:
             raise KeyError(name)
         if self.names.count(name) > 1:
@@ -56,7 +56,7 @@ def as_table(data: Any) -> Table | None:
     return Table([field.name for field in array.type], array.flatten().__getitem__)
 
 
-def exports_arrow(data: Any) -> bool:
+def exports_arrow(data: object) -> bool:
     return hasattr(data, "__arrow_c_array__") or hasattr(data, "__arrow_c_stream__")
 
 
@@ -79,6 +79,14 @@ def as_arrow(data: Any, owner: str) -> pa.Array | pa.ChunkedArray | None:
         raise
 
 
+def pandas_as_arrow(array: object) -> pa.Array | pa.ChunkedArray | None:
+    """A pandas extension array in Arrow's form, or None if Arrow has no type for its values."""
+    try:
+        return pa.array(array, from_pandas=True)
+    except (pa.ArrowException, TypeError, UnicodeEncodeError):
+        return None
+
+
 def _holds_objects(kind: Any) -> bool:
     """Whether a Polars type is Object, or has that inside it."""
     inner = [field.dtype for field in getattr(kind, "fields", ())]
@@ -86,14 +94,14 @@ def _holds_objects(kind: Any) -> bool:
     return bool(kind.is_object()) or any(map(_holds_objects, inner))
 
 
-def no_tensor_form(kind: Any, owner: str) -> TypeError:
+def no_tensor_form(kind: object, owner: str) -> TypeError:
     return TypeError(
         f"{owner} got a column of type {kind}, which has no tensor form. "
         "Pass numbers, strings or lists of them."
     )
 
 
-def check_columns(wanted: Iterable[Any], present: Collection[Any], owner: str) -> None:
+def check_columns(wanted: Iterable[object], present: Collection[object], owner: str) -> None:
     absent = [name for name in wanted if name not in present]
     if absent:
         raise ValueError(

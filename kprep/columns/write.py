@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import pyarrow as pa
 
-from kprep.columns.column import CodedStrings, Column
+from kprep.columns.column import Column, decoded
 from kprep.columns.numbers import splits_of
 from kprep.columns.strings import as_text, binary_array
 
@@ -18,8 +18,7 @@ def arrow_columns(
     Args:
         tensors: Makes the array for numbers that have more than one axis.
     """
-    values = column.values.decode() if isinstance(column.values, CodedStrings) else column.values
-    values = np.asarray(values, object if column.is_strings else None)
+    values = np.asarray(decoded(column.values), object if column.is_strings else None)
     if values.dtype.name == "bfloat16":
         values = values.astype(np.float32)
     if column.indices is not None:

@@ -1,7 +1,7 @@
 """The public conversions, `to_tf` and `from_tf`."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from kprep.columns import Column, Shape, Table, cast_exact
 from kprep.columns.layout import drop_items, missing_of, with_layout
 from kprep.columns.numbers import exact_floats, is_float
 from kprep.columns.tables import check_columns
-from kprep.data.shaped import check_spec, checked_against_spec, shaped_tensor
+from kprep.data.shaped import TfTensor, check_spec, checked_against_spec, shaped_tensor
 from kprep.data.typed_columns import batch_columns, in_time_unit, read_batch_column
 from kprep.shims import tensorflow as tf_shim
 from kprep.shims.frameworks import framework_of, from_column, shim, to_column
@@ -69,21 +69,21 @@ def from_tf(t: Any, backend: str | None = None) -> Any:
     return _map_nest(lambda leaf: _leaf_from_tf(leaf, target), t)
 
 
-def _map_nest(function: Callable[[Any], Any], x: Any) -> Any:
+def _map_nest(function: Callable[[object], object], x: Any) -> object:
     if x is None:
         return None
     if isinstance(x, Mapping):
         return {key: _map_nest(function, value) for key, value in x.items()}
     if not _is_nest(x):
         return function(x)
-    return _like(x, [_map_nest(function, part) for part in x])
+    return _same_container(x, [_map_nest(function, part) for part in x])
 
 
-def _like(nest: Any, parts: list[Any]) -> Any:
+def _same_container(nest: Any, parts: list[object]) -> object:
     return type(nest)(*parts) if hasattr(nest, "_fields") else type(nest)(parts)
 
 
-def _is_nest(x: Any) -> bool:
+def _is_nest(x: object) -> bool:
     if not isinstance(x, list | tuple):
         return False
     if hasattr(x, "_fields") or (isinstance(x, tuple) and any(isinstance(p, list) for p in x)):
@@ -98,19 +98,19 @@ def _is_nest(x: Any) -> bool:
     return False
 
 
-def _nest_to_tf(x: Any, options: dict[str, Any], owner: str) -> Any:
+def _nest_to_tf(x: Any, options: Mapping[str, object], owner: str) -> Any:
     columns = None if framework_of(x) else batch_columns(x, owner)
     if columns is not None:
         return columns_to_tf(columns, options, owner)
     if x is None:
         return None
     if _is_nest(x):
-        return _like(x, [_nest_to_tf(part, options, owner) for part in x])
-    only = {name: _only(name, option, owner) for name, option in options.items()}
+        return _same_container(x, [_nest_to_tf(part, options, owner) for part in x])
+    only = {name: _option_for_one_array(name, option, owner) for name, option in options.items()}
     return _leaf_to_tf(x, **only, owner=owner)
 
 
-def columns_to_tf(columns: Mapping[Any, Any], options: dict[str, Any], owner: str) -> Any:
+def columns_to_tf(columns: Mapping[Any, Any], options: Mapping[str, object], owner: str) -> Any:
     """Converts each column, with its share of each of `to_tf`'s options."""
     check_options(options, list(columns), owner)
     tensors = {}
@@ -119,24 +119,24 @@ def columns_to_tf(columns: Mapping[Any, Any], options: dict[str, Any], owner: st
         label = f"{owner} column {name!r}"
         if isinstance(columns, Table):
             # A table's column of structs is not a nest.
-            only = {key: _only(key, option, label) for key, option in own.items()}
+            only = {key: _option_for_one_array(key, option, label) for key, option in own.items()}
             tensors[name] = _leaf_to_tf(column, **only, owner=label)
         else:
             tensors[name] = _nest_to_tf(column, own, label)
     return tensors
 
 
-def check_options(options: dict[str, Any], names: list[Any], owner: str) -> None:
+def check_options(options: Mapping[str, object], names: Collection[object], owner: str) -> None:
     for argument, option in options.items():
         if isinstance(option, Mapping):
             check_columns(option, names, f"{owner}, reading its {argument},")
 
 
-def option_for(name: Any, option: Any) -> Any:
+def option_for(name: object, option: object) -> Any:
     return option.get(name) if isinstance(option, Mapping) else option
 
 
-def _only(argument: str, option: Any, owner: str) -> Any:
+def _option_for_one_array(argument: str, option: object, owner: str) -> Any:
     if not isinstance(option, Mapping):
         return option
     if len(option) > 1:
@@ -147,7 +147,7 @@ def _only(argument: str, option: Any, owner: str) -> Any:
     return next(iter(option.values()), None)
 
 
-def as_dtype(dtype: Any, owner: str) -> tf.DType:
+def as_dtype(dtype: object, owner: str) -> tf.DType:
     try:
         return tf.as_dtype(dtype)
     except TypeError as error:
@@ -156,12 +156,12 @@ def as_dtype(dtype: Any, owner: str) -> tf.DType:
 
 def _leaf_to_tf(
     x: Any,
-    dtype: Any = None,
-    spec: Any = None,
-    fill: Any = None,
-    time_unit: Any = None,
+    dtype: tf.DType | None = None,
+    spec: tf.TypeSpec | None = None,
+    fill: object = None,
+    time_unit: str | None = None,
     owner: str = "to_tf",
-) -> Any:
+) -> TfTensor:
     if spec is not None:
         check_spec(spec, owner)
         dtype = spec.dtype if dtype is None else dtype
@@ -188,7 +188,7 @@ def _leaf_to_tf(
 
 
 def _without_missing(
-    column: Column, dtype: tf.DType | None, fill: Any, shape: Shape | None
+    column: Column, dtype: tf.DType | None, fill: object, shape: Shape | None
 ) -> Column:
     """Fills missing values, or drops them from lists. The rest are left to `typed_column`."""
     if isinstance(column.values, tf.Tensor):
@@ -208,7 +208,7 @@ def _without_missing(
     return drop_items(column, missing) if in_lists else column.with_values(column.values, missing)
 
 
-def _filled(column: Column, missing: np.ndarray, dtype: tf.DType | None, fill: Any) -> Column:
+def _filled(column: Column, missing: np.ndarray, dtype: tf.DType | None, fill: object) -> Column:
     filler = to_column(fill, f"{column.owner}, as its fill,")
     if filler.shape:
         raise ValueError(f"{column.owner} got fill={fill!r}. Pass one number or string.")
@@ -260,7 +260,7 @@ def cast_in_graph(values: tf.Tensor, dtype: tf.DType, owner: str) -> tf.Tensor:
         return tf.identity(cast)
 
 
-def _leaf_from_tf(t: Any, backend: str) -> Any:
+def _leaf_from_tf(t: TfTensor, backend: str) -> object:
     t = _leaf_to_tf(t, owner="from_tf")
     if backend == "tensorflow":
         return t

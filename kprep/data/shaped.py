@@ -1,15 +1,17 @@
 """Columns as tf tensors of a declared shape."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
 import tensorflow as tf
 
-from kprep.columns import CodedStrings, Column, Shape
+from kprep.columns import Array, CodedStrings, Column, Shape
 from kprep.shims import tensorflow as tf_shim
 
+TfTensor: TypeAlias = tf.Tensor | tf.RaggedTensor | tf.SparseTensor
 
-def check_spec(spec: Any, owner: str) -> None:
+
+def check_spec(spec: object, owner: str) -> None:
     if not isinstance(spec, tf.TensorSpec | tf.RaggedTensorSpec | tf.SparseTensorSpec):
         raise TypeError(
             f"{owner} got spec={spec!r}. Pass a tf.TensorSpec, RaggedTensorSpec or "
@@ -17,7 +19,7 @@ def check_spec(spec: Any, owner: str) -> None:
         )
 
 
-def shaped_tensor(column: Column, shape: Shape | None) -> Any:
+def shaped_tensor(column: Column, shape: Shape | None) -> TfTensor:
     """A known column's tensor. An axis keeps its size in `shape`, even outside a ragged one."""
     if column.is_sparse:
         return tf_shim.from_column(column)
@@ -25,7 +27,7 @@ def shaped_tensor(column: Column, shape: Shape | None) -> Any:
     return nested(_values(column.values), splits, shape)
 
 
-def nested(values: tf.Tensor, splits: Sequence[tf.Tensor], shape: Shape | None) -> Any:
+def nested(values: tf.Tensor, splits: Sequence[tf.Tensor], shape: Shape | None) -> TfTensor:
     """`values` within each of `splits`, outermost first."""
     for axis, edges in reversed(list(enumerate(splits, 1))):
         if shape is None or shape[axis] is None:
@@ -36,7 +38,7 @@ def nested(values: tf.Tensor, splits: Sequence[tf.Tensor], shape: Shape | None) 
     return values
 
 
-def _values(values: Any) -> tf.Tensor:
+def _values(values: Array) -> tf.Tensor:
     if isinstance(values, CodedStrings) and 0 < len(values.distinct) < values.size // 2:
         # Only the distinct strings pass through Python.
         distinct = tf_shim.from_array(values.distinct.to_numpy(zero_copy_only=False))
@@ -44,7 +46,7 @@ def _values(values: Any) -> tf.Tensor:
     return tf_shim.from_array(values)
 
 
-def checked_against_spec(tensor: Any, spec: Any, owner: str) -> Any:
+def checked_against_spec(tensor: TfTensor, spec: tf.TypeSpec | None, owner: str) -> TfTensor:
     """The tensor, checked against all of `spec` but its dtype."""
     if spec is None:
         return tensor

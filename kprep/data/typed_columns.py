@@ -13,13 +13,13 @@ from kprep.columns.column import Column, Shape
 from kprep.columns.numbers import splits_of
 from kprep.columns.python import read_numpy
 from kprep.columns.read import read_column
-from kprep.columns.tables import as_arrow, as_table
+from kprep.columns.tables import as_arrow, as_table, pandas_as_arrow
 from kprep.data.sources import is_table_source
 
 _TIME_UNITS = ("s", "ms", "us", "ns")
 
 
-def batch_columns(batch: Any, owner: str) -> Mapping[Any, Any] | None:
+def batch_columns(batch: object, owner: str) -> Mapping[Any, Any] | None:
     """The columns of a dict, a DataFrame or an Arrow table. None for anything else."""
     if isinstance(batch, Mapping):
         return batch
@@ -28,7 +28,7 @@ def batch_columns(batch: Any, owner: str) -> Mapping[Any, Any] | None:
     return as_table(batch)
 
 
-def read_batch_column(data: Any, owner: str) -> tuple[Column, Shape | None]:
+def read_batch_column(data: object, owner: str) -> tuple[Column, Shape | None]:
     """The column, and the shape of every batch of its type if it has an Arrow type."""
     array = typed_array(data, owner)
     if array is not None:
@@ -40,12 +40,7 @@ def typed_array(data: Any, owner: str) -> pa.Array | pa.ChunkedArray | None:
     """`data` as an Arrow array, if its own type is more than a NumPy dtype."""
     pandas = sys.modules.get("pandas")
     if pandas is not None and isinstance(data, pandas.Series | pandas.Index):
-        if isinstance(data.dtype, np.dtype):
-            return None
-        try:
-            return pa.array(data.array, from_pandas=True)
-        except (pa.ArrowException, TypeError, UnicodeEncodeError):
-            return None
+        return None if isinstance(data.dtype, np.dtype) else pandas_as_arrow(data.array)
     return as_arrow(data, owner)
 
 
@@ -73,7 +68,7 @@ def in_time_unit(column: Column, unit: str | None) -> Column:
     return column.with_values(times, column.missing)
 
 
-def _read_arrays(data: Any, owner: str) -> Column | None:
+def _read_arrays(data: object, owner: str) -> Column | None:
     """Joins a vector of like NumPy arrays in one step. None if `data` is anything else."""
     dtype = getattr(data, "dtype", None)
     if not (isinstance(dtype, np.dtype) and dtype.kind == "O") or np.ma.isMaskedArray(data):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -49,7 +49,7 @@ class TokenCounts(State):
         empty = pa.array([], pa.large_binary() if kind == "string" else pa.int64())
         self._parts = [Tally(empty, np.zeros((0, 1 + self.by_document), np.int64))]
 
-    def _settings(self) -> Any:
+    def _settings(self) -> object:
         return self.kind, self.by_document
 
     def _update(self, column: Column) -> None:
@@ -93,7 +93,7 @@ class TokenCounts(State):
         if isinstance(values, CodedStrings):
             codes, tokens = values.codes.ravel(), values.distinct.cast(pa.large_binary())
             if values.packed is None:
-                # They may hold a string twice.
+                # An Arrow dictionary may hold a string twice.
                 coded = tokens.dictionary_encode()
                 if len(coded.dictionary) < len(tokens):
                     codes, tokens = coded.indices.to_numpy()[codes], coded.dictionary
@@ -114,7 +114,7 @@ class TokenCounts(State):
 
     def _add(self, parts: Iterable[Tally]) -> None:
         self._parts = [*self._parts, *parts]
-        # Joined only once they outgrow what they are joined to, which keeps the work linear.
+        # New parts wait until they outgrow the first, which keeps the work of joining linear.
         pending = sum(len(part.tokens) for part in self._parts[1:])
         if pending > max(len(self._parts[0].tokens), _MIN_PENDING):
             self.tally()
@@ -127,14 +127,17 @@ class TokenCounts(State):
         return self._parts[0]
 
     def ranked(
-        self, most: int | None = None, min_frequency: int = 1, exclude: Iterable[Any] = ()
+        self,
+        most: int | None = None,
+        min_frequency: int = 1,
+        exclude: Iterable[str | bytes | int] = (),
     ) -> Tally:
         """The commonest tokens first. As in Keras, of two that tie the greater comes first."""
         tally = self.tally()
         keep = tally.counts[:, 0] >= min_frequency
         for token in exclude:
             token = pa.scalar(
-                as_bytes(token) if self.kind == "string" else token, tally.tokens.type
+                as_bytes(token) if isinstance(token, str) else token, tally.tokens.type
             )
             keep &= pc.not_equal(tally.tokens, token).to_numpy(zero_copy_only=False)
         if most is not None and 0 < most < keep.sum():

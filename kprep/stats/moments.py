@@ -1,11 +1,11 @@
 """Means and variances, in float64."""
 
 import math
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from kprep.columns import Column
+from kprep.columns import Array, Column, Shape
 from kprep.columns.layout import pad_missing_rows
 from kprep.stats.state import State, as_float64
 
@@ -24,16 +24,17 @@ class Moments(State):
     def __init__(self, axis: int | tuple[int, ...] = (), owner: str = "Moments") -> None:
         super().__init__(owner)
         self.axis = (axis,) if isinstance(axis, int) else tuple(axis)
-        self.input_shape: tuple[int | None, ...] | None = None
-        self.count: Any = np.int64(0)
-        self.mean: Any = np.float64(0)
-        self._squares: Any = np.float64(0)
+        self.input_shape: Shape | None = None
+        self.count: Array = np.int64(0)
+        self.mean: Array = np.float64(0)
+        # The sum of squared distances from the mean.
+        self._squares: Array = np.float64(0)
 
     @property
-    def variance(self) -> Any:
+    def variance(self) -> Array:
         return self._squares / np.maximum(self.count, 1)
 
-    def _settings(self) -> Any:
+    def _settings(self) -> object:
         return self.axis
 
     def _update(self, column: Column) -> None:
@@ -63,13 +64,15 @@ class Moments(State):
             missing = None if column.missing is None else column.missing[part]
             # What overflows is not finite in the end, which the layer refuses.
             with np.errstate(over="ignore", invalid="ignore"):
-                self._take(as_float64(column.with_values(column.values[part], missing)), reduced)
+                self._add_values(
+                    as_float64(column.with_values(column.values[part], missing)), reduced
+                )
 
-    def _take(self, values: np.ndarray, reduced: tuple[int, ...]) -> None:
+    def _add_values(self, values: np.ndarray, reduced: tuple[int, ...]) -> None:
         present = np.isfinite(values)
         if present.all():
             count = np.full(1, math.prod(values.shape[axis] for axis in reduced))
-            where: Any = True
+            where: bool | np.ndarray = True
         elif np.isinf(values).any():
             raise ValueError(
                 f"{self.owner} got an infinite value, which has no mean. Clip it, or make it NaN "
@@ -92,14 +95,14 @@ class Moments(State):
             self._check_shape(other.input_shape)
             self._combine(other.count, other.mean, other._squares)
 
-    def _combine(self, count: Any, mean: Any, squares: Any) -> None:
+    def _combine(self, count: Array, mean: Array, squares: Array) -> None:
         total = self.count + count
         gap, share = mean - self.mean, count / np.maximum(total, 1)
         self._squares = self._squares + squares + gap * (self.count * share) * gap
         self.mean = self.mean + gap * share
         self.count = total
 
-    def _check_shape(self, shape: tuple[int | None, ...]) -> None:
+    def _check_shape(self, shape: Shape) -> None:
         known = self.input_shape
         if known is not None and [n for n in known if n] != [n for n in shape if n]:
             raise ValueError(
@@ -109,7 +112,7 @@ class Moments(State):
         self.input_shape = known or shape
 
 
-def kept_axes(axis: tuple[int, ...], shape: tuple[Any, ...], owner: str) -> tuple[int, ...]:
+def kept_axes(axis: tuple[int, ...], shape: Shape, owner: str) -> tuple[int, ...]:
     """`axis` counted from the front, in order."""
     if any(not -len(shape) <= one < len(shape) or shape[one] is None for one in axis):
         raise ValueError(

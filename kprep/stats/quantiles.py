@@ -4,7 +4,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -44,12 +44,12 @@ class Quantiles(State):
 
     @property
     def is_exact(self) -> bool:
-        self._settle()
+        self._join_exact_parts()
         return not self._levels
 
     def weighted(self) -> Weighted:
         """The sorted distinct values that are kept, and how many values each stands for."""
-        self._settle()
+        self._join_exact_parts()
         return _joined([*self._exact, *self._levels.values()])
 
     def boundaries(self, num_bins: int) -> list[float]:
@@ -63,7 +63,7 @@ class Quantiles(State):
             is_between = middle.astype(np.float32) > below.astype(np.float32)
         return np.where(is_between & np.isfinite(middle), middle, above).tolist()
 
-    def _settings(self) -> Any:
+    def _settings(self) -> object:
         return self.epsilon
 
     def _update(self, column: Column) -> None:
@@ -82,9 +82,9 @@ class Quantiles(State):
         self._exact = [*self._exact, *parts]
         pending = sum(len(values) for values, _ in self._exact[1:])
         if pending > max(len(self._exact[0][0]), _MIN_PENDING) or len(self._exact) > _MAX_PARTS:
-            self._settle()
+            self._join_exact_parts()
 
-    def _settle(self) -> None:
+    def _join_exact_parts(self) -> None:
         values, weights = _joined(self._exact)
         if len(values) > self.most_exact_values:
             self._carry(_thinned((values, weights), self._size), 0)

@@ -1,6 +1,6 @@
 """What all states have in common."""
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -22,7 +22,7 @@ class State:
         self.seen = 0
         self.missing = 0
 
-    def update(self, data: Any) -> Self:
+    def update(self, data: object) -> Self:
         """Takes in a batch: a list, a NumPy array, or a pandas, Polars or Arrow column."""
         self._update(read_column(data, self.owner))
         return self
@@ -42,7 +42,8 @@ class State:
     def _merge(self, other: Self) -> None:
         raise NotImplementedError
 
-    def _settings(self) -> Any:
+    def _settings(self) -> object:
+        """The arguments on which two states must agree to be merged."""
         raise NotImplementedError
 
 

@@ -3,10 +3,10 @@ traced ones TensorFlow's, whose numeric ops hang in a forked worker.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike, DTypeLike
 
 from kprep.columns import Array
 from kprep.columns.numbers import is_float
@@ -31,13 +31,13 @@ def as_tensor(x: Array) -> tf.Tensor:
     return from_array(x)
 
 
-def beside(other: Array, values: Any, dtype: Any = None) -> Array:
+def beside(other: Array, values: ArrayLike, dtype: DTypeLike | None = None) -> Array:
     """Known `values` in the form of `other`."""
     values = np.asarray(values, dtype)
     return as_tensor(values) if is_traced(other) else values
 
 
-def through_tf(function: Callable[[tf.Tensor], Any], x: Array) -> Any:
+def through_tf(function: Callable[[tf.Tensor], Array], x: Array) -> Array:
     """Applies TensorFlow's string ops, which use no thread pool. Known values stay known."""
     if is_traced(x):
         return function(x)

@@ -2,18 +2,22 @@
 
 import copy
 import os
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import DTypeLike
 
 from kprep.onnx.dependencies import require_onnx
 from kprep.onnx.importing.arrays import as_tensor
 from kprep.onnx.importing.files import node_label, read_external_data, tensors_of
 from kprep.onnx.importing.tensors import Sparse, read_attribute
 
+if TYPE_CHECKING:
+    import onnx
+
 # The opset that brought each form, the kind of attribute that holds it, and its dtype.
-_FORMS: dict[str, tuple[int, str, Any]] = {
+_FORMS: dict[str, tuple[int, str, DTypeLike | None]] = {
     "value": (1, "TENSOR", None),
     "sparse_value": (11, "SPARSE_TENSOR", None),
     "value_float": (12, "FLOAT", np.float32),
@@ -26,8 +30,11 @@ _FORMS: dict[str, tuple[int, str, Any]] = {
 
 
 def constant(
-    node: Any, opset: int | None = None, *, base_dir: str | os.PathLike[str] | None = None
-) -> Any:
+    node: "onnx.NodeProto",
+    opset: int | None = None,
+    *,
+    base_dir: str | os.PathLike[str] | None = None,
+) -> tf.Tensor | tf.SparseTensor:
     """Turns a Constant node into a tf tensor, or a `tf.SparseTensor` for `sparse_value`.
 
     Args:
@@ -63,7 +70,7 @@ def constant(
     return as_tensor(values)
 
 
-def constant_value(node: Any, opset: int | None) -> np.ndarray | Sparse:
+def constant_value(node: "onnx.NodeProto", opset: int | None) -> np.ndarray | Sparse:
     what = f"The value of {node_label(node)}"
     forms = [name for name, (since, _, _) in _FORMS.items() if opset is None or since <= opset]
     names = [attribute.name for attribute in node.attribute]

@@ -14,7 +14,7 @@ from kprep.onnx.importing.program import Port, Program
 from kprep.shims.numpy import known_values
 
 
-def by_name(inputs: Any, program: Program, owner: str) -> dict[str, Any]:
+def by_name(inputs: object, program: Program, owner: str) -> dict[str, Any]:
     """One value for each of the graph's inputs, in their order."""
     names = list(program.inputs)
     named = inputs if isinstance(inputs, Mapping) else as_table(inputs)
@@ -75,7 +75,7 @@ def _traced(column: Column, dtype: tf.DType) -> tf.Tensor:
     return ops_for(values).raise_if(column.missing, tf.fill(tf.shape(values), ""), message, values)
 
 
-def _known(values: Any) -> np.ndarray:
+def _known(values: Array) -> np.ndarray:
     if isinstance(values, CodedStrings):
         return np.asarray(values.map(_encoded), object)
     array = known_values(values)

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kprep.onnx.dependencies import require_onnx
 from kprep.onnx.importing.sizes import cell_count
@@ -17,8 +17,11 @@ from kprep.onnx.importing.tensors import (
     stored_bytes,
 )
 
+if TYPE_CHECKING:
+    import onnx
 
-def read_model(source: Any) -> tuple[Any, Path | None]:
+
+def read_model(source: Any) -> tuple["onnx.ModelProto", Path | None]:
     """A `ModelProto` that is ours to change, and the folder that it came from."""
     model, folder, what = require_onnx().ModelProto(), None, "The ONNX model"
     if isinstance(source, str | os.PathLike):
@@ -49,7 +52,7 @@ def read_model(source: Any) -> tuple[Any, Path | None]:
     return model, folder
 
 
-def make_self_contained(model: Any, folder: str | os.PathLike[str] | None) -> None:
+def make_self_contained(model: "onnx.ModelProto", folder: str | os.PathLike[str] | None) -> None:
     """Checks every declared size, and only then reads external data into the model."""
     graph = model.graph
     held = [(tensor, f"Tensor {tensor.name!r}") for tensor in graph.initializer]
@@ -70,13 +73,13 @@ def make_self_contained(model: Any, folder: str | os.PathLike[str] | None) -> No
     read_external_data(held, folder)
 
 
-def node_label(node: Any) -> str:
+def node_label(node: "onnx.NodeProto") -> str:
     if node.name or not node.output:
         return f"node {node.name!r} ({node.op_type})"
     return f"the {node.op_type} node that makes {node.output[0]!r}"
 
 
-def tensors_of(node: Any) -> Iterator[tuple[Any, str]]:
+def tensors_of(node: "onnx.NodeProto") -> Iterator[tuple["onnx.TensorProto", str]]:
     """The dense and sparse tensors among a node's attributes, each with what to call it."""
     for attribute in node.attribute:
         for field in ("t", "sparse_tensor"):
@@ -85,7 +88,7 @@ def tensors_of(node: Any) -> Iterator[tuple[Any, str]]:
 
 
 def read_external_data(
-    tensors: Iterable[tuple[Any, str]], folder: str | os.PathLike[str] | None
+    tensors: Iterable[tuple["onnx.TensorProto", str]], folder: str | os.PathLike[str] | None
 ) -> None:
     """Moves the external data of each tensor into the tensor."""
     external = require_onnx().TensorProto.EXTERNAL
@@ -98,14 +101,17 @@ def read_external_data(
                 part.ClearField("external_data")
 
 
-def _parts(tensor: Any) -> list[Any]:
+def _parts(tensor: "onnx.TensorProto") -> list["onnx.TensorProto"]:
     if isinstance(tensor, require_onnx().TensorProto):
         return [tensor]
     return [getattr(tensor, field) for field in ("values", "indices") if tensor.HasField(field)]
 
 
 def _external_bytes(
-    tensor: Any, what: str, folder: str | os.PathLike[str] | None, digests: dict[Path, str]
+    tensor: "onnx.TensorProto",
+    what: str,
+    folder: str | os.PathLike[str] | None,
+    digests: dict[Path, str],
 ) -> bytes:
     # Its `basepath` entry is not followed, as the file would then choose its own folder.
     entries = {entry.key: entry.value for entry in tensor.external_data}
@@ -140,7 +146,7 @@ def _external_bytes(
     return data
 
 
-def _file_inside(folder: str | os.PathLike[str] | None, location: Any, what: str) -> Path:
+def _file_inside(folder: str | os.PathLike[str] | None, location: object, what: str) -> Path:
     if not isinstance(location, str) or not location or "\0" in location:
         raise damaged(what, f"the location of its external data is {location!r}")
     if folder is None:
@@ -163,7 +169,7 @@ def _file_inside(folder: str | os.PathLike[str] | None, location: Any, what: str
     return path
 
 
-def _number(entries: dict[str, Any], key: str, default: int, what: str) -> int:
+def _number(entries: dict[str, str], key: str, default: int, what: str) -> int:
     text = entries.get(key, str(default))
     if not isinstance(text, str) or not re.fullmatch(r"[0-9]{1,19}", text):
         raise damaged(what, f"the {key} of its external data is {text!r}")

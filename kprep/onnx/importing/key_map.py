@@ -1,7 +1,5 @@
 """A fixed map from strings, integers or floats to values, on the kernel's tables."""
 
-from typing import Any
-
 import numpy as np
 import pyarrow as pa
 import tensorflow as tf
@@ -26,7 +24,9 @@ class KeyMap:
         count: The number of distinct keys.
     """
 
-    def __init__(self, node: Node, keys: np.ndarray, values: np.ndarray, default: Any) -> None:
+    def __init__(
+        self, node: Node, keys: np.ndarray, values: np.ndarray, default: bytes | float
+    ) -> None:
         self._dtype = keys.dtype
         positions = {key: position for position, key in enumerate(_comparable(keys).tolist())}
         distinct = list(positions)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from kprep.kernel.traced_state import TracedState
 from kprep.onnx.dependencies import require_onnx
 from kprep.onnx.importing.files import node_label
 from kprep.onnx.importing.tensors import dtype_name, numpy_type, read_attribute
+
+if TYPE_CHECKING:
+    import onnx
 
 # Takes a node's inputs, with None for those left out, and gives its one output.
 Run: TypeAlias = Callable[..., Array]
@@ -101,7 +104,7 @@ class Node:
         return values
 
 
-def read_node(proto: Any, signature: Signature) -> Node:
+def read_node(proto: "onnx.NodeProto", signature: Signature) -> Node:
     given, parameters = list(proto.input), signature.parameters
     needed = [signature.parameter(position) for position in range(max(len(given), len(parameters)))]
     is_short = any(

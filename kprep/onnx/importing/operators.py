@@ -1,12 +1,15 @@
 """Which operators can be imported, by domain and opset."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from kprep.onnx.dependencies import require_onnx
 from kprep.onnx.importing import ops_cast, ops_math, ops_ml, ops_ngrams, ops_shape, ops_text
 from kprep.onnx.importing.nodes import Operator, Signature, standard_signature
 from kprep.onnx.importing.tensors import damaged
+
+if TYPE_CHECKING:
+    import onnx
 
 OPERATORS: dict[str, dict[str, Operator]] = {
     "": {
@@ -23,15 +26,15 @@ OPERATORS: dict[str, dict[str, Operator]] = {
 _NEWEST = {"": 29, "ai.onnx.ml": 5}
 
 
-def domain_of(proto: Any) -> str:
+def domain_of(proto: "onnx.NodeProto") -> str:
     return "" if proto.domain == "ai.onnx" else str(proto.domain)
 
 
-def is_constant(node: Any) -> bool:
+def is_constant(node: "onnx.NodeProto") -> bool:
     return (domain_of(node), node.op_type) == ("", "Constant")
 
 
-def opsets_of(model: Any) -> dict[str, int]:
+def opsets_of(model: "onnx.ModelProto") -> dict[str, int]:
     opsets: dict[str, int] = {}
     for entry in model.opset_import:
         if not 0 < entry.version < 2**31:
@@ -41,7 +44,7 @@ def opsets_of(model: Any) -> dict[str, int]:
     return opsets
 
 
-def signature_of(node: Any, opsets: dict[str, int]) -> Signature | None:
+def signature_of(node: "onnx.NodeProto", opsets: dict[str, int]) -> Signature | None:
     """None if the node's operator is not supported in the model's opset."""
     domain = domain_of(node)
     if not _is_listed(node) or domain not in opsets:
@@ -56,7 +59,7 @@ def signature_of(node: Any, opsets: dict[str, int]) -> Signature | None:
     return signature
 
 
-def check_supported(model: Any) -> None:
+def check_supported(model: "onnx.ModelProto") -> None:
     opsets = opsets_of(model)
     own = {(domain_of(function), function.name) for function in model.functions}
     found = set()
@@ -74,11 +77,11 @@ def check_supported(model: Any) -> None:
         )
 
 
-def _is_listed(node: Any) -> bool:
+def _is_listed(node: "onnx.NodeProto") -> bool:
     return is_constant(node) or node.op_type in OPERATORS.get(domain_of(node), ())
 
 
-def _all_nodes(graph: Any) -> Iterator[Any]:
+def _all_nodes(graph: "onnx.GraphProto") -> Iterator["onnx.NodeProto"]:
     for node in graph.node:
         yield node
         for attribute in node.attribute:

@@ -5,7 +5,7 @@ By the time one runs, its node's `Signature` has checked the dtypes and that the
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -24,6 +24,9 @@ from kprep.onnx.importing.nodes import Node, Operator, Run
 from kprep.onnx.importing.ops_cast import cast
 from kprep.onnx.importing.sizes import broadcastable
 from kprep.onnx.importing.steering import one_for_each_axis
+
+# A tuple when the axes are known, or else a traced vector.
+Axes: TypeAlias = tuple[int, ...] | Array
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Elementwise:
 class Reduction:
     """Reads the axes, and keeps the dtype. `fold(x, axes, keepdims)` must take empty input."""
 
-    fold: Callable[[Array, Any, bool], Array]
+    fold: Callable[[Array, Axes, bool], Array]
 
     def __call__(self, node: Node) -> Run:
         keepdims, none_means_none = node.flag("keepdims", True), node.flag("noop_with_empty_axes")
@@ -68,7 +71,7 @@ class Reduction:
         return run
 
 
-def _distinct(axes: Array, x: Array) -> Any:
+def _distinct(axes: Array, x: Array) -> Axes:
     if is_traced(axes):
         if axes.shape[0] == 1:
             return axes
@@ -83,7 +86,7 @@ def _distinct(axes: Array, x: Array) -> Any:
     return places
 
 
-def total(x: Array, axes: Any, keepdims: bool) -> Array:
+def total(x: Array, axes: Axes, keepdims: bool) -> Array:
     if is_traced(x):
         return tf.reduce_sum(x, axes, keepdims)
     # NumPy adds rows one after another, which loses float32 digits in a long batch.
@@ -91,25 +94,25 @@ def total(x: Array, axes: Any, keepdims: bool) -> Array:
     return np.asarray(np.sum(x, axes, wide, keepdims=keepdims), x.dtype)
 
 
-def largest(x: Array, axes: Any, keepdims: bool) -> Array:
+def largest(x: Array, axes: Axes, keepdims: bool) -> Array:
     if is_traced(x):
         return (tf.reduce_any if x.dtype == tf.bool else tf.reduce_max)(x, axes, keepdims)
     return np.max(x, axes, keepdims=keepdims, initial=_bounds(x.dtype)[0])
 
 
-def _smallest(x: Array, axes: Any, keepdims: bool) -> Array:
+def _smallest(x: Array, axes: Axes, keepdims: bool) -> Array:
     if is_traced(x):
         return (tf.reduce_all if x.dtype == tf.bool else tf.reduce_min)(x, axes, keepdims)
     return np.min(x, axes, keepdims=keepdims, initial=_bounds(x.dtype)[1])
 
 
-def _multiplied(x: Array, axes: Any, keepdims: bool) -> Array:
+def _multiplied(x: Array, axes: Axes, keepdims: bool) -> Array:
     if is_traced(x):
         return tf.reduce_prod(x, axes, keepdims)
     return np.prod(x, axes, x.dtype, keepdims=keepdims)
 
 
-def _mean(x: Array, axes: Any, keepdims: bool) -> Array:
+def _mean(x: Array, axes: Axes, keepdims: bool) -> Array:
     ops, sums = ops_for(x), total(x, axes, keepdims)
     sizes = [tf.size(each, tf.int64) if is_traced(x) else each.size for each in (x, sums)]
     # ONNX leaves the mean of nothing open, and onnxruntime gives 0.
@@ -124,7 +127,7 @@ def _mean(x: Array, axes: Any, keepdims: bool) -> Array:
     return floor + ops.cast((floor < 0) & (rest % count != 0), wide)
 
 
-def _bounds(dtype: np.dtype) -> tuple[Any, Any]:
+def _bounds(dtype: np.dtype) -> tuple[Array, Array]:
     if dtype.kind in "iu":
         return np.iinfo(dtype).min, np.iinfo(dtype).max
     return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)

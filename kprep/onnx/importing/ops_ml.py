@@ -1,7 +1,5 @@
 """The encoders, scalers and imputer of the `ai.onnx.ml` domain."""
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 
@@ -165,7 +163,7 @@ def _label_encoder(node: Node) -> Run:
     return find
 
 
-def _default_label(node: Node, dtype: np.dtype) -> Any:
+def _default_label(node: Node, dtype: np.dtype) -> bytes | float:
     tensor = node.get("default_tensor")
     if tensor is not None:
         if tensor.size != 1 or tensor.dtype != dtype:

@@ -1,7 +1,6 @@
 """Operators that move and select values without changing them."""
 
 import math
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -83,7 +82,7 @@ def _reshape(node: Node) -> Run:
     return run
 
 
-def _new_sizes(wanted: list[int], sizes: list[Any], zero_copies: bool) -> list[Any]:
+def _new_sizes(wanted: list[int], sizes: list[int | Array], zero_copies: bool) -> list[int | Array]:
     copied = {axis for axis, size in enumerate(wanted) if size == 0 and zero_copies}
     misfit = ValueError(f"The input does not fit shape {wanted}. Check its number of columns.")
     is_shape = wanted.count(-1) < 2 and min(wanted, default=0) >= -1 and cell_count(wanted) < 2**63

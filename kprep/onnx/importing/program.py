@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import tensorflow as tf
@@ -32,6 +32,9 @@ from kprep.onnx.importing.tensors import (
     read_sparse,
     read_tensor,
 )
+
+if TYPE_CHECKING:
+    import onnx
 
 _MODEL = "The ONNX model"
 _FAILURES = (ValueError, TypeError, OverflowError, tf.errors.InvalidArgumentError)
@@ -66,7 +69,7 @@ class _Step:
     signature: Signature
     run: Run
     spent: list[str] = field(default_factory=list)
-    sound: set[tuple[Any, ...]] = field(default_factory=set)
+    sound: set[tuple[np.dtype | None, ...]] = field(default_factory=set)
 
     def apply(self, operands: list[Array | None], is_traced: bool) -> Array:
         dtypes = tuple(None if x is None else dtype_of(x) for x in operands)
@@ -90,7 +93,7 @@ class Program:
         needs_64_bits: Whether the graph holds an integer that 32 bits cannot.
     """
 
-    def __init__(self, model: Any, owner: str) -> None:
+    def __init__(self, model: "onnx.ModelProto", owner: str) -> None:
         self._owner, self._floats = owner, TracedState()
         self._constants: dict[str, np.ndarray] = {}
         self._steps: list[_Step] = []
@@ -135,7 +138,7 @@ class Program:
         array.flags.writeable = False
         self.needs_64_bits |= _is_wide(array)
 
-    def _add_node(self, proto: Any, opsets: dict[str, int]) -> None:
+    def _add_node(self, proto: "onnx.NodeProto", opsets: dict[str, int]) -> None:
         label, signature = node_label(proto), signature_of(proto, opsets)
         if signature is None or len(proto.output) != 1:
             raise damaged(_MODEL, f"{label} has outputs {list(proto.output)}, not one")
@@ -220,7 +223,7 @@ class Program:
         return found
 
 
-def _port(info: Any, what: str) -> Port:
+def _port(info: "onnx.ValueInfoProto", what: str) -> Port:
     kind = info.type.WhichOneof("value")
     if kind not in (None, "tensor_type"):
         raise TypeError(f"{what} has a {kind}. Export the model with dense tensors only.")
@@ -235,7 +238,7 @@ def _port(info: Any, what: str) -> Port:
     return Port(dtype, sizes if declared.HasField("shape") else None)
 
 
-def _is_wide(value: Any) -> bool:
+def _is_wide(value: object) -> bool:
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "iu" or not value.size:
         return False
     return bool(value.min() < -(2**31) or value.max() >= 2**31)

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import DTypeLike
 
 from kprep.columns import Array
 from kprep.kernel.ops import after_check, ops_for
@@ -17,7 +17,7 @@ MOST_AXES = 32
 _STRING_BYTES = 32
 
 
-def item_bytes(dtype: Any) -> int:
+def item_bytes(dtype: DTypeLike) -> int:
     """At least 4, as operators widen narrower types while they work."""
     dtype = np.dtype(dtype)
     return _STRING_BYTES if dtype.kind == "O" else max(dtype.itemsize, 4)
@@ -42,7 +42,7 @@ def check_held(size: int) -> None:
         raise ValueError(f"The graph would then hold {size:,} {_past_the_limit()}")
 
 
-def within_limit(sizes: Sequence[Any], dtype: Any, then: Any) -> Any:
+def within_limit(sizes: Sequence[int | Array], dtype: DTypeLike, then: Array) -> Array:
     """Gives `then`, a value or a list, unless a result of these sizes would be too large."""
     size = cell_count(int(n) for n in sizes if not is_traced(n)) * item_bytes(dtype)
     if size > limits.dense_bytes:
@@ -84,7 +84,7 @@ def broadcastable(operands: Sequence[Array], dtype: np.dtype) -> list[Array]:
     return within_limit(merged, dtype, list(operands))
 
 
-def _asserted(size: tf.Tensor, then: Any) -> Any:
+def _asserted(size: tf.Tensor, then: Array) -> Array:
     data = ["The result would take", size, _past_the_limit()]
     return after_check(tf.raw_ops.Assert(condition=size <= limits.dense_bytes, data=data), then)
 

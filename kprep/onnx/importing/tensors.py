@@ -1,8 +1,9 @@
 """ONNX's tensors, types and attributes as NumPy's. Strings are object arrays of bytes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,6 +11,9 @@ from kprep.columns.strings import object_array
 from kprep.onnx.dependencies import require_onnx
 from kprep.onnx.importing.sizes import MOST_AXES, cell_count
 from kprep.size_limits import limits
+
+if TYPE_CHECKING:
+    import onnx
 
 # An imported layer keeps its model as one protobuf message, which can be no larger.
 _PROTOBUF_BYTES = 2**31 - 1
@@ -67,7 +71,7 @@ def computable_type(data_type: int, what: str) -> np.dtype:
     return dtype
 
 
-def checked_shape(dims: Any, what: str) -> tuple[int, ...]:
+def checked_shape(dims: Sequence[int], what: str) -> tuple[int, ...]:
     if len(dims) > MOST_AXES:
         raise damaged(what, f"it has {len(dims):,} axes")
     if any(size < 0 for size in dims) or cell_count(dims) >= 2**63:
@@ -75,7 +79,7 @@ def checked_shape(dims: Any, what: str) -> tuple[int, ...]:
     return tuple(dims)
 
 
-def stored_bytes(tensor: Any, what: str) -> int:
+def stored_bytes(tensor: "onnx.TensorProto", what: str) -> int:
     """The size of a tensor's raw data, in which types of under 8 bits are packed."""
     dtype = numpy_type(tensor.data_type, what)
     packed = {"int2": 2, "int4": 4, "float4": 4, "float6": 6}
@@ -83,7 +87,7 @@ def stored_bytes(tensor: Any, what: str) -> int:
     return (math.prod(checked_shape(tensor.dims, what)) * bits + 7) // 8
 
 
-def read_tensor(tensor: Any, what: str) -> np.ndarray:
+def read_tensor(tensor: "onnx.TensorProto", what: str) -> np.ndarray:
     """The values of a tensor whose external data, if any, has been read in."""
     onnx = require_onnx()
     size, shape = stored_bytes(tensor, what), tuple(tensor.dims)
@@ -103,7 +107,7 @@ def read_tensor(tensor: Any, what: str) -> np.ndarray:
     return np.asarray(array.view(np.uint8) != 0) if array.dtype == bool else array
 
 
-def read_sparse(sparse: Any, what: str) -> Sparse:
+def read_sparse(sparse: "onnx.SparseTensorProto", what: str) -> Sparse:
     values, shape = read_tensor(sparse.values, what), checked_shape(sparse.dims, what)
     count = math.prod(shape)
     if not shape:
@@ -131,7 +135,7 @@ def read_sparse(sparse: Any, what: str) -> Sparse:
     return Sparse(values[order], np.stack(np.unravel_index(places, shape), 1), shape)
 
 
-def read_attribute(attribute: Any, what: str) -> Any:
+def read_attribute(attribute: "onnx.AttributeProto", what: str) -> Any:
     """A number or bytes, an array for a list or a tensor, or a `Sparse`."""
     match require_onnx().AttributeProto.AttributeType.Name(attribute.type):
         case "INT":
