@@ -15,13 +15,17 @@ def require_onnxruntime() -> ModuleType:
     return _require("onnxruntime")
 
 
-def _require(name: str) -> ModuleType:
+def require_re2() -> ModuleType:
+    return _require("re2", "google-re2")
+
+
+def _require(name: str, package: str | None = None) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         if error.name != name:
             raise
         raise ImportError(
-            f"kprep.onnx needs the {name} package. Install the onnx extra: "
+            f"kprep.onnx needs the {package or name} package. Install the onnx extra: "
             'pip install "kprep[onnx]".'
         ) from error

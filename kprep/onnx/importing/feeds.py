@@ -7,9 +7,11 @@ import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Array, CodedStrings, Column, Shape, as_table
+from kprep.columns.layout import missing_of
 from kprep.columns.strings import as_bytes, object_array
 from kprep.data.convert import typed_column
 from kprep.kernel.ops import ops_for
+from kprep.onnx.importing.missing import EMPTY_OR_MISSING, MISSING, marked
 from kprep.onnx.importing.program import Port, Program
 from kprep.shims.numpy import known_values
 
@@ -56,6 +58,8 @@ def fitted_values(column: Column, port: Port) -> Array:
     shape = fitted_shape(column.shape, port, column.owner)
     dtype, is_traced = tf.as_dtype(port.dtype), tf.is_symbolic_tensor(column.values)
     values = _traced(column, dtype) if is_traced else _known(typed_column(column, dtype).values)
+    if dtype == tf.string and not is_traced:
+        values = _with_markers(values, column)
     if len(shape) != len(values.shape):
         values = ops_for(values).reshape(values, [-1, 1][: len(shape)])
     return tf.ensure_shape(values, shape) if is_traced else values
@@ -85,6 +89,18 @@ def _known(values: Array) -> np.ndarray:
     view = array.view()
     view.flags.writeable = False
     return view
+
+
+def _with_markers(strings: np.ndarray, column: Column) -> np.ndarray:
+    missing = missing_of(column) if column.is_in_numpy else None
+    if missing is not None:
+        return marked(strings, missing, MISSING)
+    # Strings that have been in a tf tensor are bytes.
+    values = column.values
+    was_tensor = not column.is_in_numpy or (
+        isinstance(values, np.ndarray) and values.size and isinstance(values.flat[0], bytes)
+    )
+    return marked(strings, strings == b"", EMPTY_OR_MISSING) if was_tensor else strings
 
 
 def _encoded(strings: np.ndarray) -> np.ndarray:

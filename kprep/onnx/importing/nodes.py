@@ -70,11 +70,13 @@ class Node:
 
     Attributes:
         version: The opset in which the operator last changed.
+        is_from_sklearn: Whether skl2onnx wrote the model.
         state: The node's lookup tables, for a SavedModel to find.
     """
 
     version: int
     attributes: dict[str, Any]
+    is_from_sklearn: bool
     state: list[TracedState] = field(default_factory=list)
 
     def get(self, name: str, default: Any = None) -> Any:
@@ -104,7 +106,7 @@ class Node:
         return values
 
 
-def read_node(proto: "onnx.NodeProto", signature: Signature) -> Node:
+def read_node(proto: "onnx.NodeProto", signature: Signature, is_from_sklearn: bool) -> Node:
     given, parameters = list(proto.input), signature.parameters
     needed = [signature.parameter(position) for position in range(max(len(given), len(parameters)))]
     is_short = any(
@@ -125,7 +127,7 @@ def read_node(proto: "onnx.NodeProto", signature: Signature) -> Node:
         attributes[name] = read_attribute(attribute, f"The {name} of {node_label(proto)}")
     if absent := sorted(signature.required - set(attributes)):
         raise ValueError(f"It lacks the attributes {absent}. Set them.")
-    return Node(signature.version, attributes)
+    return Node(signature.version, attributes, is_from_sklearn)
 
 
 @functools.cache

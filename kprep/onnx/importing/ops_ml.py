@@ -10,6 +10,7 @@ from kprep.kernel.ids import DROPPED
 from kprep.kernel.ops import NumpyOps, ops_for
 from kprep.onnx.importing.arrays import beside, checked_axis, dtype_of, is_traced
 from kprep.onnx.importing.key_map import KeyMap
+from kprep.onnx.importing.missing import missing_to_category
 from kprep.onnx.importing.nodes import Node, Operator, Run
 from kprep.onnx.importing.ops_cast import cast
 from kprep.onnx.importing.ops_math import absolute, largest, total
@@ -123,9 +124,10 @@ def _one_hot_encoder(node: Node) -> Run:
     categories = node.one_of("cats_int64s", "cats_strings")
     find = KeyMap.of_positions(node, categories, DROPPED)
     takes_unknown = node.flag("zeros", True)
+    named = missing_to_category(node, categories)
 
     def run(x: Array) -> Array:
-        ops = ops_for(x)
+        ops, x = ops_for(x), named(x)
         is_number = dtype_of(x).kind != "O" and categories.dtype.kind != "O"
         ids = find(cast(x, categories.dtype) if is_number else x)
         if not takes_unknown:
@@ -160,7 +162,8 @@ def _label_encoder(node: Node) -> Run:
         # Both are NaN where neither equals itself.
         differs = (found != values) & ((found == found) | (values == values))
         NumpyOps.raise_if(differs, keys, "It has several values for the key {}. Keep one.", None)
-    return find
+    named = missing_to_category(node, keys, values)
+    return lambda x: find(named(x))
 
 
 def _default_label(node: Node, dtype: np.dtype) -> bytes | float:

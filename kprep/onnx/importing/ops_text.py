@@ -11,10 +11,9 @@ from kprep.columns import Array
 from kprep.columns.strings import object_array
 from kprep.kernel.ops import ops_for
 from kprep.onnx.importing.arrays import beside, is_traced, through_tf
-from kprep.onnx.importing.automaton import Automaton
 from kprep.onnx.importing.key_map import KeyMap
 from kprep.onnx.importing.nodes import Node, Parameter, Run, Signature
-from kprep.onnx.importing.patterns import Pattern
+from kprep.onnx.importing.patterns import LongestMatcher, Pattern
 from kprep.onnx.importing.sizes import picked, within_limit
 
 # Never part of UTF-8, so it can mark places in a text.
@@ -198,18 +197,14 @@ def _splitter(
     same_steps = not pattern.may_be_empty if separates else least <= 2
     if pattern.first_is_longest and same_steps:
         return in_tensorflow
-    automaton = Automaton(pattern.root)
+    matcher = LongestMatcher(pattern, separates, least)
 
     def in_python(texts: Array) -> tuple[Array, Array]:
         if is_traced(texts):
             found = tf.numpy_function(in_python, [texts], [tf.string, tf.int64], stateful=False)
             return tf.ensure_shape(found[0], [None]), tf.ensure_shape(found[1], [None])
-        tokens, parents = [], []
-        for position, text in enumerate(map(bytes.decode, texts)):
-            for token in automaton.gaps(text) if separates else automaton.matches(text, least):
-                if len(token) >= least:
-                    tokens.append(token.encode())
-                    parents.append(position)
-        return object_array(tokens), np.array(parents, np.int64)
+        rows = matcher.split(texts.tolist())
+        parents = np.repeat(np.arange(len(rows)), np.array(list(map(len, rows)), np.int64))
+        return object_array([token for row in rows for token in row]), parents
 
     return in_python

@@ -1,67 +1,49 @@
-"""Reads RE2 patterns, to be matched as the Tokenizer operator defines: the longest match wins.
+"""RE2 patterns, matched as the Tokenizer operator defines: the longest match wins.
 
 TensorFlow's RE2 takes the first match that a backtracker would find, and has no switch for that.
-For most token patterns the two are provably the same. The others need an `Automaton`.
+For most token patterns the two are provably the same. The others need the google-re2 package.
 """
 
-import math
 import re
+import time
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from kprep.onnx.dependencies import require_re2
+
+# "other" is a lazy repeat, or the flag that makes repeats lazy.
 _LEXEME = re.compile(
     r"""
-      (?P<quoted>\\Q.*?(?:\\E|\Z))
+      \\Q(?P<quoted>.*?)(?:\\E|\Z)
     | (?P<edge>[$^]|\\[AbBz])
-    | (?P<flags>\(\?[imsU-]*[:)])
-    | (?P<open>\((?:\?P?<[^>]*>)?)
-    | (?P<repeat>(?:[*+?]|\{(?:0|[1-9][0-9]{0,7})(?:,(?:0|[1-9][0-9]{0,7})?)?\})\??)
+    | (?P<flags>\(\?[ims-]*\))
+    | (?P<other>\(\?[ims-]*U|(?:[*+?]|\{(?:0|[1-9][0-9]*)(?:,[0-9]*)?\})\?)
+    | (?P<open>\((?:\?P?<[^>]*>|\?[ims-]*:)?)
+    | (?P<optional>[*?]|\{0(?:,(?:0|[1-9][0-9]{0,7})?)?\})
+    | (?P<repeated>\+|\{[1-9][0-9]{0,7}(?:,(?:0|[1-9][0-9]{0,7})?)?\})
+    | (?P<kept>[|)]|\\C)
     | \[\^?\]?(?:\[:\^?[a-z]+:\]|\\.|[^\]])*\]
     | \\[pPx]\{[^}]*\} | \\[pP]. | \\x.. | \\[0-7]{1,3} | \\. | .
     """,
     re.VERBOSE | re.DOTALL,
 )
+_SIGNS = {"edge": "e", "flags": "", "other": "!", "open": "(", "optional": "?", "repeated": "+"}
 _DEEPEST = 50
-
-
-@dataclass(frozen=True)
-class Character:
-    source: str
-
-
-@dataclass(frozen=True)
-class Edge:
-    source: str
-
-
-@dataclass(frozen=True)
-class Repeat:
-    part: "Part"
-    least: int
-    most: float
-    is_greedy: bool
-
-
-@dataclass(frozen=True)
-class Group:
-    branches: list[list["Part"]]
-
-
-Part: TypeAlias = Character | Edge | Repeat | Group
+# RE2 may read to the end of the text for each match. Plain patterns stay far below this.
+_SECONDS_A_BYTE = 1e-4
+_SPARE_SECONDS = 1.0
 
 
 class Pattern:
-    """A parsed pattern.
+    """A valid pattern.
 
     Attributes:
         first_is_longest: It is a row of single characters, each repeated greedily or not at
             all. Of two ways to match such a row, taking the further position after each part
             is a third way, so the greedy one ends last.
-        may_be_empty: It can match no characters.
+        may_be_empty: Such a row can match no characters.
     """
 
     def __init__(self, source: str) -> None:
@@ -70,70 +52,81 @@ class Pattern:
             pc.match_substring_regex(pa.array([""]), source)
         except pa.ArrowInvalid as error:
             raise ValueError(f"{source!r} is not valid in RE2 ({error}). Rewrite it.") from None
-        self.root = _parse(_LEXEME.finditer(source), frozenset(), 0)
-        self.first_is_longest = _is_greedy_row(self.root)
-        self.may_be_empty = _may_be_empty(self.root)
+        outline = _outline(source)
+        self.first_is_longest = bool(re.fullmatch(r"(c[?+]?|e)*", outline))
+        self.may_be_empty = not re.search(r"c(?!\?)", outline)
 
 
-def _parse(lexemes: Iterator[re.Match[str]], flags: frozenset[str], depth: int) -> Group:
-    """Reads to the end of a group. RE2 has already found the syntax sound."""
-    branches: list[list[Part]] = [[]]
-    for lexeme in lexemes:
-        text, kind, row = lexeme.group(), lexeme.lastgroup, branches[-1]
-        if text == r"\C" or depth > _DEEPEST:
-            raise ValueError(rf"Its pattern has \C or over {_DEEPEST} nested groups. Rewrite it.")
-        if text == ")":
-            break
-        if text == "|":
-            branches.append([])
-        elif kind == "open":
-            row.append(_parse(lexemes, flags, depth + 1))
-        elif kind == "flags":
-            on, _, off = text[2:-1].partition("-")
-            changed = flags.union(on).difference(off)
-            if text.endswith(":"):
-                row.append(_parse(lexemes, changed, depth + 1))
-            else:
-                flags = changed
-        elif kind == "repeat":
-            # RE2 allows this after flags, as in `a*(?i)*`, which would nest with no bound.
-            if not row or isinstance(row[-1], Repeat):
-                raise ValueError(f"Its pattern has a stray {text}. Put a group before it.")
-            row.append(_repeat(row.pop(), text, "U" in flags))
-        elif kind == "edge":
-            row.append(Edge(text if "m" in flags else {"^": r"\A", "$": r"\z"}.get(text, text)))
-        else:
-            sources = [text]
-            if kind == "quoted":
-                sources = [rf"\x{{{ord(each):x}}}" for each in text[2:].removesuffix(r"\E")]
-            row += [Character(f"(?{''.join(flags & {'i', 's'})}:{each})") for each in sources]
-    return Group(branches)
+def _outline(source: str) -> str:
+    """The pattern with "c" for each character and `_SIGNS` for the rest, less needless groups."""
+    outline = "(" + "".join(map(_sign, _LEXEME.finditer(source))) + ")"
+    if r"\C" in outline:
+        raise ValueError(r"Its pattern has \C, which can split a character. Rewrite it.")
+    for _ in range(_DEEPEST + 1):
+        outline = re.sub(r"\(c(\|c)*\)", "c", outline)
+        outline = re.sub(r"\(([ce?+]*)\)(?![?+])", r"\1", outline)
+    return outline
 
 
-def _repeat(part: Part, text: str, is_swapped: bool) -> Repeat:
-    is_lazy = len(text) > 1 and text.endswith("?")
-    counts = {"*": "0,", "+": "1,", "?": "0,1"}.get(text[0], text.strip("{}?")).split(",")
-    most = int(counts[-1]) if counts[-1] else math.inf
-    return Repeat(part, int(counts[0]), most, is_lazy == is_swapped)
+def _sign(lexeme: re.Match[str]) -> str:
+    if lexeme.lastgroup == "quoted":
+        return "c" * len(lexeme["quoted"])
+    return lexeme["kept"] or _SIGNS.get(lexeme.lastgroup or "", "c")
 
 
-def _is_greedy_row(part: Part) -> bool:
-    if isinstance(part, Repeat):
-        return part.is_greedy and _is_one_character(part.part)
-    if isinstance(part, Group) and not _is_one_character(part):
-        return len(part.branches) == 1 and all(map(_is_greedy_row, part.branches[0]))
-    return True
+class LongestMatcher:
+    """Splits texts into tokens of at least `least` characters, in the steps that onnxruntime takes.
+
+    Args:
+        separates: Whether the tokens lie between the matches, or are the matches.
+    """
+
+    def __init__(self, pattern: Pattern, separates: bool, least: int) -> None:
+        re2 = require_re2()
+        options = re2.Options()
+        options.longest_match, options.never_capture, options.log_errors = True, True, False
+        try:
+            self._search = re2.compile(pattern.source.encode(), options).search
+        except re2.error as error:
+            raise ValueError(f"RE2 cannot compile its pattern ({error}). Shorten it.") from None
+        self._separates, self._least = separates, least
+
+    def split(self, texts: list[bytes]) -> list[list[bytes]]:
+        deadline = time.thread_time() + _SPARE_SECONDS
+        deadline += _SECONDS_A_BYTE * (len(texts) + sum(map(len, texts)))
+        return [
+            [token for token in self._pieces(text, deadline) if self._is_long(token)]
+            for text in texts
+        ]
+
+    def _is_long(self, token: bytes) -> bool:
+        return len(token.decode()) >= self._least
+
+    def _pieces(self, text: bytes, deadline: float) -> Iterator[bytes]:
+        gap_start = position = 0
+        while position < len(text) and (match := self._search(text, position)):
+            start, end = match.span()
+            if time.thread_time() > deadline:
+                raise ValueError(
+                    "Its pattern reads the text again and again. Simplify the pattern."
+                )
+            position = _next_character(text, start)
+            if start and _next_character(text, start - 1) != start:
+                # An empty match between the bytes of one character.
+                continue
+            if self._separates:
+                yield text[gap_start:start]
+                # An empty separator takes a character.
+                gap_start = position = max(end, position)
+            elif self._is_long(text[start:end]):
+                yield text[start:end]
+                position = end
+        if self._separates:
+            yield text[gap_start:]
 
 
-def _is_one_character(part: Part) -> bool:
-    if isinstance(part, Group):
-        return all(len(row) == 1 and _is_one_character(row[0]) for row in part.branches)
-    return isinstance(part, Character)
-
-
-def _may_be_empty(part: Part) -> bool:
-    if isinstance(part, Repeat):
-        return part.least == 0 or _may_be_empty(part.part)
-    if isinstance(part, Group):
-        return any(all(map(_may_be_empty, row)) for row in part.branches)
-    return isinstance(part, Edge)
+def _next_character(text: bytes, position: int) -> int:
+    position += 1
+    while position < len(text) and text[position] & 0xC0 == 0x80:
+        position += 1
+    return position

@@ -22,7 +22,7 @@ from kprep.onnx.importing.operators import (
     opsets_of,
     signature_of,
 )
-from kprep.onnx.importing.sizes import bytes_of, check_held
+from kprep.onnx.importing.sizes import WorkBudget, bytes_of, check_held
 from kprep.onnx.importing.tensors import (
     Sparse,
     checked_shape,
@@ -37,6 +37,8 @@ if TYPE_CHECKING:
     import onnx
 
 _MODEL = "The ONNX model"
+# These read only as much of their first input as they give.
+_SELECTING = ("ArrayFeatureExtractor", "Gather", "Shape")
 _FAILURES = (ValueError, TypeError, OverflowError, tf.errors.InvalidArgumentError)
 
 
@@ -58,6 +60,7 @@ class _Step:
 
     Attributes:
         scope: Its name in a tf graph, whose own errors then name it.
+        read_whole: The inputs that it may read all of.
         spent: The values that no later step needs.
         sound: The dtypes of inputs that have passed the signature's check.
     """
@@ -68,6 +71,7 @@ class _Step:
     output: str
     signature: Signature
     run: Run
+    read_whole: list[str]
     spent: list[str] = field(default_factory=list)
     sound: set[tuple[np.dtype | None, ...]] = field(default_factory=set)
 
@@ -96,11 +100,13 @@ class Program:
     def __init__(self, model: "onnx.ModelProto", owner: str) -> None:
         self._owner, self._floats = owner, TracedState()
         self._constants: dict[str, np.ndarray] = {}
+        self._constant_sizes: dict[str, int] = {}
         self._steps: list[_Step] = []
         self._defined: set[str] = set()
         self.state = tf.Module()
         self.state.parts = [self._floats]
         self.needs_64_bits = False
+        self._is_from_sklearn = model.producer_name == "skl2onnx"
         graph = model.graph
         for tensor in graph.initializer:
             self._add_constant(tensor.name, read_tensor(tensor, f"Tensor {tensor.name!r}"))
@@ -137,6 +143,7 @@ class Program:
         # The shims copy what is read-only, so no caller can change a constant through an output.
         array.flags.writeable = False
         self.needs_64_bits |= _is_wide(array)
+        self._constant_sizes[name] = bytes_of(array)
 
     def _add_node(self, proto: "onnx.NodeProto", opsets: dict[str, int]) -> None:
         label, signature = node_label(proto), signature_of(proto, opsets)
@@ -150,14 +157,16 @@ class Program:
             return
         self._define(output)
         try:
-            node = read_node(proto, signature)
+            node = read_node(proto, signature, self._is_from_sklearn)
             run = OPERATORS[domain_of(proto)][proto.op_type](node)
         except _FAILURES as error:
             raise _reworded(error, f"{self._owner} cannot build {label}") from None
         self.state.parts += node.state
         self.needs_64_bits |= any(map(_is_wide, node.attributes.values()))
         scope = re.sub(r"[^A-Za-z0-9_.]", "_", f"{proto.op_type}.{proto.name or output}")
-        self._steps.append(_Step(label, scope, list(proto.input), output, signature, run))
+        inputs = list(proto.input)
+        read_whole = list(filter(None, inputs[proto.op_type in _SELECTING :]))
+        self._steps.append(_Step(label, scope, inputs, output, signature, run, read_whole))
 
     def run(self, feeds: dict[str, Array]) -> dict[str, Array]:
         """Takes and gives NumPy arrays, or tf tensors while TensorFlow traces."""
@@ -168,7 +177,7 @@ class Program:
         else:
             values = {**self._constants, **feeds}
         sizes: dict[str, int] = {}
-        held = 0
+        held, budget = 0, WorkBudget(values[name] for name in feeds)
         # Overflow and NaN are results here, as they are in any ONNX runtime.
         with np.errstate(all="ignore"):
             for step in self._steps:
@@ -176,11 +185,13 @@ class Program:
                 try:
                     result = values[step.output] = step.apply(operands, is_traced)
                     sizes[step.output] = bytes_of(result)
-                    held += sizes[step.output]
-                    for name in step.spent:
-                        held -= sizes.pop(name, 0)
-                        del values[name]
+                    held += sizes[step.output] - sum(sizes.get(name, 0) for name in step.spent)
                     check_held(held)
+                    touched = [step.output, *step.read_whole]
+                    size = max(sizes.get(x) or self._constant_sizes.get(x, 0) for x in touched)
+                    values[step.output] = budget.charge(size, [values[x] for x in touched])
+                    for name in step.spent:
+                        del values[name]
                 except _FAILURES as error:
                     context = f"{self._owner} failed at {step.label}, given {_described(operands)}"
                     raise _reworded(error, context) from None

@@ -1,4 +1,4 @@
-"""Keeps a graph's results within `kprep.limits.dense_bytes`. A few nodes can ask for any size."""
+"""Bounds a graph's memory and work by `kprep.limits.dense_bytes`. A few nodes can ask for any."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -15,6 +15,10 @@ from kprep.size_limits import limits
 MOST_AXES = 32
 # About what a string takes beside its text.
 _STRING_BYTES = 32
+# A call may work through this many times the bytes that it may hold.
+_WORK_FACTOR = 8
+# A running graph checks its work after this many nodes, as each check takes time too.
+_NODES_A_CHECK = 16
 
 
 def item_bytes(dtype: DTypeLike) -> int:
@@ -40,6 +44,50 @@ def bytes_of(x: Array) -> int:
 def check_held(size: int) -> None:
     if size > limits.dense_bytes:
         raise ValueError(f"The graph would then hold {size:,} {_past_the_limit()}")
+
+
+class WorkBudget:
+    """Counts the bytes that a call's nodes work through, which bounds its time.
+
+    Each node may work on as much as was fed at no charge, so a large batch is not refused for
+    its size alone.
+    """
+
+    def __init__(self, feeds: Iterable[Array]) -> None:
+        self._limit, self._spent = _WORK_FACTOR * limits.dense_bytes, 0
+        self._feeds = list(feeds)
+        self._free = sum(map(bytes_of, self._feeds))
+        self._open_nodes: list[list[Array]] = []
+        self._spent_in_graph: Array = 0.0
+
+    def charge(self, size: int, values: list[Array]) -> Array:
+        """Counts a node whose largest value has `size`, and gives its result, `values[0]`."""
+        self._spent += max(size - self._free, 0)
+        if self._spent > self._limit:
+            raise ValueError(f"The graph would work through {self._spent:,} {self._advice()}")
+        result = values[0]
+        if not is_traced(result) or all(x.shape.is_fully_defined() for x in values):
+            return result
+        self._open_nodes.append(values)
+        if len(self._open_nodes) < _NODES_A_CHECK:
+            return result
+        sizes = [tf.reduce_max(list(map(_running_bytes, node))) for node in self._open_nodes]
+        free = sum(map(_running_bytes, self._feeds))
+        self._spent_in_graph += tf.reduce_sum(tf.maximum(tf.stack(sizes) - free, 0))
+        self._open_nodes = []
+        data = ["The graph would work through", self._spent_in_graph, self._advice()]
+        check = tf.raw_ops.Assert(condition=self._spent_in_graph <= self._limit, data=data)
+        return after_check(check, result)
+
+    def _advice(self) -> str:
+        return (
+            f"bytes, more than {_WORK_FACTOR} times kprep.limits.dense_bytes. Use smaller batches, "
+            "or raise that limit."
+        )
+
+
+def _running_bytes(x: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tf.size(x, tf.int64), tf.float64) * item_bytes(dtype_of(x))
 
 
 def within_limit(sizes: Sequence[int | Array], dtype: DTypeLike, then: Array) -> Array:

@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 
 import kprep.onnx
+from kprep.onnx.importing import patterns
 
 from helpers import in_graph, lists
 
@@ -147,6 +148,54 @@ def test_patterns_that_backtrack_are_matched_without_doing_so(pattern, text):
     nodes = f'y = com.microsoft.Tokenizer<mark=0, mincharnum=1, pad_value="", tokenexp="{pattern}">'
     layer = kprep.onnx.load(parsed(nodes + "(x)", "string[] x"))
     assert lists(layer([text + "c"])) == [[b"c"]]
+
+
+def test_a_pattern_that_reads_the_whole_text_for_each_token_is_stopped(monkeypatch):
+    monkeypatch.setattr(patterns, "_SPARE_SECONDS", 0)
+    monkeypatch.setattr(patterns, "_SECONDS_A_BYTE", 1e-7)
+    nodes = 'y = com.microsoft.Tokenizer<mark=0, mincharnum=1, pad_value="", tokenexp="a*b|a">(x)'
+    with pytest.raises(ValueError, match="again and again"):
+        kprep.onnx.load(parsed(nodes, "string[] x"))(["a" * 30_000])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "is_servable"),
+    [
+        (r"\b\w\w+\b", True),
+        ("(?i)(?:(a|[b-d])+x?){1}", False),
+        ("((a|b)+)(c)", True),
+        ("a|ab", False),
+    ],
+)
+def test_plain_patterns_need_no_python_in_a_graph(pattern, is_servable):
+    assert patterns.Pattern(pattern).first_is_longest == is_servable
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        chain("a{j} = Neg(a{i})", 40) + "y = Neg(a40)",
+        chain("b{i} = ReduceSum(a0)", 40) + "y = Neg(b39)",
+    ],
+    ids=["large results", "large operands"],
+)
+def test_much_work_on_small_input_is_refused_at_load_in_a_call_and_in_a_graph(nodes):
+    with pytest.raises(ValueError, match="would work through.*dense_bytes"):
+        kprep.onnx.load(parsed(zeros("a0", LIMIT // 32) + nodes))
+    grown = ints("s", -1, 1) + "c = Reshape(x, s) a0 = Add(c, x) "
+    layer = kprep.onnx.load(parsed(grown + nodes, "float[] x"))
+    x = np.zeros(300, "float32")
+    assert lists(layer(x[:9])) == lists(in_graph(layer, x[:9]))
+    with pytest.raises(ValueError, match="would work through"):
+        layer(x)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="would work through"):
+        in_graph(layer, x)
+
+
+def test_work_in_proportion_to_the_batch_is_not_limited():
+    layer = kprep.onnx.load(parsed("a0 = Neg(x) " + chain("a{j} = Neg(a{i})", 40) + "y = Neg(a40)"))
+    x = np.ones(LIMIT // 8, "float32")
+    assert lists(layer(x)) == lists(in_graph(layer, x)) == x.tolist()
 
 
 def test_text_that_could_split_past_the_limit_is_refused():

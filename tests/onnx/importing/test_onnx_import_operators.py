@@ -297,6 +297,13 @@ def test_agrees_with_onnxruntime(op_type, inputs, attributes):
         {"tokenexp": "a|ab|(?i:é+)b?"},
         {"tokenexp": r"(?m)^\w+?$|\Q-.\E{1,2}|[[:upper:]\]]\B"},
         {"tokenexp": r"\w\w?-*", "mincharnum": 3},
+        {"tokenexp": "a*(?i)*|(ab|cd|ef){1000}"},
+        {"tokenexp": "(" * 60 + "a|ab" + ")" * 60},
+        {"tokenexp": "(?U)a+b?"},
+        {"tokenexp": "(a|é){1,2}?b*"},
+        {"tokenexp": r"(?:(a|b)+(?i)\Q.\E?)\b"},
+        {"separators": ["a*"]},
+        {"separators": ["(a|b){0,2}-?"]},
         {"separators": [""]},
         {"separators": [" ", r"\.", "^a"], "mincharnum": 2},
         {"separators": ["-|-a", r"\b"]},
@@ -370,9 +377,7 @@ def test_bad_values_name_the_node(op_type, inputs, attributes, message):
             ("Tokenizer", [CASED], {**PLAIN_TOKENS, **attributes}, ValueError, message)
             for attributes, message in (
                 ({"tokenexp": "(?<=a)b"}, "not valid in RE2"),
-                ({"tokenexp": "a*(?i)*"}, r"stray \*"),
-                ({"tokenexp": "(ab|cd|ef){1000}"}, "over 4,096 parts"),
-                ({"tokenexp": "(" * 60 + "a" + ")" * 60}, "over 50 nested groups"),
+                ({"tokenexp": r"a\C"}, "can split a character"),
                 ({"tokenexp": "a+", "mincharnum": 256}, "mincharnum of 1 to 255"),
             )
         ],
