@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Column, Shape
-from kprep.columns.times import as_seconds
+from kprep.columns.times import as_seconds, warn_of_fine_ticks
 from kprep.kernel.arguments import check_choice
 from kprep.kernel.dates import EARLIEST, LATEST, PART_LABELS, date_part
 from kprep.kernel.ids import as_integers, drop_where
@@ -75,6 +75,7 @@ class DateEncoding(Discretization):
         if not column.is_dense:
             raise ValueError(f"{self.owner} got lists or a sparse tensor. Pass one time a row.")
         is_traced = tf.is_symbolic_tensor(column.values)
+        given = column
         column, broken = as_integers(column if is_traced else as_seconds(column))
         ops = ops_for(column.values)
         seconds = ops.cast(column.values, np.int64)
@@ -83,6 +84,8 @@ class DateEncoding(Discretization):
             "Pass dates, or divide finer ticks down to seconds."
         )
         seconds = ops.raise_if((seconds < EARLIEST) | (seconds > LATEST), seconds, message, seconds)
+        if not self.parts:
+            warn_of_fine_ticks(given, self.bin_boundaries or ())
         ids = [super()._ids(Column(seconds, column.owner, column.missing)).values]
         start = super()._depth
         for part in self.parts:

@@ -1,7 +1,7 @@
 """The one form in which data passes between readers, the kernel and the shims."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from types import EllipsisType
 from typing import Any, TypeAlias
@@ -130,6 +130,13 @@ class Column:
         indices: Coordinates of a sparse column's values, one row each.
         dense_shape: A sparse column's sizes: ints, or tf scalars where unknown.
         from_lists: The last axis came from lists, though they may all be of one length.
+        is_categorical: The source declared categories: a pandas or Polars categorical, or an
+            Arrow dictionary.
+        time_zone: The zone of times that all had one. The values are on its wall clock.
+        names: The names of a table's columns that were read as the last axis.
+
+    The last three are what the source declared. They stay while values are only moved, and
+    `with_values` drops them.
     """
 
     values: Array
@@ -139,6 +146,15 @@ class Column:
     indices: Array | None = None
     dense_shape: tuple[int | Array, ...] = ()
     from_lists: bool = False
+    is_categorical: bool = False
+    time_zone: str | None = None
+    names: tuple[Hashable, ...] | None = None
+
+    def __setstate__(self, state: tuple[None, dict[str, object]]) -> None:
+        # Slots have no class-level default for the fields that an older pickle lacks.
+        Column.__init__(self, None)
+        for name, value in state[1].items():
+            setattr(self, name, value)
 
     @property
     def is_sparse(self) -> bool:
@@ -192,17 +208,25 @@ class Column:
             self.from_lists,
         )
 
+    def rearranged(self, values: Array, missing: Array | None) -> "Column":
+        """As `with_values`, for the same values in other places."""
+        column = self.with_values(values, missing)
+        column.is_categorical, column.time_zone = self.is_categorical, self.time_zone
+        if self.names is not None and values.shape[-1:] == (len(self.names),):
+            column.names = self.names
+        return column
+
     def owned_by(self, owner: str) -> "Column":
-        column = self.with_values(self.values, self.missing)
+        column = self.rearranged(self.values, self.missing)
         column.owner = owner
         return column
 
     def reshape(self, shape: NewShape) -> "Column":
         """Reshapes known values, and their missing marks with them."""
         missing = None if self.missing is None else self.missing.reshape(shape)
-        return self.with_values(self.values.reshape(shape), missing)
+        return self.rearranged(self.values.reshape(shape), missing)
 
     def indexed(self, index: Index) -> "Column":
         """Indexes the values, and their missing marks with them."""
         missing = None if self.missing is None else self.missing[index]
-        return self.with_values(self.values[index], missing)
+        return self.rearranged(self.values[index], missing)

@@ -13,6 +13,7 @@ from kprep.columns.layout import dense_if_even, missing_as_empty, pad_missing_ro
 from kprep.columns.numbers import splits_of
 from kprep.columns.read import read_column
 from kprep.columns.tables import Table, as_arrow, as_table, check_columns, exports_arrow
+from kprep.columns.times import durations_as_floats
 
 Reader = Callable[[object, str], Column]
 
@@ -34,7 +35,9 @@ class FeatureSpec:
         return self.shape in ((), (1,))
 
     def conform(self, column: Column) -> Column:
-        """The column with this spec's rank, its floats rounded to a narrower float dtype."""
+        """The column with this spec's rank. A float dtype rounds, and counts durations' seconds."""
+        if "float" in self.dtype:
+            column = durations_as_floats(column)
         values = column.values
         if (
             self.dtype == "float32"
@@ -42,7 +45,7 @@ class FeatureSpec:
             and values.dtype == np.float64
         ):
             with np.errstate(over="ignore"):
-                column = column.with_values(values.astype(np.float32), column.missing)
+                column = column.rearranged(values.astype(np.float32), column.missing)
         if column.splits and None not in self.shape:
             column = dense_if_even(column)
         if column.is_dense and not column.shape:
@@ -59,7 +62,7 @@ class FeatureSpec:
         elif column.is_dense and len(shape) == len(self.shape) + 2 and shape[-1] == 1:
             column = column.indexed((..., 0))
         if self.is_single and column.from_lists and column.is_dense:
-            column = column.with_values(column.values, column.missing)
+            column = column.rearranged(column.values, column.missing)
             column.from_lists = False
         return column
 

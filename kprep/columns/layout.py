@@ -1,11 +1,13 @@
 """Moves known columns between dense and ragged layouts, by their offsets alone."""
 
 import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from kprep.columns.column import Column, Shape, decoded, placeholder
 from kprep.columns.numbers import is_float
+from kprep.size_limits import check_bytes
 
 
 def ragged_rank(shape: Shape) -> int:
@@ -71,18 +73,42 @@ def pad_missing_rows(column: Column, shape: Shape | None = None) -> Column:
     column = dense_if_even(column)
     if len(column.splits) != 1 or not column.is_in_numpy:
         return column
-    values, lengths = column.values, np.diff(column.splits[0])
+    lengths = np.diff(column.splits[0])
     width = (shape[0] or 0) if shape else int(lengths.max(initial=0))
     is_given = lengths == width
     if not len(lengths) or lengths[~is_given].any():
         return column
-    sizes = (len(lengths), width, *values.shape[1:])
-    dense = np.full(sizes, placeholder(values.dtype), values.dtype)
-    missing = np.ones(sizes, bool)
-    given_sizes = (int(is_given.sum()), *sizes[1:])
-    dense[is_given] = decoded(values).reshape(given_sizes)
-    missing[is_given] = False if column.missing is None else column.missing.reshape(given_sizes)
-    return _as_vectors(column.with_values(dense, missing))
+    given = column.reshape((int(is_given.sum()), width, *column.values.shape[1:]))
+    return _as_vectors(spread_rows(given, is_given))
+
+
+def spread_rows(given: Column, is_given: np.ndarray) -> Column:
+    """Known rows in the places that `is_given` marks, with rows of missing values between."""
+    sizes, dtype = (len(is_given), *given.values.shape[1:]), given.values.dtype
+    _check_size(sizes, given.owner)
+    values = np.full(sizes, placeholder(dtype), dtype)
+    values[is_given] = decoded(given.values)
+    # One mark for each row takes no memory for each value.
+    missing = np.broadcast_to(~is_given, sizes[::-1]).T
+    if given.missing is not None:
+        missing = missing.copy()
+        missing[is_given] = given.missing
+    return given.rearranged(values, missing)
+
+
+def map_rows(function: Callable[[Column], Column], column: Column) -> Column:
+    """`function` of a column, for one that gives dense rows and treats each row by itself.
+
+    Where most rows are missing vectors, it sees only one of those, to keep its temporaries small.
+    """
+    missing = column.missing
+    if not isinstance(missing, np.ndarray) or missing.ndim != 2 or not column.is_dense:
+        return function(column)
+    is_given = np.asarray(~missing.all(1))
+    if missing.shape[1] < 2 or 2 * np.count_nonzero(is_given) >= len(is_given):
+        return function(column)
+    rows = np.append(np.argmin(is_given), np.flatnonzero(is_given))
+    return function(column.indexed(rows)).indexed(np.cumsum(is_given) * is_given)
 
 
 def _as_vectors(column: Column) -> Column:
@@ -93,7 +119,14 @@ def _as_vectors(column: Column) -> Column:
 def _all_missing(blank: Column, shape: Shape) -> Column:
     """Missing values in `shape`. Rows that hold no value cannot show their own depth or width."""
     sizes = [size or 0 for size in shape]
+    _check_size(sizes, blank.owner)
     return blank.with_values(np.full(sizes, np.nan), np.ones(sizes, bool))
+
+
+def _check_size(sizes: Sequence[int], owner: str) -> None:
+    # Counted as float32, so that whatever gives an output within the limit passes.
+    rows, width = sizes[0], math.prod(sizes[1:])
+    check_bytes(4 * rows * width, owner, f"{rows:,} rows of {width:,} values")
 
 
 def missing_as_empty(singles: Column) -> Column:
@@ -115,7 +148,7 @@ def missing_of(column: Column) -> np.ndarray | None:
 def drop_items(column: Column, missing: np.ndarray) -> Column:
     """A ragged column with its innermost lists shortened by the `missing` items."""
     kept_before = np.concatenate([[0], np.cumsum(~missing)])
-    result = column.with_values(column.values[~missing])
+    result = column.rearranged(column.values[~missing], None)
     result.splits = (*column.splits[:-1], kept_before[column.splits[-1]])
     return result
 

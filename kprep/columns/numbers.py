@@ -1,8 +1,11 @@
 """NumPy arrays made and cast without surprises."""
 
+import contextlib
 import ctypes
 import math
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
+from decimal import Decimal
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -80,4 +83,29 @@ def exact_floats(values: np.ndarray, owner: str) -> np.ndarray:
                     f"{owner} got floats beside the integer {value}, which float64 would round. "
                     "Pass only integers or only floats."
                 )
+    return floats
+
+
+def exact_decimals(
+    floats: np.ndarray, originals: Callable[[], Sequence[Decimal]], owner: str
+) -> np.ndarray:
+    """Decimals as `floats`, or as integers if all are whole and float64 could round some.
+
+    `originals` gives the decimals themselves, and is called only for such wide values.
+    """
+    if not 2**53 <= np.abs(floats).max(initial=0) < math.inf or (floats % 1).any():
+        return floats
+    decimals = originals()
+    whole = list(map(int, decimals))
+    if whole != list(decimals):
+        return floats
+    for dtype in (np.int64, np.uint64):
+        with contextlib.suppress(OverflowError):
+            return np.array(whole, dtype)
+    if len(np.unique(floats)) < len(set(whole)):
+        warnings.warn(
+            f"{owner} got whole decimals that 64 bits cannot hold, and some are equal as floats. "
+            "If they are ids, pass them as strings.",
+            stacklevel=2,
+        )
     return floats

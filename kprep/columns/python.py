@@ -15,8 +15,9 @@ import pyarrow as pa
 
 from kprep.columns.arrow import read_arrow
 from kprep.columns.column import CodedStrings, Column, decoded, placeholder
-from kprep.columns.numbers import exact_floats, splits_of
+from kprep.columns.numbers import exact_decimals, exact_floats, splits_of
 from kprep.columns.packed import Packed
+from kprep.columns.times import zone_of
 
 _TEXT = frozenset({str, bytes})
 _SCALARS = (str, bytes, numbers.Number, np.generic, date, time, timedelta, type(None))
@@ -170,14 +171,15 @@ def _read_scalars(items: Sequence[object], types: set[type], owner: str) -> Colu
             items = list(itertools.compress(items, (~marks).tolist()))
             types = set(map(type, items))
     present = _typed_array(items, types, owner)
+    zone = zone_of(items) if present.dtype.kind == "M" else None
     if missing is None:
-        return Column(present, owner)
+        return Column(present, owner, time_zone=zone)
     if has_floats and present.dtype == np.int64 and np.abs(present / 2**53).max() < 1:
         # Small integers beside a NaN are floats, as they are to NumPy.
         present = present.astype(np.float64)
     values = np.full(len(missing), placeholder(present.dtype), present.dtype)
     values[~missing] = present
-    return Column(values, owner, missing)
+    return Column(values, owner, missing, time_zone=zone)
 
 
 def _typed_array(items: Sequence[Any], types: set[type], owner: str) -> np.ndarray:
@@ -195,7 +197,9 @@ def _typed_array(items: Sequence[Any], types: set[type], owner: str) -> np.ndarr
     if all_are(numbers.Real, Decimal, np.bool_):
         whole = [item for item in items if isinstance(item, int | np.integer)]
         exact_floats(_integers(whole, owner), owner)
-        return np.array(items, np.float64)
+        floats = np.array(items, np.float64)
+        has_decimals = any(issubclass(kind, Decimal) for kind in types)
+        return exact_decimals(floats, lambda: items, owner) if has_decimals else floats
     if all_are(numbers.Complex):
         return np.array(items, np.complex128)
     if all_are(date, np.datetime64):
@@ -203,6 +207,9 @@ def _typed_array(items: Sequence[Any], types: set[type], owner: str) -> np.ndarr
         naive = [x.replace(tzinfo=None) if getattr(x, "tzinfo", None) else x for x in items]
         return np.array(naive, "datetime64[us]")
     if all_are(timedelta, np.timedelta64):
+        if any(getattr(x, "nanoseconds", 0) for x in items):
+            # NumPy reads a pandas Timedelta only to the microsecond.
+            return np.array([getattr(x, "asm8", x) for x in items], "timedelta64[ns]")
         return np.array(items, "timedelta64[us]")
     if all_are(time):
         seconds = [(x.hour * 60 + x.minute) * 60 + x.second for x in items]
@@ -232,4 +239,4 @@ def _read_masked(array: np.ma.MaskedArray, owner: str) -> Column:
         missing = missing | column.missing
     values = decoded(column.values).copy()
     values[missing] = placeholder(values.dtype)
-    return column.with_values(values, missing)
+    return column.rearranged(values, missing)

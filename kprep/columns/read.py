@@ -61,9 +61,15 @@ def _read_scipy(matrix: Any, owner: str) -> Column:
 
 def _read_table(table: Table, owner: str) -> Column:
     columns = [read_column(table.fetch(position), owner) for position in range(len(table))]
-    if len(columns) == 1:
-        (column,) = columns
-        return column.reshape((-1, 1)) if len(column.shape) == 1 else column
+    if len(columns) == 1 and len(columns[0].shape) != 1:
+        return columns[0]
+    matrix = columns[0].reshape((-1, 1)) if len(columns) == 1 else _stacked(columns, table, owner)
+    matrix.is_categorical = all(column.is_categorical for column in columns)
+    matrix.names = tuple(table.names)
+    return matrix
+
+
+def _stacked(columns: list[Column], table: Table, owner: str) -> Column:
     typed = [column for column in columns if not column.is_blank] or columns[:1]
     kinds = {column.values.dtype.kind for column in typed}
     if not (kinds <= set("biuf") or kinds == {"O"}) or {len(c.shape) for c in columns} != {1}:

@@ -79,9 +79,13 @@ def as_arrow(data: Any, owner: str) -> pa.Array | pa.ChunkedArray | None:
         raise
 
 
-def pandas_as_arrow(array: object) -> pa.Array | pa.ChunkedArray | None:
+def pandas_as_arrow(array: Any) -> pa.Array | pa.ChunkedArray | None:
     """A pandas extension array in Arrow's form, or None if Arrow has no type for its values."""
     try:
+        if hasattr(array, "categories") and array.categories.inferred_type == "period":
+            # pyarrow 22 reads categories through NumPy, where periods are objects.
+            codes = pa.array(array.codes, mask=array.codes < 0)
+            return pa.DictionaryArray.from_arrays(codes, pa.array(array.categories.array))
         return pa.array(array, from_pandas=True)
     except (pa.ArrowException, TypeError, UnicodeEncodeError):
         return None

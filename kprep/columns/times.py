@@ -1,5 +1,7 @@
-"""Dates, times and durations: on the wall clock, and as whole seconds."""
+"""Dates, times and durations: on the wall clock, and in seconds."""
 
+import warnings
+from collections.abc import Sequence
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
@@ -15,7 +17,7 @@ _LAST_LISTED = np.datetime64("2037-12-31")
 _LAST_IN_PYTHON = np.datetime64("9999-12-30")
 
 
-def on_wall_clock(times: pa.Array) -> np.ndarray:
+def on_wall_clock(times: pa.Array | pa.ChunkedArray) -> np.ndarray:
     """Timestamps that have a zone, as its clocks show them."""
     local, utc = (x.to_numpy(zero_copy_only=False) for x in (pc.local_timestamp(times), times))
     is_late, zone = utc > _LAST_LISTED, times.type.tz
@@ -28,6 +30,59 @@ def on_wall_clock(times: pa.Array) -> np.ndarray:
     local = local.copy()
     local[is_late] = utc[is_late] + np.array(offsets, "m8[s]")[places]
     return local
+
+
+def zone_of(times: Sequence[object]) -> str | None:
+    """The zone that Python's times share, by Arrow's name for it. None if they share none."""
+    zones = {id(zone): zone for zone in (getattr(time, "tzinfo", None) for time in times)}
+    first = next(iter(zones.values()), None)
+    if first is None or len(set(map(str, zones.values()))) > 1:
+        return None
+    try:
+        return pa.scalar(datetime(2000, 1, 1, tzinfo=first)).type.tz
+    except (pa.ArrowException, NotImplementedError):
+        return str(first)
+
+
+def durations_as_floats(column: Column, unit: str = "s") -> Column:
+    """Known durations as float64 counts of `unit`, with fractions. Others are given back."""
+    values = column.values
+    if not isinstance(values, np.ndarray) or values.dtype.kind != "m":
+        return column
+    return column.with_values(np.asarray(values / np.array(1, f"m8[{unit}]")), column.missing)
+
+
+def share_in_one_second(seconds: np.ndarray, weights: np.ndarray) -> float:
+    """The largest share of the weights that flooring merges, of sorted and distinct `seconds`."""
+    _, places, sizes = np.unique(np.floor(seconds), return_inverse=True, return_counts=True)
+    return np.bincount(places, weights)[sizes > 1].max(initial=0) / max(weights.sum(), 1)
+
+
+def warn_of_merged_durations(column: Column) -> None:
+    """Warns if whole seconds would make many of these durations equal."""
+    floats = durations_as_floats(column)
+    if floats is column:
+        return
+    seconds = floats.values[~np.isnan(floats.values)]
+    if share_in_one_second(*np.unique(seconds, return_counts=True)) > 0.25:
+        warnings.warn(
+            f"{column.owner} counts whole seconds, in which many of its durations are equal. Use "
+            "FeatureSpace.float_discretized, which keeps fractions of a second.",
+            stacklevel=2,
+        )
+
+
+def warn_of_fine_ticks(column: Column, boundaries: Sequence[float]) -> None:
+    """Warns if most known integers are too far past `boundaries`, in seconds, to be seconds."""
+    values, longest = column.values, max(map(abs, boundaries), default=0)
+    if not isinstance(values, np.ndarray) or values.dtype.kind not in "iu" or not longest:
+        return
+    if 2 * np.count_nonzero(np.abs(values) > 100 * longest) > np.count_nonzero(values):
+        warnings.warn(
+            f"{column.owner} reads integers as seconds, and got some far past its last boundary, "
+            f'{longest:g}. If they count a finer unit, pass durations, or time_unit="s" to to_tf.',
+            stacklevel=2,
+        )
 
 
 def as_seconds(column: Column) -> Column:

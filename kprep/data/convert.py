@@ -12,7 +12,13 @@ from kprep.columns.layout import drop_items, missing_of, with_layout
 from kprep.columns.numbers import exact_floats, is_float
 from kprep.columns.tables import check_columns
 from kprep.data.shaped import TfTensor, check_spec, checked_against_spec, shaped_tensor
-from kprep.data.typed_columns import batch_columns, in_time_unit, read_batch_column
+from kprep.data.typed_columns import (
+    batch_columns,
+    in_time_unit,
+    read_batch_column,
+    warn_of_duration_ticks,
+    warn_of_wide_decimals,
+)
 from kprep.shims import tensorflow as tf_shim
 from kprep.shims.frameworks import framework_of, from_column, shim, to_column
 from kprep.shims.numpy import known_values
@@ -39,7 +45,8 @@ def to_tf(
         spec: The `tf.TypeSpec` to meet, or a dict of them by column, as `schema_specs` gives.
         fill: The value to put where one is missing, or a dict of them by column.
         time_unit: "s", "ms", "us" or "ns", or a dict of them by column: what the int64 of a time
-            counts, rounded down. By default the column's own unit, and seconds for dates.
+            counts, rounded down. By default the column's own unit, and seconds for dates. A
+            duration in a float dtype keeps its fraction.
 
     >>> kprep.to_tf({"ids": [[1, 2], [3]]})
     {'ids': <tf.RaggedTensor [[1, 2], [3]]>}
@@ -161,6 +168,7 @@ def _leaf_to_tf(
     fill: object = None,
     time_unit: str | None = None,
     owner: str = "to_tf",
+    warns_of_ticks: bool = False,
 ) -> TfTensor:
     if spec is not None:
         check_spec(spec, owner)
@@ -183,6 +191,11 @@ def _leaf_to_tf(
         if isinstance(column.values, tf.Tensor):
             column = column.with_values(known_values(column.values))
         column = with_layout(column, shape, getattr(spec, "ragged_rank", 0))
+    if dtype is not None and dtype.is_floating:
+        warn_of_wide_decimals(x, column)
+        column = in_time_unit(column, time_unit, keeps_fractions=True)
+    if warns_of_ticks and time_unit is None:
+        warn_of_duration_ticks(column)
     column = _without_missing(in_time_unit(column, time_unit), dtype, fill, shape)
     return checked_against_spec(shaped_tensor(typed_column(column, dtype), shape), spec, owner)
 

@@ -71,7 +71,7 @@ def to_dataset(
     check_columns(names, present, _OWNER)
     if not features:
         raise ValueError(f"{_OWNER} got no column to use as a feature, of {present}.")
-    options = {"dtype": dtype, "fill": fill, "time_unit": time_unit}
+    options = {"dtype": dtype, "fill": fill, "time_unit": time_unit, "warns_of_ticks": True}
     check_options(options, names, _OWNER)
     seeds = np.random.SeedSequence(seed) if shuffle else None
 

@@ -2,6 +2,7 @@
 
 import operator
 import sys
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from kprep.columns.numbers import splits_of
 from kprep.columns.python import read_numpy
 from kprep.columns.read import read_column
 from kprep.columns.tables import as_arrow, as_table, pandas_as_arrow
+from kprep.columns.times import durations_as_floats
 from kprep.data.sources import is_table_source
 
 _TIME_UNITS = ("s", "ms", "us", "ns")
@@ -44,13 +46,15 @@ def typed_array(data: Any, owner: str) -> pa.Array | pa.ChunkedArray | None:
     return as_arrow(data, owner)
 
 
-def in_time_unit(column: Column, unit: str | None) -> Column:
+def in_time_unit(column: Column, unit: str | None, keeps_fractions: bool = False) -> Column:
     """Times in `unit`, rounded down. By default, those coarser than seconds become seconds."""
     if unit not in (None, *_TIME_UNITS):
         raise ValueError(f"{column.owner} got time_unit={unit!r}. Use one of {_TIME_UNITS}.")
     values = column.values
     if not isinstance(values, np.ndarray) or values.dtype.kind not in "Mm":
         return column
+    if keeps_fractions and unit is not None and values.dtype.kind == "m":
+        return durations_as_floats(column, unit)
     wanted = np.dtype(f"{values.dtype.kind}8[{unit or 's'}]")
     is_finer = np.can_cast(values.dtype, wanted)
     if values.dtype == wanted or (unit is None and not is_finer):
@@ -66,6 +70,30 @@ def in_time_unit(column: Column, unit: str | None) -> Column:
             "time_unit."
         )
     return column.with_values(times, column.missing)
+
+
+def warn_of_duration_ticks(column: Column) -> None:
+    """An integer cannot say what it counts, and kprep's features take it for seconds."""
+    dtype = column.values.dtype
+    unit = np.datetime_data(dtype)[0] if isinstance(dtype, np.dtype) and dtype.kind == "m" else "s"
+    if unit in _TIME_UNITS[1:]:
+        warnings.warn(
+            f"{column.owner} gives durations as counts of {unit}, which a FeatureSpace would read "
+            f'as seconds. Pass time_unit="s", and a float dtype to keep fractions, or '
+            f'time_unit="{unit}" if that is meant.',
+            stacklevel=2,
+        )
+
+
+def warn_of_wide_decimals(data: object, column: Column) -> None:
+    """For a column on its way to floats, as a schema says of any decimal type with a scale."""
+    kind = row_layout(data.type)[1] if isinstance(data, pa.Array | pa.ChunkedArray) else pa.null()
+    if pa.types.is_decimal(kind) and kind.scale and column.values.dtype.kind in "iu":
+        warnings.warn(
+            f"{column.owner} holds whole decimals that floats may round. If they are ids, pass "
+            'dtype="int64" for it.',
+            stacklevel=2,
+        )
 
 
 def _read_arrays(data: object, owner: str) -> Column | None:

@@ -12,6 +12,9 @@ from kprep.kernel.ids import DROPPED, has_dropped
 from kprep.kernel.layout import is_single_column
 from kprep.kernel.ops import NumpyOps, ops_for
 
+# A vector this wide is copied into place, as scattering takes an int64 for each of its values.
+_WIDE = 16
+
 
 @dataclass(slots=True)
 class Block:
@@ -28,6 +31,21 @@ class Block:
 
 
 def side_by_side(blocks: Sequence[Block], dtype: np.dtype, sparse: bool, owner: str) -> Column:
+    is_wide = [b.encoding is None and b.width >= _WIDE and b.column.is_dense for b in blocks]
+    if sparse or not any(is_wide) or ops_for(blocks[0].column.values) is not NumpyOps:
+        return _scattered(blocks, dtype, sparse, owner)
+    unlit = Column(np.full((_row_count(blocks, owner), 1), DROPPED), owner)
+    pairs = list(zip(blocks, is_wide, strict=True))
+    rest = [Block(unlit, block.width, "count") if wide else block for block, wide in pairs]
+    matrix, start = np.require(_scattered(rest, dtype, False, owner).values, requirements="W"), 0
+    for block, wide in pairs:
+        if wide:
+            matrix[:, start : start + block.width] = block.column.values
+        start += block.width
+    return Column(matrix, owner)
+
+
+def _scattered(blocks: Sequence[Block], dtype: np.dtype, sparse: bool, owner: str) -> Column:
     ops = ops_for(blocks[0].column.values)
     summing = dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
     rows = _row_count(blocks, owner)

@@ -1,5 +1,6 @@
 """Quantiles: exact for up to `EXACT_VALUES` distinct values, then from a mergeable sketch."""
 
+import copy
 import heapq
 import itertools
 import math
@@ -9,6 +10,7 @@ from typing import Self
 import numpy as np
 
 from kprep.columns import Column
+from kprep.columns.times import durations_as_floats, share_in_one_second
 from kprep.stats.state import State, as_float64
 
 EXACT_VALUES = 2**17
@@ -98,6 +100,23 @@ class Quantiles(State):
         self._levels[level] = summary
 
 
+class DurationQuantiles(Quantiles):
+    """Quantiles of durations, in seconds with their fractions."""
+
+    def _update(self, column: Column) -> None:
+        super()._update(durations_as_floats(column))
+
+    def in_whole_seconds(self, num_bins: int) -> Quantiles | None:
+        """The same, rounded down. None if that would merge more values than one bin holds."""
+        values, weights = self.weighted()
+        if share_in_one_second(values, weights) * num_bins > 1:
+            return None
+        whole = copy.copy(self)
+        whole._exact = [_summed(np.floor(part), counts) for part, counts in self._exact]
+        whole._levels = {n: _summed(np.floor(v), w) for n, (v, w) in self._levels.items()}
+        return whole
+
+
 def _tallied(column: Column) -> Weighted:
     values = column.values
     if (
@@ -122,9 +141,13 @@ def _joined(parts: Sequence[Weighted]) -> Weighted:
         return parts[0]
     values, weights = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
     order = np.argsort(values, kind="stable")
-    values = values[order]
-    starts = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1]]))
-    return values[starts], np.add.reduceat(weights[order], starts)
+    return _summed(values[order], weights[order])
+
+
+def _summed(values: np.ndarray, weights: np.ndarray) -> Weighted:
+    """Sorted values, each once, with the weights of equal ones added."""
+    starts = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1]])[: len(values)])
+    return values[starts], np.add.reduceat(weights, starts)
 
 
 def _thinned(summary: Weighted, size: int) -> Weighted:

@@ -7,7 +7,7 @@ import numpy as np
 
 from kprep.columns import Column
 from kprep.columns.features import FeatureSpec, read_features
-from kprep.columns.times import as_seconds
+from kprep.columns.times import as_seconds, warn_of_merged_durations
 from kprep.stats.counts import TokenCounts
 from kprep.stats.quantiles import Quantiles
 from kprep.stats.state import State
@@ -57,6 +57,7 @@ class TimeQuantiles(Quantiles):
     """Quantiles of times, in seconds."""
 
     def _update(self, column: Column) -> None:
+        warn_of_merged_durations(column)
         super()._update(as_seconds(column))
 
 

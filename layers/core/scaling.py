@@ -1,5 +1,6 @@
 """The base of the layers that map numbers to numbers, and keep their gradient."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Array, Column, Shape
-from kprep.columns.layout import dense_if_even
+from kprep.columns.layout import dense_if_even, map_rows
 from kprep.kernel.ops import NumpyOps, dtype_name, numpy_dtype, ops_for
 from kprep.kernel.scale import as_numbers, as_vectors, working_dtype
 from kprep.layers.core.base import ExactTensor, PreprocessingLayer, torch_compile
@@ -107,6 +108,13 @@ class ScalingLayer(PreprocessingLayer):
         if column.splits and self._takes_vectors():
             # Arrow holds vectors as lists.
             column = dense_if_even(column)
+        # Factors may differ by row, and then each row must stay in its place.
+        is_by_row = self.built and column.missing is not None and len(column.shape) == 2
+        if is_by_row and math.prod(self._factor_shape(column.shape)[:-1]) == 1:
+            return map_rows(self._on_column, column)
+        return self._on_column(column)
+
+    def _on_column(self, column: Column) -> Column:
         column = self._checked(as_numbers(column))
         if column.is_sparse:
             raise TypeError(

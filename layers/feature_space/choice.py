@@ -17,6 +17,7 @@ from kprep.layers.feature_space.features import FeatureFactories as make
 from kprep.shims import to_column
 from kprep.shims.numpy import known_values
 from kprep.stats import Moments, Quantiles
+from kprep.stats.quantiles import DurationQuantiles
 from kprep.stats.state import State
 from kprep.stats.table import CappedCounts, TimeQuantiles
 
@@ -146,7 +147,8 @@ class _ColumnSurvey:
         values_a_missing_row = 0 if self.is_list else 1
         if kind in "Mm":
             self.kind = "date" if kind == "M" else "duration"
-            self.states = {"numbers": TimeQuantiles(owner=owner)}
+            quantiles = TimeQuantiles if kind == "M" else DurationQuantiles
+            self.states = {"numbers": quantiles(owner=owner)}
         elif kind == "O" and not self.is_list and _is_text(column):
             self.kind, self.feature = "text", make.text(name=name)
             self.states = {"learn": self.feature.preprocessor._new_state()}
@@ -183,8 +185,8 @@ class _ColumnSurvey:
             )
             return make.datetime(min(8, len(values)), parts, name), {"learn": numbers}
         bins = min(MOST_NUMBER_BINS, len(values))
-        if self.kind == "duration":
-            return make.datetime(bins, (), name), {"learn": numbers}
+        if self.kind == "duration" and (whole := numbers.in_whole_seconds(MOST_NUMBER_BINS)):
+            return make.datetime(min(bins, len(whole.weighted()[0])), (), name), {"learn": whole}
         mode = "count" if self.is_list else "one_hot"
         return make.float_discretized(bins, None, mode, name, missing="bin"), {"learn": numbers}
 

@@ -1,6 +1,7 @@
 """Runs a written graph in onnxruntime, and compares it with the layer that it came from."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -90,7 +91,9 @@ class Comparison:
 
     def _layer_results(self, batch: Probe) -> list[Column] | ValueError:
         try:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), warnings.catch_warnings():
+                # Probes are extreme on purpose.
+                warnings.filterwarnings("ignore", ".*reads integers as seconds")
                 return self._run(batch.columns(self._owner))
         except ValueError as error:
             return error
