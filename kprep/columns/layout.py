@@ -7,7 +7,7 @@ import numpy as np
 
 from kprep.columns.column import Column, Shape, decoded, placeholder
 from kprep.columns.numbers import is_float
-from kprep.size_limits import check_bytes
+from kprep.settings import check_bytes
 
 
 def ragged_rank(shape: Shape) -> int:

@@ -79,8 +79,9 @@ def warn_of_fine_ticks(column: Column, boundaries: Sequence[float]) -> None:
         return
     if 2 * np.count_nonzero(np.abs(values) > 100 * longest) > np.count_nonzero(values):
         warnings.warn(
-            f"{column.owner} reads integers as seconds, and got some far past its last boundary, "
-            f'{longest:g}. If they count a finer unit, pass durations, or time_unit="s" to to_tf.',
+            f"{column.owner} got values that are mostly far past its last boundary, {longest:g} s. "
+            "It reads integers as seconds: if they count a finer unit, pass durations, or "
+            'time_unit="s" to to_tf.',
             stacklevel=2,
         )
 

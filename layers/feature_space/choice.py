@@ -151,7 +151,7 @@ class _ColumnSurvey:
             self.states = {"numbers": quantiles(owner=owner)}
         elif kind == "O" and not self.is_list and _is_text(column):
             self.kind, self.feature = "text", make.text(name=name)
-            self.states = {"learn": self.feature.preprocessor._new_state()}
+            self.states = {"learn": self.feature.preprocessor.new_state()}
         elif kind in "Ob":
             self.kind = "string" if kind == "O" else "boolean"
             self.states = {"tokens": CappedCounts(owner)}
@@ -164,7 +164,7 @@ class _ColumnSurvey:
             self.kind = "number"
             self.states = {"numbers": Quantiles(owner=owner)}
             # Counted too, where they may turn out to be ids.
-            if self.is_list or _ID_NAME.search(name) or _is_large(column):
+            if self.is_list or column.is_categorical or _ID_NAME.search(name) or _is_large(column):
                 self.states["tokens"] = CappedCounts(owner)
         blanks = self._blank_items + self._blank_rows * values_a_missing_row
         for state in self.states.values():

@@ -46,6 +46,23 @@ def test_a_column_says_whether_it_was_declared_categorical():
         assert not read(data).is_categorical
 
 
+def test_whole_numbers_declared_categorical_are_categories():
+    wards = [None, *range(100)] * 3
+    coded = pa.array(wards).dictionary_encode()
+    table = pa.table({"ward": pa.chunked_array([coded[:1], coded[1:]])})
+    for source in (
+        pd.DataFrame({"ward": pd.Categorical(wards)}),
+        {"ward": pd.Categorical(np.array(wards, float))},
+        table,
+        pyarrow.dataset.dataset(table),
+    ):
+        space = FeatureSpace.from_data(source)
+        assert space.summary()["ward"]["encoding"] == "category"
+        assert len(np.unique(arr(space({"ward": wards})), axis=0)) == 101
+    shares = FeatureSpace.from_data({"share": pd.Categorical([0.5, 1.0])})
+    assert shares.summary()["share"]["encoding"] != "category"
+
+
 def test_a_column_names_the_zone_of_its_times():
     times = pd.Series(pd.date_range("2025-03-01", periods=2, tz="Asia/Tokyo"))
     noon = datetime.datetime(2025, 3, 1, 12)

@@ -10,7 +10,7 @@ import numpy as np
 from kprep.columns.strings import object_array
 from kprep.onnx.dependencies import require_onnx
 from kprep.onnx.importing.sizes import MOST_AXES, cell_count
-from kprep.size_limits import limits
+from kprep.settings import limits
 
 if TYPE_CHECKING:
     import onnx
