@@ -40,8 +40,8 @@ def missing_to_category(node: Node, keys: np.ndarray, values: ArrayLike = ()) ->
         problem = "its categories tell None from NaN. Fit the encoder with only one of them."
     elif names != [b"None"] and np.array_equal(values, np.arange(len(keys))):
         problem = (
-            "scikit-learn gives NaN for it, which skl2onnx leaves out. Fit the OrdinalEncoder "
-            "with encoded_missing_value=-1."
+            "skl2onnx left out what scikit-learn gives for it. Fit the OrdinalEncoder with "
+            "encoded_missing_value=-1, on strings or float64."
         )
 
     def run(x: Array) -> Array:

@@ -70,6 +70,7 @@ def test_a_word_that_spells_nan_is_no_missing_category():
         (one_hot(), [["fig"], [None], [NAN]], StringTensorType, "None from NaN"),
         (sk.OrdinalEncoder(), [["fig"], [NAN]], StringTensorType, "encoded_missing_value"),
         (sk.OrdinalEncoder(), [[2], [NAN]], FloatTensorType, "encoded_missing_value"),
+        (sk.OrdinalEncoder(encoded_missing_value=-1), [[2], [NAN]], FloatTensorType, "float64"),
     ],
 )
 def test_a_missing_value_whose_result_the_graph_lost_is_refused(encoder, rows, kind, message):
@@ -84,3 +85,10 @@ def test_a_missing_value_whose_result_the_graph_lost_is_refused(encoder, rows, k
 def test_an_encoder_fitted_on_the_text_nan_still_takes_that_text():
     x, layer = fitted(sk.OrdinalEncoder(), [["fig"], ["nan"]])
     assert lists(layer(x)) == [[0], [1]]
+
+
+def test_a_missing_number_gets_its_code_from_an_encoder_fitted_on_float64():
+    x = np.array([[2], [NAN], [5]])
+    encoder = sk.OrdinalEncoder(encoded_missing_value=-1).fit(x)
+    model = skl2onnx.to_onnx(encoder, initial_types=[("x", FloatTensorType([None, 1]))])
+    assert lists(kprep.onnx.load(model)(x)) == encoder.transform(x).tolist()
