@@ -62,9 +62,9 @@ class ScalingLayer(NumberLayer):
         if not self.built:
             self.build(column.shape)
         # Factors may differ by row, and then each row must stay in its place.
-        may_skip_rows = column.missing is not None and len(column.shape) == 2
+        may_skip_rows = column.missing is not None and column.is_in_numpy and len(column.shape) == 2
         if may_skip_rows and math.prod(self.factor_shape(column.shape)[:-1]) == 1:
-            return map_rows(self._scaled_column, column)
+            return map_rows(lambda rows: self.as_output(self._scaled_column(rows)), column)
         return self._scaled_column(column)
 
     def _scaled_column(self, column: Column) -> Column:
