@@ -1,13 +1,13 @@
 """Moves known columns between dense and ragged layouts, by their offsets alone."""
 
 import math
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from kprep.columns.column import CodedStrings, Column, Shape
-from kprep.columns.numbers import is_float, splits_of
-from kprep.columns.python import placeholder
+from kprep.columns.column import Column, Shape, decoded, placeholder
+from kprep.columns.numbers import is_float
+from kprep.settings import check_bytes
 
 
 def ragged_rank(shape: Shape) -> int:
@@ -19,9 +19,7 @@ def with_layout(column: Column, shape: Shape | None, ragged_axes: int) -> Column
     """The same rows with splits for the first `ragged_axes` axes past the batch, and no more."""
     got = column.shape
     if shape is not None and 0 < len(got) < len(shape) and column.is_blank:
-        # Rows that are all missing or empty show nothing of the axes within them.
-        sizes = (*column.values.shape, *(size or 0 for size in shape[len(got) :]))
-        column = column.with_values(np.full(sizes, np.nan), np.ones(sizes, bool))
+        column = _all_missing(column, (*column.values.shape, *shape[len(got) :]))
     rank = len(column.shape)
     if 0 < ragged_axes >= rank or (shape is not None and len(shape) != rank):
         raise _shape_error(column.owner, got, shape)
@@ -62,45 +60,81 @@ def dense_if_even(column: Column) -> Column:
 
 
 def pad_missing_rows(column: Column, shape: Shape | None = None) -> Column:
-    """Known vectors as a dense column, in which each value of a missing one is missing.
+    """Known vectors as a dense column. An empty row becomes a vector of missing values.
 
-    Lists that are neither empty nor of `shape`, by default the longest's, are given back.
+    `shape` is that of a vector, and the longest row's by default. If some row is neither empty
+    nor of that shape, the column is given back.
     """
     got = column.shape
     if not got or got[1:] == shape or column.is_sparse:
         return column
     if shape is not None and cells_in_row(got) == 1 and column.is_blank:
-        # Rows that are all missing show nothing of the axes within them.
-        sizes: Any = (got[0], *shape)
-        return Column(np.full(sizes, np.nan), column.owner, np.ones(sizes, bool), from_lists=True)
+        return _as_vectors(_all_missing(column, (got[0], *shape)))
     column = dense_if_even(column)
-    values = column.values
-    if len(column.splits) != 1 or not isinstance(values, np.ndarray | CodedStrings):
+    if len(column.splits) != 1 or not column.is_in_numpy:
         return column
     lengths = np.diff(column.splits[0])
-    width: Any = shape[0] if shape else lengths.max(initial=0)
-    is_whole = lengths == width
-    if not len(lengths) or lengths[~is_whole].any():
+    width = (shape[0] or 0) if shape else int(lengths.max(initial=0))
+    is_given = lengths == width
+    if not len(lengths) or lengths[~is_given].any():
         return column
-    sizes, is_given = (len(lengths), width, *values.shape[1:]), np.repeat(is_whole, width)
-    dense = np.full((len(is_given), *sizes[2:]), placeholder(values.dtype), values.dtype)
-    missing = np.ones(dense.shape, bool)
-    dense[is_given] = values.decode() if isinstance(values, CodedStrings) else values
-    missing[is_given] = False if column.missing is None else column.missing
-    return Column(dense, column.owner, missing, from_lists=True).reshape(sizes)
+    given = column.reshape((int(is_given.sum()), width, *column.values.shape[1:]))
+    return _as_vectors(spread_rows(given, is_given))
+
+
+def spread_rows(given: Column, is_given: np.ndarray) -> Column:
+    """Known rows in the places that `is_given` marks, with rows of missing values between."""
+    sizes, dtype = (len(is_given), *given.values.shape[1:]), given.values.dtype
+    _check_size(sizes, given.owner)
+    values = np.full(sizes, placeholder(dtype), dtype)
+    values[is_given] = decoded(given.values)
+    # One mark for each row takes no memory for each value.
+    missing = np.broadcast_to(~is_given, sizes[::-1]).T
+    if given.missing is not None:
+        missing = missing.copy()
+        missing[is_given] = given.missing
+    return given.rearranged(values, missing)
+
+
+def map_rows(function: Callable[[Column], Column], column: Column) -> Column:
+    """`function` of a column, for one that gives dense rows and treats each row by itself.
+
+    Where most rows are missing vectors, it sees only one of those, to keep its temporaries small.
+    """
+    missing = column.missing
+    if not isinstance(missing, np.ndarray) or missing.ndim != 2 or not column.is_dense:
+        return function(column)
+    is_given = np.asarray(~missing.all(1))
+    if missing.shape[1] < 2 or 2 * np.count_nonzero(is_given) >= len(is_given):
+        return function(column)
+    rows = np.append(np.argmin(is_given), np.flatnonzero(is_given))
+    return function(column.indexed(rows)).indexed(np.cumsum(is_given) * is_given)
+
+
+def _as_vectors(column: Column) -> Column:
+    column.splits, column.from_lists = (), True
+    return column
+
+
+def _all_missing(blank: Column, shape: Shape) -> Column:
+    """Missing values in `shape`. Rows that hold no value cannot show their own depth or width."""
+    sizes = [size or 0 for size in shape]
+    _check_size(sizes, blank.owner)
+    return blank.with_values(np.full(sizes, np.nan), np.ones(sizes, bool))
+
+
+def _check_size(sizes: Sequence[int], owner: str) -> None:
+    # Counted as float32, so that whatever gives an output within the limit passes.
+    rows, width = sizes[0], math.prod(sizes[1:])
+    check_bytes(4 * rows * width, owner, f"{rows:,} rows of {width:,} values")
 
 
 def missing_as_empty(singles: Column) -> Column:
-    """One value a row as lists, since a batch whose lists are all missing looks just so."""
-    is_known = isinstance(singles.values, np.ndarray | CodedStrings)
-    missing = missing_of(singles) if is_known else None
+    """Lists of one item each, with those whose item is missing made empty."""
+    missing = missing_of(singles) if singles.is_in_numpy else None
     if missing is None:
         return singles
-    is_given = ~missing
-    lengths = is_given[:, 0].astype(np.int64)
-    return Column(
-        singles.values[is_given], singles.owner, splits=(splits_of(lengths),), from_lists=True
-    )
+    return drop_items(with_layout(singles, None, 1), missing.ravel())
 
 
 def missing_of(column: Column) -> np.ndarray | None:
@@ -114,7 +148,7 @@ def missing_of(column: Column) -> np.ndarray | None:
 def drop_items(column: Column, missing: np.ndarray) -> Column:
     """A ragged column with its innermost lists shortened by the `missing` items."""
     kept_before = np.concatenate([[0], np.cumsum(~missing)])
-    result = column.with_values(column.values[~missing])
+    result = column.rearranged(column.values[~missing], None)
     result.splits = (*column.splits[:-1], kept_before[column.splits[-1]])
     return result
 

@@ -10,14 +10,41 @@ from kprep.kernel.declared import row_count, with_same_rows
 from kprep.kernel.encode import Encoding, Ids, within_limit
 from kprep.kernel.ids import DROPPED, REDUCING_MODES
 from kprep.kernel.layout import is_single_column
-from kprep.kernel.ops import NUMPY, has_dropped, ops_for, to_engine
+from kprep.kernel.ops import NUMPY, has_dropped, ops_for, to_engine, uses_tensorflow
+
+# A vector this wide is copied into place, as a lit cell takes an int64 beside its value.
+_WIDE = 16
 
 
 def side_by_side(
     features: Sequence[Ids | Column], dtype: np.dtype, sparse: bool, owner: str
-) -> Ids:
-    """Each feature gets the next columns: one for each of its ids, or for each of its numbers."""
+) -> Ids | Column:
+    """Each feature gets the next columns: one for each of its ids, or for each of its numbers.
+
+    The result is lit cells, unless wide vectors fill so much of it that the matrix is smaller.
+    """
     features = [x if _is_one_vector_a_row(x) else as_matrix(x) for x in features]
+    vectors = {n: x for n, x in enumerate(features) if isinstance(x, Column) and _is_wide(x)}
+    if sparse or not vectors or uses_tensorflow():
+        return _lit_cells(features, dtype, sparse, owner)
+    widths = [x.encoding.depth if isinstance(x, Ids) else x.shape[1] or 0 for x in features]
+    if 3 * sum(widths[n] for n in vectors) < sum(widths):
+        return _lit_cells(features, dtype, sparse, owner)
+    for n, vector in vectors.items():
+        unlit = Column(np.full((len(vector.values), 1), DROPPED), owner)
+        features[n] = Ids(unlit, Encoding("count", widths[n], dtype))
+    matrix = np.require(_lit_cells(features, dtype, False, owner).encoded().values, None, "W")
+    with np.errstate(over="ignore"):
+        for n, vector in vectors.items():
+            matrix[:, sum(widths[:n]) : sum(widths[: n + 1])] = vector.values
+    return Column(matrix, owner)
+
+
+def _is_wide(column: Column) -> bool:
+    return column.is_in_numpy and column.is_dense and column.values.shape[1] >= _WIDE
+
+
+def _lit_cells(features: Sequence[Ids | Column], dtype: np.dtype, sparse: bool, owner: str) -> Ids:
     columns = [to_engine(x.column if isinstance(x, Ids) else x) for x in features]
     ops = ops_for(columns[0].values)
     summing = dtype if dtype.itemsize >= 4 else np.dtype(np.float32)

@@ -1,14 +1,16 @@
 """Quantiles: exact for up to `EXACT_VALUES` distinct values, then from a mergeable sketch."""
 
+import copy
 import heapq
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from kprep.columns import Column
+from kprep.columns.times import durations_as_floats, share_in_one_second
 from kprep.stats.state import State, as_float64
 
 EXACT_VALUES = 2**17
@@ -44,12 +46,12 @@ class Quantiles(State):
 
     @property
     def is_exact(self) -> bool:
-        self._settle()
+        self._join_exact_parts()
         return not self._levels
 
     def weighted(self) -> Weighted:
         """The sorted distinct values that are kept, and how many values each stands for."""
-        self._settle()
+        self._join_exact_parts()
         return _joined([*self._exact, *self._levels.values()])
 
     def boundaries(self, num_bins: int) -> list[float]:
@@ -63,7 +65,7 @@ class Quantiles(State):
             is_between = middle.astype(np.float32) > below.astype(np.float32)
         return np.where(is_between & np.isfinite(middle), middle, above).tolist()
 
-    def _settings(self) -> Any:
+    def _settings(self) -> object:
         return self.epsilon
 
     def _update(self, column: Column) -> None:
@@ -82,9 +84,9 @@ class Quantiles(State):
         self._exact = [*self._exact, *parts]
         pending = sum(len(values) for values, _ in self._exact[1:])
         if pending > max(len(self._exact[0][0]), _MIN_PENDING) or len(self._exact) > _MAX_PARTS:
-            self._settle()
+            self._join_exact_parts()
 
-    def _settle(self) -> None:
+    def _join_exact_parts(self) -> None:
         values, weights = _joined(self._exact)
         if len(values) > self.most_exact_values:
             self._carry(_thinned((values, weights), self._size), 0)
@@ -96,6 +98,23 @@ class Quantiles(State):
             summary = _thinned(_joined([self._levels.pop(level), summary]), self._size)
             level += 1
         self._levels[level] = summary
+
+
+class DurationQuantiles(Quantiles):
+    """Quantiles of durations, in seconds with their fractions."""
+
+    def _update(self, column: Column) -> None:
+        super()._update(durations_as_floats(column))
+
+    def in_whole_seconds(self, num_bins: int) -> Quantiles | None:
+        """The same, rounded down. None if that would merge more values than one bin holds."""
+        values, weights = self.weighted()
+        if share_in_one_second(values, weights) * num_bins > 1:
+            return None
+        whole = copy.copy(self)
+        whole._exact = [_summed(np.floor(part), counts) for part, counts in self._exact]
+        whole._levels = {n: _summed(np.floor(v), w) for n, (v, w) in self._levels.items()}
+        return whole
 
 
 def _tallied(column: Column) -> Weighted:
@@ -122,9 +141,13 @@ def _joined(parts: Sequence[Weighted]) -> Weighted:
         return parts[0]
     values, weights = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
     order = np.argsort(values, kind="stable")
-    values = values[order]
-    starts = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1]]))
-    return values[starts], np.add.reduceat(weights[order], starts)
+    return _summed(values[order], weights[order])
+
+
+def _summed(values: np.ndarray, weights: np.ndarray) -> Weighted:
+    """Sorted values, each once, with the weights of equal ones added."""
+    starts = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1]])[: len(values)])
+    return values[starts], np.add.reduceat(weights, starts)
 
 
 def _thinned(summary: Weighted, size: int) -> Weighted:
