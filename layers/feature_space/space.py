@@ -10,6 +10,7 @@ import numpy as np
 from kprep.columns import Column
 from kprep.columns.features import read_features
 from kprep.data.batches import Batches, VectorMeaning, batches_of
+from kprep.drafts import draft_of
 from kprep.kernel.arguments import check_choice
 from kprep.layers.core import stored
 from kprep.layers.core.adaptable import Adaptable, with_progress
@@ -320,7 +321,8 @@ class FeatureSpace(FeatureFactories, Adaptable):
         """Writes a `.keras` file, which `keras.saving.load_model` opens after `import kprep`."""
         if not os.fspath(filepath).endswith(".keras"):
             raise ValueError(f'{self.owner} got the path {filepath}. End it in ".keras".')
-        keras.saving.save_model(self, filepath)
+        with draft_of(filepath) as draft:
+            keras.saving.save_model(self, draft)
 
     def _state_arrays(self) -> dict[str, np.ndarray]:
         text = self._profiles_text().encode()
