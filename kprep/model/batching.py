@@ -66,27 +66,33 @@ class Stream:
         start: Starts a pass over its chunks.
         count: The number of batches in a pass, if it is known.
         batch_size: What to cut each chunk into. None if the chunks are batches.
+        reads_ahead: Whether batches may be made before they are asked for.
     """
 
     start: Callable[[], Iterator[Batch]]
     count: int | None
     owner: str
     batch_size: int | None = None
+    reads_ahead: bool = True
 
-    def for_keras(self, shapes: Sequence[Shape]) -> Any:
-        """The kind of dataset that the backend reads most cheaply, for inputs of `shapes`."""
+    def for_keras(self, shapes: Sequence[Shape], failures: list[Exception]) -> Any:
+        """The kind of dataset that the backend reads most cheaply, for inputs of `shapes`.
+
+        Args:
+            failures: Gets any error that tf.data is about to turn into one of its own.
+        """
         backend = keras.backend.backend()
         if backend == "torch":
             return shim("torch").loader(self.in_background, self.count)
         if backend == "jax" and 0 < (self.count or 0) <= _MOST_LISTED:
             return _InOrder(self)
-        return self._as_tf_data(shapes)
+        return self._as_tf_data(shapes, failures)
 
     def in_background(self) -> Generator[tuple[Any, ...], None, None]:
-        for chunk in prefetched(self.start, waits=True):
+        for chunk in prefetched(self.start, waits=True) if self.reads_ahead else self.start():
             yield from (batch.packed() for batch in chunk.cut(self.batch_size))
 
-    def _as_tf_data(self, shapes: Sequence[Shape]) -> tf.data.Dataset:
+    def _as_tf_data(self, shapes: Sequence[Shape], failures: list[Exception]) -> tf.data.Dataset:
         def one_pass() -> Iterator[tuple[Any, ...]]:
             for chunk in self.start():
                 yield from (batch.packed("tensorflow") for batch in chunk.cut(self.batch_size))
@@ -110,10 +116,22 @@ class Stream:
                 yield x, *tf.nest.map_structure(typed, tuple(targets), target_specs)
 
         signature = (x_specs, *target_specs)
-        dataset = tf.data.Dataset.from_generator(generate, output_signature=signature)
+        dataset = tf.data.Dataset.from_generator(
+            lambda: noting_failure(generate(), failures), output_signature=signature
+        )
         if self.count is not None:
             dataset = dataset.apply(tf.data.experimental.assert_cardinality(self.count))
-        return dataset.prefetch(_AHEAD)
+        options = tf.data.Options()
+        options.experimental_optimization.inject_prefetch = False
+        return dataset.prefetch(_AHEAD) if self.reads_ahead else dataset.with_options(options)
+
+
+def noting_failure(items: Iterator[Any], failures: list[Exception]) -> Iterator[Any]:
+    try:
+        yield from items
+    except Exception as error:
+        failures.append(error)
+        raise
 
 
 class _InOrder(keras.utils.PyDataset):

@@ -38,8 +38,8 @@ def split(model: Any) -> tuple[Preprocess, Any]:
     >>> tuple(core(preprocess(["Oslo", "Rome"])).shape)
     (2, 3)
     """
-    if hasattr(model, "_parts"):
-        return model._parts()
+    if hasattr(model, "halves"):
+        return model.halves()
     ends = symbolic_ends(model)
     if ends is None:
         raise ValueError(

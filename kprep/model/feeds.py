@@ -1,9 +1,10 @@
 """Raw data in any form, as what Keras's training loop takes: encoded arrays or batches."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
@@ -14,9 +15,17 @@ from kprep.columns import Column
 from kprep.columns.features import without_columns
 from kprep.data.batches import is_loader, is_py_dataset, is_stream, length_of, parts_of
 from kprep.data.sources import check_batch_size, is_table_source, row_count, table_batches
-from kprep.model.batching import Batch, Stream, prefetched
+from kprep.model.batching import ENCODED, Batch, Stream, noting_failure, prefetched
+from kprep.model.padding import CoreShapes, longest_rows, padded_to, round_length
 from kprep.model.preprocess import Preprocess
-from kprep.model.targets import class_weights, column_names, is_only_names, read_targets
+from kprep.model.py_datasets import PyDatasetReader, stopped_early
+from kprep.model.targets import (
+    column_names,
+    is_only_names,
+    read_targets,
+    warn_if_label_is_a_feature,
+    with_class_weights,
+)
 from kprep.shims.numpy import known_values
 from kprep.size_limits import limits
 
@@ -24,18 +33,66 @@ from kprep.size_limits import limits
 MOST_BYTES_AT_ONCE = 2**29
 _CHUNK_BYTES = 2**24
 _SAMPLE_ROWS = 256
+# Past these sizes, a few long rows do not set the length of every batch. The second is for a core
+# whose results may depend on that length.
+_MOST_PADDED_BYTES = 2**22
+_MOST_PADDED_BYTES_IF_SEEN = 2**26
 
 
 @dataclass
 class Feeder:
-    """Makes the `x`, `y` and related arguments of `fit`, `evaluate` and `predict`."""
+    """Makes the `x`, `y` and related arguments of one call of `fit`, `evaluate` or `predict`.
+
+    Attributes:
+        steps: The batches in an epoch, if the caller set that.
+        steps_at_once: The model's `steps_per_execution`.
+    """
 
     preprocess: Preprocess
+    core: CoreShapes
     batch_size: int | None = None
     shuffle: bool = False
     class_weight: Any = None
     passes: int = 1
     steps: int | None = None
+    steps_at_once: int = 1
+    needs_labels: bool = False
+    is_training: bool = False
+    _is_for_keras: bool = True
+    _failures: list[Exception] = field(default_factory=list)
+    _reader: PyDatasetReader | None = None
+    _has_seen_labels: bool = False
+
+    @contextlib.contextmanager
+    def feeding(self) -> Iterator[None]:
+        """Wraps the loop that reads the data."""
+        try:
+            yield
+        except tf.errors.OpError:
+            if self._failures:
+                raise self._failures[0] from self._failures[0].__cause__
+            raise
+        if self._reader is not None and self.steps:
+            self._reader.end_epoch()
+
+    def batches(self, x: Any) -> tuple[Iterable[Any], int | None]:
+        """Encoded batches with no labels, for a loop other than Keras's, and their number."""
+        batches, count = self._all_batches(x)
+        return batches, min(filter(None, (self.steps, count)), default=None)
+
+    def _all_batches(self, x: Any) -> tuple[Iterable[Any], int | None]:
+        self._is_for_keras = False
+        arguments = self.arguments(x)
+        data, size = arguments["x"], arguments.get("batch_size")
+        if isinstance(data, Stream):
+            return data.in_background(), data.count
+        if isinstance(data, tf.data.Dataset):
+            return data.as_numpy_iterator(), length_of(data)
+        if size is None:
+            return data, None
+        starts = range(0, len(data[ENCODED][0]), size)
+        cuts = (tuple(part[at : at + size] for part in data[ENCODED]) for at in starts)
+        return (({ENCODED: cut},) for cut in cuts), len(starts)
 
     def arguments(
         self, x: Any, y: Any = None, weights: Any = None, unless_labelled: bool = False
@@ -64,15 +121,21 @@ class Feeder:
                 labels, given = y or labels, weights or given
             rows = self._weighted(self.rows(raw, labels, given))
             # Copied, as the source may change its arrays while this batch waits its turn.
-            return self._encoded(rows if is_table_source(x) else rows.take(np.arange(len(rows))))
+            own = rows if is_table_source(x) else rows.take(np.arange(len(rows)))
+            return self._rounded(self._encoded(own))
+
+        # Batches of a later epoch must not be read before the dataset hears that this one ended.
+        reads_ahead = not (is_py_dataset(x) and self.steps)
 
         def batches() -> Iterator[Batch]:
-            made = map(encoded, elements())
-            return _last_after_the_end(made) if is_py_dataset(x) else made
+            # Not `map`, which would take a StopIteration from a user's layer for the end.
+            made = (encoded(element) for element in elements())
+            return _last_after_the_end(made) if is_py_dataset(x) and reads_ahead else made
 
         if isinstance(x, Iterator):
-            return {"x": (batch.packed() for batch in prefetched(batches, waits=False))}
-        return {"x": self._for_keras(Stream(batches, count, owner))}
+            packed = (batch.packed() for batch in prefetched(batches, waits=False))
+            return {"x": noting_failure(packed, self._failures)}
+        return {"x": self._for_keras(Stream(batches, count, owner, reads_ahead=reads_ahead))}
 
     def rows(self, x: Any, y: Any = None, weights: Any = None) -> Batch:
         """Raw data in memory, read but not yet encoded."""
@@ -83,12 +146,23 @@ class Feeder:
             features = without_columns(x, names)
         columns = [_sliceable(column) for column in preprocess.read(features)]
         count = columns[0].shape[0] or 0
-        y = read_targets(y, x, count, f"{preprocess.owner}, y,")
+        self._check_labelled(y)
+        labels = read_targets(y, x, count, f"{preprocess.owner}, y,")
+        if self.is_training and not self._has_seen_labels:
+            self._has_seen_labels = True
+            warn_if_label_is_a_feature(y, labels, features, columns, preprocess)
         weights = read_targets(weights, x, count, f"{preprocess.owner}, sample_weight,")
-        return Batch(columns, y, weights)
+        return Batch(columns, labels, weights)
+
+    def _check_labelled(self, y: Any) -> None:
+        if y is None and self.needs_labels:
+            raise ValueError(
+                f"{self.preprocess.owner} got no labels, and its loss needs them. Pass y, as "
+                "values or as the name of a column, or give batches of (x, y)."
+            )
 
     def one_batch(self, x: Any, y: Any = None, weights: Any = None) -> tuple[Any, ...]:
-        return self._encoded(self._weighted(self.rows(x, y, weights))).packed()
+        return self._rounded(self._encoded(self._weighted(self.rows(x, y, weights)))).packed()
 
     def in_memory(self, rows: Batch) -> dict[str, Any]:
         """As `arguments`, for what `rows` gave."""
@@ -100,27 +174,63 @@ class Feeder:
             size = math.ceil(count / self.steps)
         # No more than a batch, which may be all that memory holds.
         sample = np.linspace(0, count - 1, min(count, size, _SAMPLE_ROWS)).astype(np.int64)
+        is_lopsided = False
+        if self.core.takes_any_length and count > len(sample):
+            longest, is_lopsided = longest_rows(rows.columns)
+            sample = np.concatenate([longest, sample])[: len(sample)]
         probe = self._encoded(rows if count == len(sample) else rows.take(sample))
         row_bytes = max(1, sum(map(_bytes_of, probe.columns)) // len(sample))
         is_dense = all(column.is_dense for column in probe.columns)
-        if is_dense and count * row_bytes <= self._most_bytes_at_once():
+        pads_each_batch = is_lopsided and count * row_bytes > self._most_padded_bytes()
+        if is_dense and count * row_bytes <= self._most_bytes_at_once() and not pads_each_batch:
             whole = probe if count == len(sample) else self._encoded(rows)
+            whole = self._rounded(whole) if count <= size else whole
             named = zip(("x", "y", "sample_weight"), whole.packed(), strict=False)
             return {**dict(named), "batch_size": size}
 
-        step = size * max(1, min(_CHUNK_BYTES, limits.dense_bytes) // (row_bytes * size))
+        fitting = min(_CHUNK_BYTES, limits.dense_bytes) // (row_bytes * size)
+        step = size if pads_each_batch else size * max(1, fitting)
         seeds = _seeds()
 
         def chunks() -> Iterator[Batch]:
             order = _order(count, next(seeds) if self.shuffle else None)
             for start in range(0, count, step):
-                yield self._encoded(rows.take(order[start : start + step]))
+                chunk = self._encoded(rows.take(order[start : start + step]))
+                if self.core.gives_each_step:
+                    # Its labels, and its outputs once joined, have the length of the longest row.
+                    yield self._padded(chunk, lambda _, most: most, probe)
+                elif pads_each_batch and (self.is_training or self._rounds_lengths()):
+                    yield self._padded(chunk, lambda own, most: min(round_length(own), most), probe)
+                else:
+                    yield chunk
 
         stream = Stream(chunks, math.ceil(count / size), self.preprocess.owner, size)
         return {"x": self._for_keras(stream)}
 
+    def _most_padded_bytes(self) -> float:
+        if self.core.gives_each_step:
+            return math.inf
+        return _MOST_PADDED_BYTES if self.core.ignores_padding else _MOST_PADDED_BYTES_IF_SEEN
+
+    def _rounds_lengths(self) -> bool:
+        return keras.backend.backend() == "jax" and self.core.ignores_padding
+
+    def _rounded(self, batch: Batch) -> Batch:
+        if not self._rounds_lengths():
+            return batch
+        return self._padded(batch, lambda own, _: round_length(own), batch)
+
+    def _padded(self, batch: Batch, length_for: Callable[[int, int], int], widest: Batch) -> Batch:
+        """Pads each input of open length to `length_for` its own length and that in `widest`."""
+        columns = list(batch.columns)
+        for place, value in enumerate(self.preprocess.outputs.values()):
+            if value.shape[1:2] == (None,) and columns[place].is_dense:
+                own, most = (one.columns[place].values.shape[1] for one in (batch, widest))
+                columns[place] = padded_to(columns[place], length_for(own, most))
+        return Batch(columns, batch.y, batch.weights)
+
     def _most_bytes_at_once(self) -> int:
-        is_even = all(None not in value.shape[1:] for value in self.preprocess.outputs.values())
+        is_even = not self.core.takes_any_length
         # For one pass on jax, chunks that reuse their memory cost less than a whole, fresh matrix.
         prefers_chunks = self.passes == 1 and is_even and keras.backend.backend() == "jax"
         most = min(MOST_BYTES_AT_ONCE, limits.dense_bytes)
@@ -135,13 +245,16 @@ class Feeder:
     def _weighted(self, rows: Batch) -> Batch:
         if self.class_weight is None:
             return rows
-        return Batch(rows.columns, rows.y, class_weights(rows.y, self.class_weight, rows.weights))
+        outputs, owner = self.core.outputs, self.preprocess.owner
+        targets = with_class_weights(rows.y, rows.weights, self.class_weight, outputs[0], owner)
+        return Batch(rows.columns, *targets)
 
     def _encoded(self, rows: Batch) -> Batch:
         return Batch(self.preprocess.encode(rows.columns), rows.y, rows.weights)
 
     def _for_keras(self, stream: Stream) -> Any:
-        return stream.for_keras([value.shape for value in self.preprocess.outputs.values()])
+        shapes = [value.shape for value in self.preprocess.outputs.values()]
+        return stream.for_keras(shapes, self._failures) if self._is_for_keras else stream
 
     def _can_map(self, y: Any, weights: Any) -> bool:
         """Keras makes tf.data's sparse tensors dense for torch, and recompiles for each on jax."""
@@ -152,6 +265,7 @@ class Feeder:
     @tf.autograph.experimental.do_not_convert
     def _in_graph(self, *element: Any) -> Any:
         x, y, weights = _unpacked(element, from_loader=False)
+        self._check_labelled(y)
         return self._encoded(Batch(self.preprocess.read(x), y, weights)).packed()
 
     def _elements(
@@ -167,8 +281,14 @@ class Feeder:
                 None if count is None else math.ceil(count / size),
             )
         if is_py_dataset(x):
-            seeds = _seeds()
-            return lambda: _epoch_of(x, next(seeds) if self.shuffle else None), length_of(x)
+            seeds, at_once = _seeds(), self.steps_at_once
+            steps = math.ceil(self.steps / at_once) * at_once if self.steps else None
+            reader = self._reader = PyDatasetReader(x, steps, self.preprocess.owner)
+
+            def order_of(count: int) -> Iterable[int]:
+                return _order(count, next(seeds)).tolist() if self.shuffle else range(count)
+
+            return lambda: reader.one_pass(order_of), length_of(x)
         return lambda: x, length_of(x)
 
 
@@ -177,7 +297,10 @@ def first_batch(x: Any) -> tuple[Any, Any]:
     if not is_stream(x):
         return x, x
     if is_py_dataset(x):
-        first = x[0]
+        try:
+            first = x[0]
+        except StopIteration as error:
+            raise stopped_early(x, 0, "The model") from error
     else:
         first = next(table_batches(x, 1) if is_table_source(x) else iter(x), None)
     if first is None:
@@ -186,18 +309,17 @@ def first_batch(x: Any) -> tuple[Any, Any]:
     return raw, itertools.chain([first], x) if isinstance(x, Iterator) else x
 
 
+def try_first_row(preprocess: Preprocess, x: Any) -> None:
+    """Raises if `x` is of a kind that the layers refuse."""
+    if tf.executing_eagerly():
+        rows = Batch(list(map(_sliceable, preprocess.read(x))), None, None)
+        preprocess.encode(rows.take(np.arange(min(len(rows), 1))).columns)
+
+
 def _unpacked(element: Any, from_loader: bool) -> tuple[Any, Any, Any]:
     parts = parts_of(element, from_loader)
     x, y, weights = (*parts, None, None)[:3] if len(parts) <= 3 else (element, None, None)
     return x, y, weights
-
-
-def _epoch_of(dataset: Any, seed: int | None) -> Iterator[Any]:
-    dataset.on_epoch_begin()
-    count = length_of(dataset)
-    order = itertools.count() if count is None else _order(count, seed).tolist()
-    yield from map(dataset.__getitem__, order)
-    dataset.on_epoch_end()
 
 
 def _last_after_the_end(batches: Iterator[Batch]) -> Iterator[Batch]:

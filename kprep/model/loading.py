@@ -13,9 +13,11 @@ import keras
 from kprep import layers
 from kprep.layers.core import stored
 from kprep.layers.vocabulary.lookup import LookupLayer
+from kprep.model.configs import with_calls_escaped
 from kprep.model.cut import split
 from kprep.model.raw_input import RawInput
 from kprep.model.recording import layers_within
+from kprep.model.saving import is_h5, name_class_in_h5
 
 _CONFIG = "config.json"
 _MOST_EXPANSION = 100
@@ -36,10 +38,14 @@ def load_model(
     raw data on every backend; any other stays a plain Keras model.
 
     Args:
-        path: A `.keras` file, or the folder that `model.save(path, zipped=False)` writes.
+        path: A `.keras` file, or the folder that `model.save(path, zipped=False)` writes. Or
+            an `.h5` file, in which Keras's own preprocessing layers stay as they are.
         custom_objects: As for `keras.saving.load_model`, like `compile` and `safe_mode`.
     """
     owner = f"Model file {os.fspath(path)}"
+    if is_h5(path) and os.path.isfile(path):
+        with stored.reading(owner):
+            return _load_h5(path, custom_objects, compile, safe_mode)
     with tempfile.TemporaryDirectory() as folder:
         copy = pathlib.Path(folder, "model")
         config = _unpacked(pathlib.Path(path), copy)
@@ -55,6 +61,16 @@ def load_model(
             if not _gains_from_a_cut(model):
                 return model
             return load(_as_ours(config, _MODEL_CLASSES[config["class_name"]]))
+
+
+def _load_h5(path: str | os.PathLike[str], *options: Any) -> Any:
+    model = keras.saving.load_model(path, *options)
+    if not _gains_from_a_cut(model):
+        return model
+    with tempfile.TemporaryDirectory() as folder:
+        copy = shutil.copyfile(path, pathlib.Path(folder, "model.h5"))
+        name_class_in_h5(copy, f"kprep>{_MODEL_CLASSES[type(model).__name__]}")
+        return keras.saving.load_model(copy, *options)
 
 
 def _unpacked(source: pathlib.Path, folder: pathlib.Path) -> Any:
@@ -105,6 +121,8 @@ def _gains_from_a_cut(model: Any) -> bool:
 def _renamed(entry: dict[str, Any]) -> dict[str, Any]:
     """Keras ignores `custom_objects` for its own classes, so the config must name ours."""
     name, module = entry.get("class_name"), entry.get("module")
+    if isinstance(name, str) and "inbound_nodes" in entry:
+        entry = with_calls_escaped(entry)
     if not isinstance(module, str) or module.split(".")[0] != "keras":
         return entry
     if name in (*layers.__all__, "Feature", "Cross"):

@@ -8,10 +8,12 @@ from kprep.columns import Column, as_table
 from kprep.columns.features import without_columns
 from kprep.layers import FeatureSpace, HashedCrossing
 from kprep.layers.core.base import PreprocessingLayer, register
+from kprep.model.configs import with_calls_escaped
 from kprep.model.cut import split_graph
-from kprep.model.feeds import first_batch
+from kprep.model.feeds import first_batch, try_first_row
+from kprep.model.parts import SAVED_ON, Parts
 from kprep.model.preprocess import Preprocess
-from kprep.model.raw_input import Parts, RawInput
+from kprep.model.raw_input import RawInput
 from kprep.model.recording import layers_within, symbolic_ends
 from kprep.model.targets import column_names
 from kprep.shims import to_column
@@ -33,43 +35,21 @@ class Model(RawInput, keras.Model):
 
     def __init__(self, inputs: Any, outputs: Any, name: str | None = None, **kwargs: Any) -> None:
         super().__init__(inputs=inputs, outputs=outputs, name=name, **kwargs)
-        self._halves = Parts()
-        self._halves.preprocess, self._halves.core = split_graph(self.input, self.output, self.name)
+        self._parts = Parts(self)
+        self._parts.set_halves(*split_graph(self.input, self.output, self.name))
 
-    def _parts(self, x: Any = None) -> tuple[Preprocess, Any]:
-        return self._halves.preprocess, self._halves.core
+    def halves(self, x: Any = None) -> tuple[Preprocess, Any]:
+        return self._parts.preprocess, self._parts.core
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
-        with keras.saving.custom_object_scope({_Pairs.__name__: _Pairs}):
-            return super().from_config(_escaped(config), custom_objects)
-
-
-class _Pairs:
-    """Gives a plain dict when Keras reads it from a config."""
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
-        return dict(keras.saving.deserialize_keras_object(config["pairs"]))
-
-
-def _escaped(config: dict[str, Any]) -> dict[str, Any]:
-    """Keras takes any dict with "class_name" and "config" for an object, even one of columns."""
-
-    def escaped(saved: Any) -> Any:
-        if isinstance(saved, list | tuple):
-            return type(saved)(map(escaped, saved))
-        if not isinstance(saved, dict) or isinstance(saved.get("class_name"), str):
-            return saved
-        parts = {key: escaped(part) for key, part in saved.items()}
-        if not {"class_name", "config"} <= parts.keys():
-            return parts
-        return {"class_name": _Pairs.__name__, "config": {"pairs": list(parts.items())}}
-
-    if "layers" not in config:
-        return config
-    layers = [{**one, "inbound_nodes": escaped(one["inbound_nodes"])} for one in config["layers"]]
-    return {**config, "layers": layers}
+        config = dict(config)
+        saved_on = config.pop(SAVED_ON, None)
+        if "layers" in config:
+            config["layers"] = list(map(with_calls_escaped, config["layers"]))
+        model = super().from_config(config, custom_objects)
+        model._parts.saved_on = saved_on
+        return model
 
 
 @register
@@ -86,12 +66,19 @@ class Sequential(RawInput, keras.Sequential):
 
     def __init__(self, layers: Any = None, trainable: bool = True, name: str | None = None) -> None:
         super().__init__(trainable=trainable, name=name)
-        self._halves = Parts()
+        self._parts = Parts(self)
         for layer in layers or ():
             self.add(layer)
 
     def add(self, layer: Any, rebuild: bool = True) -> None:
-        super().add(layer, rebuild)
+        count = len(self.layers)
+        try:
+            super().add(layer, rebuild)
+        except BaseException:
+            # Keras keeps a layer that does not fit.
+            if len(self.layers) > count:
+                super().pop(rebuild)
+            raise
         self._forget_parts()
 
     def pop(self, rebuild: bool = True) -> Any:
@@ -100,40 +87,48 @@ class Sequential(RawInput, keras.Sequential):
         return layer
 
     def _forget_parts(self) -> None:
-        self._halves.preprocess = self._halves.core = None
+        self._parts.set_halves(None, None)
         if not self.layers:
-            self._halves.inputs = None
+            self._parts.inputs = None
 
     def _known_inputs(self) -> Any:
         ends = symbolic_ends(self)
         if ends is not None:
             return ends[0]
-        if self._halves.inputs is None and self.layers and isinstance(self.layers[0], FeatureSpace):
+        if self._parts.inputs is None and self.layers and isinstance(self.layers[0], FeatureSpace):
             return self.layers[0].get_inputs()
-        return self._halves.inputs
+        return self._parts.inputs
 
-    def _parts(self, x: Any = None) -> tuple[Preprocess, Any]:
-        halves = self._halves
-        if halves.core is None:
-            inputs = self._known_inputs()
-            if not self.layers or (inputs is None and x is None):
-                raise ValueError(
-                    f"Sequential {self.name!r} has no layers, or does not know its input yet. "
-                    "Start it with an Input, or call it on some data first."
-                )
-            if inputs is None:
-                inputs = halves.inputs = self._inputs_for(x)
-            outputs = inputs
-            for layer in self.layers:
-                outputs = layer(outputs)
-            halves.preprocess, halves.core = split_graph(inputs, outputs, self.name)
-            self.built = True
-        return halves.preprocess, halves.core
+    def halves(self, x: Any = None) -> tuple[Preprocess, Any]:
+        if self._parts.core is None:
+            # Threads that each made the weights would predict with different ones.
+            with self._parts.lock:
+                if self._parts.core is None:
+                    self._cut(x)
+        return self._parts.preprocess, self._parts.core
+
+    def _cut(self, x: Any) -> None:
+        known = self._known_inputs()
+        if not self.layers or (known is None and x is None):
+            raise ValueError(
+                f"Sequential {self.name!r} has no layers, or does not know its input yet. "
+                "Start it with an Input, or call it on some data first."
+            )
+        outputs = inputs = self._inputs_for(x) if known is None else known
+        for layer in self.layers:
+            outputs = layer(outputs)
+        preprocess, core = split_graph(inputs, outputs, self.name)
+        if known is None:
+            # Data that the layers refuse must not settle what the model takes.
+            try_first_row(preprocess, x)
+            self._parts.inputs = inputs
+        self.built = True
+        self._parts.set_halves(preprocess, core)
 
     def _with_known_input(self, x: Any, *targets: Any) -> Any:
         if self._known_inputs() is None:
             sample, x = first_batch(x)
-            self._parts(without_columns(sample, column_names(targets)))
+            self.halves(without_columns(sample, column_names(targets)))
         return x
 
     def _inputs_for(self, x: Any) -> Any:
@@ -157,7 +152,7 @@ class Sequential(RawInput, keras.Sequential):
 
     def _build_if_known(self) -> None:
         if self.layers and self._known_inputs() is not None:
-            self._parts()
+            self.halves()
 
     def summary(self, *args: Any, **kwargs: Any) -> None:
         self._build_if_known()
@@ -169,7 +164,7 @@ class Sequential(RawInput, keras.Sequential):
 
     def get_config(self) -> dict[str, Any]:
         self._build_if_known()
-        inputs = self._halves.inputs
+        inputs = self._parts.inputs
         described = [
             [x.name, list(x.shape), x.dtype] for x in keras.tree.flatten(inputs) if x is not None
         ]
@@ -182,7 +177,8 @@ class Sequential(RawInput, keras.Sequential):
             keras.Input(batch_shape=shape, dtype=dtype, name=name)
             for name, shape, dtype in config.get("learned_inputs", ())
         ]
-        model._halves.inputs = inputs[0] if len(inputs) == 1 else inputs or None
+        model._parts.inputs = inputs[0] if len(inputs) == 1 else inputs or None
+        model._parts.saved_on = config.get(SAVED_ON)
         model._build_if_known()
         return model
 

@@ -5,8 +5,7 @@ The model is itself the one that Keras trains, so callbacks, checkpoints and a c
 data runs the core.
 """
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -17,35 +16,14 @@ from kprep.layers.core.base import is_symbolic, torch_compile
 from kprep.layers.core.encoding import is_jax_tracer
 from kprep.model import export
 from kprep.model.batching import ENCODED
+from kprep.model.compiling import Compiling
 from kprep.model.feeds import Feeder
-from kprep.model.preprocess import Preprocess
-from kprep.model.recording import layers_within
+from kprep.model.saving import Saving
 from kprep.model.targets import is_only_names
 
-_KERAS_JIT = keras.Model.jit_compile
 
-
-class Parts:
-    """Holds the two halves where Keras does not look for layers to track and save."""
-
-    def __init__(self) -> None:
-        self.preprocess: Any = None
-        self.core: Any = None
-        self.inputs: Any = None
-
-
-# A plain mixin at run time, as Keras swaps the bases of a functional model's class.
-_Base: Any = object
-
-
-class RawInput(_Base):
+class RawInput(Compiling, Saving):
     """Comes ahead of a Keras model class among the bases."""
-
-    _halves: Any
-
-    def _parts(self, x: Any = None) -> tuple[Preprocess, Any]:
-        """The two halves. `x` is raw input, for a model that does not know its own yet."""
-        raise NotImplementedError
 
     def _with_known_input(self, x: Any, *targets: Any) -> Any:
         """Lets a model that does not know its input learn it from `x`, and gives `x` back.
@@ -54,12 +32,6 @@ class RawInput(_Base):
         """
         return x
 
-    def _host_layers(self) -> list[Any]:
-        """The layers that only the host runs."""
-        preprocess, core = self._parts()
-        in_core = {id(layer) for layer in layers_within(core)}
-        return [layer for layer in preprocess.layers if id(layer) not in in_core]
-
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if is_symbolic(inputs) or _needs_one_step(inputs):
             return super().__call__(inputs, *args, **kwargs)
@@ -67,59 +39,31 @@ class RawInput(_Base):
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         if isinstance(inputs, dict) and ENCODED in inputs:
-            halves = self._halves
-            return halves.core(halves.preprocess.pack(list(inputs[ENCODED])), training=training)
+            parts = self._parts
+            return parts.core(parts.preprocess.pack(list(inputs[ENCODED])), training=training)
         if is_symbolic(inputs) or _needs_one_step(inputs):
             return super().call(inputs, training=training, mask=mask)
-        preprocess, core = self._parts(inputs)
+        preprocess, core = self.halves(inputs)
         return core(preprocess(inputs), training=training)
 
-    @contextlib.contextmanager
-    def _judging_the_core(self) -> Iterator[None]:
-        """Keras turns jit off if any layer lacks it, even one that the compiled step never runs."""
-        is_tensorflow = keras.backend.backend() == "tensorflow"
-        hidden = [
-            layer
-            for layer in self._host_layers()
-            # XLA has no sparse product, so that layer's word stands.
-            if not layer.supports_jit and not (is_tensorflow and getattr(layer, "sparse", False))
-        ]
-        for layer in hidden:
-            layer.supports_jit = True
-        try:
-            yield
-        finally:
-            for layer in hidden:
-                layer.supports_jit = False
+    def _feeder(self, step: str, batch_size: int | None = None, **options: Any) -> Feeder:
+        """`step` is the name of the method that will get the batches."""
+        preprocess, _ = self.halves()
+        return Feeder(
+            preprocess,
+            self._parts.core_shapes,
+            batch_size,
+            steps_at_once=self.steps_per_execution,
+            needs_labels=step != "predict_step" and self._loss_reads_labels(step),
+            is_training=step == "train_step",
+            **options,
+        )
 
-    @property
-    def jit_compile(self) -> Any:
-        with self._judging_the_core():
-            return _KERAS_JIT.fget(self)
-
-    @jit_compile.setter
-    def jit_compile(self, value: Any) -> None:
-        with self._judging_the_core():
-            _KERAS_JIT.fset(self, value)
-
-    def compile(self, *args: Any, **kwargs: Any) -> None:
-        """As in Keras. `jit_compile` applies to the core."""
-        with self._judging_the_core():
-            super().compile(*args, **kwargs)
-
-    def compile_from_config(self, config: dict[str, Any]) -> None:
-        self.compile(**keras.saving.deserialize_keras_object(config))
-        if self.optimizer is not None and self.built:
-            self.optimizer.build(self.trainable_variables)
-
-    @property
-    def non_trainable_variables(self) -> list[Any]:
-        variables = super().non_trainable_variables
-        if keras.backend.backend() != "jax" or getattr(self, "_halves", Parts()).core is None:
-            return list(variables)
-        # On jax Keras empties these during a step, while the host goes on reading its own.
-        on_host = {id(variable) for layer in self._host_layers() for variable in layer.variables}
-        return [variable for variable in variables if id(variable) not in on_host]
+    def _loss_reads_labels(self, step: str) -> bool:
+        """A subclass may make its own labels, or do without."""
+        names = (step, "compute_loss")
+        is_stock = all(getattr(type(self), name) is getattr(keras.Model, name) for name in names)
+        return is_stock and any(loss is not None for loss in keras.tree.flatten(self.loss))
 
     def fit(
         self,
@@ -142,39 +86,41 @@ class RawInput(_Base):
     ) -> Any:
         """As in Keras, on raw data. `y` and `sample_weight` may also name a column of `x`."""
         x = self._with_known_input(x, y, sample_weight)
-        preprocess, _ = self._parts()
         passes = epochs - initial_epoch
-        train = Feeder(preprocess, batch_size, bool(shuffle), class_weight, passes, steps_per_epoch)
+        options = {"shuffle": bool(shuffle), "class_weight": class_weight, "steps": steps_per_epoch}
+        train = self._feeder("train_step", batch_size, passes=passes, **options)
         held_out_size = validation_batch_size or batch_size
-        held_out = Feeder(preprocess, held_out_size, passes=passes, steps=validation_steps)
+        held_out = self._feeder("test_step", held_out_size, passes=passes, steps=validation_steps)
         data = validation = None
         if validation_data is not None:
             validation = _validation(held_out, validation_data, y, sample_weight)
         elif validation_split:
             if is_stream(x) or not 0 < validation_split < 1:
                 raise ValueError(
-                    f"{preprocess.owner} got validation_split={validation_split}, which must be "
-                    "between 0 and 1, and needs data in memory. For a stream, pass validation_data."
+                    f"{train.preprocess.owner} got validation_split={validation_split}, which "
+                    "must be between 0 and 1, and needs data in memory. For a stream, pass "
+                    "validation_data."
                 )
-            rows = held_out.rows(x, y, sample_weight)
+            rows = train.rows(x, y, sample_weight)
             cut = int(len(rows) * (1 - validation_split))
             validation = held_out.in_memory(rows.take(np.arange(cut, len(rows))))
             data = train.in_memory(rows.take(np.arange(cut)))
         data = data or train.arguments(x, y, sample_weight)
-        return super().fit(
-            **data,
-            epochs=epochs,
-            verbose=verbose,
-            callbacks=callbacks,
-            validation_data=None if validation is None else _as_validation_data(validation),
-            # A stream has been shuffled on the way, if it can be.
-            shuffle=shuffle if "batch_size" in data else False,
-            initial_epoch=initial_epoch,
-            steps_per_epoch=steps_per_epoch,
-            validation_steps=validation_steps,
-            validation_batch_size=None if validation is None else validation.get("batch_size"),
-            validation_freq=validation_freq,
-        )
+        with train.feeding(), held_out.feeding(), self._keeping_state(is_one_step=False):
+            return super().fit(
+                **data,
+                epochs=epochs,
+                verbose=verbose,
+                callbacks=callbacks,
+                validation_data=None if validation is None else _as_validation_data(validation),
+                # A stream has been shuffled on the way, if it can be.
+                shuffle=shuffle if "batch_size" in data else False,
+                initial_epoch=initial_epoch,
+                steps_per_epoch=steps_per_epoch,
+                validation_steps=validation_steps,
+                validation_batch_size=None if validation is None else validation.get("batch_size"),
+                validation_freq=validation_freq,
+            )
 
     def evaluate(
         self,
@@ -189,13 +135,16 @@ class RawInput(_Base):
         **kwargs: Any,
     ) -> Any:
         """As in Keras, on raw data."""
-        data = {"x": x, "y": y, "sample_weight": sample_weight, "batch_size": batch_size}
-        # Only Keras's own `fit` passes more, along with data that is encoded already.
-        if not kwargs:
-            x = self._with_known_input(x, y, sample_weight)
-            data = Feeder(self._parts()[0], batch_size, steps=steps).arguments(x, y, sample_weight)
         options = {"verbose": verbose, "steps": steps, "callbacks": callbacks}
-        return super().evaluate(**data, **options, return_dict=return_dict, **kwargs)
+        options |= {"return_dict": return_dict, **kwargs}
+        # Only Keras's own `fit` passes more, along with data that is encoded already.
+        if kwargs:
+            return super().evaluate(x, y, batch_size, sample_weight=sample_weight, **options)
+        x = self._with_known_input(x, y, sample_weight)
+        feeder = self._feeder("test_step", batch_size, steps=steps)
+        data = feeder.arguments(x, y, sample_weight)
+        with feeder.feeding(), self._keeping_state(is_one_step=False):
+            return super().evaluate(**data, **options)
 
     def predict(
         self,
@@ -207,8 +156,14 @@ class RawInput(_Base):
     ) -> Any:
         """As in Keras, on raw data. One record gives a batch of one."""
         x = self._with_known_input(x)
-        data = Feeder(self._parts()[0], batch_size, steps=steps).arguments(x)
-        return super().predict(**data, verbose=verbose, steps=steps, callbacks=callbacks)
+        feeder = self._feeder("predict_step", batch_size, steps=steps)
+        predictor = self._own_predictor()
+        with feeder.feeding():
+            if predictor is not None:
+                return predictor.predict(*feeder.batches(x), verbose, callbacks)
+            data = feeder.arguments(x)
+            with self._keeping_state(is_one_step=False):
+                return super().predict(**data, verbose=verbose, steps=steps, callbacks=callbacks)
 
     def train_on_batch(
         self,
@@ -219,18 +174,25 @@ class RawInput(_Base):
         return_dict: bool = False,
     ) -> Any:
         x = self._with_known_input(x, y, sample_weight)
-        batch = Feeder(self._parts()[0], class_weight=class_weight).one_batch(x, y, sample_weight)
-        return super().train_on_batch(*batch, return_dict=return_dict)
+        batch = self._feeder("train_step", class_weight=class_weight).one_batch(x, y, sample_weight)
+        with self._keeping_state(is_one_step=True):
+            return super().train_on_batch(*batch, return_dict=return_dict)
 
     def test_on_batch(
         self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
     ) -> Any:
         x = self._with_known_input(x, y, sample_weight)
-        batch = Feeder(self._parts()[0]).one_batch(x, y, sample_weight)
-        return super().test_on_batch(*batch, return_dict=return_dict)
+        batch = self._feeder("test_step").one_batch(x, y, sample_weight)
+        with self._keeping_state(is_one_step=True):
+            return super().test_on_batch(*batch, return_dict=return_dict)
 
     def predict_on_batch(self, x: Any) -> Any:
-        return super().predict_on_batch(*Feeder(self._parts(x)[0]).one_batch(x))
+        self.halves(x)
+        batch, predictor = self._feeder("predict_step").one_batch(x), self._own_predictor()
+        if predictor is not None:
+            return predictor.predict_on_batch(batch)
+        with self._keeping_state(is_one_step=True):
+            return super().predict_on_batch(*batch)
 
     def export(
         self,
@@ -246,7 +208,7 @@ class RawInput(_Base):
                 f'Model {self.name!r} exports format="tf_saved_model", not {format!r}. Use '
                 "kprep.onnx.export for ONNX, or export the core that kprep.split gives."
             )
-        export.write_saved_model(*self._parts(), filepath, input_signature, verbose, **kwargs)
+        export.write_saved_model(*self.halves(), filepath, input_signature, verbose, **kwargs)
 
 
 def _needs_one_step(inputs: Any) -> bool:

@@ -14,6 +14,7 @@ import torch
 import kprep
 from kprep import FeatureSpace
 from kprep.model import batching, feeds
+from kprep.model.padding import CoreShapes
 
 from helpers import BACKEND, Batches, adapted, arr, in_tf_data, lists
 
@@ -112,8 +113,8 @@ def test_fit_equals_keras_on_encoded_arrays(in_chunks, weighting, monkeypatch):
 
 def test_chunks_are_shuffled_anew_each_epoch_with_their_labels(monkeypatch):
     monkeypatch.setattr(feeds, "MOST_BYTES_AT_ONCE", 0)
-    preprocess, _ = kprep.split(keras.Sequential([keras.Input((1,)), kprep.Rescaling(2)]))
-    dataset = feeds.Feed(preprocess, 30, shuffle=True).arguments(
+    preprocess, core = kprep.split(keras.Sequential([keras.Input((1,)), kprep.Rescaling(2)]))
+    dataset = feeds.Feeder(preprocess, CoreShapes(core), 30, shuffle=True).arguments(
         np.arange(100.0), np.arange(100.0)
     )["x"]
     orders = []
@@ -358,7 +359,7 @@ def test_a_streams_later_labels_are_never_cut_to_its_first_dtype():
     if BACKEND == "torch":
         assert model.evaluate(Unsized(), verbose=0) == 1.25
     else:
-        with pytest.raises(tf.errors.InvalidArgumentError, match="first batch set the dtype"):
+        with pytest.raises(ValueError, match="first batch set the dtype"):
             model.evaluate(Unsized(), verbose=0)
 
 
@@ -382,8 +383,8 @@ def test_a_stream_is_started_once_for_one_pass():
             starts.append(1)
             return iter([np.ones((2, 1))] * 3)
 
-    preprocess, _ = kprep.split(summing([keras.Input((1,))]))
-    assert sum(1 for _ in feeds.Feed(preprocess).arguments(Counted())["x"]) == 3
+    preprocess, core = kprep.split(summing([keras.Input((1,))]))
+    assert sum(1 for _ in feeds.Feeder(preprocess, CoreShapes(core)).arguments(Counted())["x"]) == 3
     assert starts == [1]
 
 

@@ -51,7 +51,7 @@ def export(
     if target.is_dir() or not target.parent.is_dir():
         raise ValueError(f"export got the path {target}. Name a file in a folder that exists.")
     if isinstance(obj, keras.Model):
-        preprocess, compiled = obj._parts(example) if hasattr(obj, "_parts") else split(obj)
+        preprocess, compiled = obj.halves(example) if hasattr(obj, "halves") else split(obj)
         plan, core = host_plan(preprocess, example), Core(preprocess, compiled)
     else:
         plan, core = layer_plan(obj, example), None

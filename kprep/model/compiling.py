@@ -1,0 +1,118 @@
+"""How a kprep model's core becomes Keras's compiled steps."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+
+from kprep.layers.core.base import PreprocessingLayer
+from kprep.model import jax_state
+from kprep.model.configs import escaped
+from kprep.model.jax_predict import JaxPredictor
+from kprep.model.parts import HasHalves
+from kprep.model.recording import layers_within
+
+_KERAS_JIT = keras.Model.jit_compile
+# The most bytes of variables that are copied on jax ahead of a loop, and of a single step.
+_MOST_COPIED_FOR_A_LOOP = 2**28
+_MOST_COPIED_FOR_A_STEP = 2**20
+
+
+def _is_jax() -> bool:
+    return bool(keras.backend.backend() == "jax")
+
+
+class Compiling(HasHalves):
+    """The methods of a model that make its steps."""
+
+    @contextlib.contextmanager
+    def _judging_the_core(self) -> Iterator[None]:
+        """Keras turns jit off if any layer lacks it, even one that the compiled step never runs."""
+        is_tensorflow = keras.backend.backend() == "tensorflow"
+        with self._parts.lock:
+            hidden = [
+                layer
+                for layer in self._host_layers()
+                # XLA has no sparse product, so that layer's word stands.
+                if not layer.supports_jit
+                and not (is_tensorflow and getattr(layer, "sparse", False))
+            ]
+            try:
+                for layer in hidden:
+                    layer.supports_jit = True
+                yield
+            finally:
+                for layer in hidden:
+                    layer.supports_jit = False
+
+    @property
+    def jit_compile(self) -> Any:
+        with self._judging_the_core():
+            return _KERAS_JIT.fget(self)
+
+    @jit_compile.setter
+    def jit_compile(self, value: Any) -> None:
+        with self._judging_the_core():
+            _KERAS_JIT.fset(self, value)
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """As in Keras. `jit_compile` applies to the core."""
+        with self._judging_the_core():
+            super().compile(*args, **kwargs)
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        options = keras.saving.deserialize_keras_object(escaped(config))
+        # Keras saves what "auto" came to. That is True on jax, which on torch means a long wait.
+        is_from_elsewhere = keras.backend.backend() == "torch" != self._parts.saved_on
+        if is_from_elsewhere and options.get("jit_compile"):
+            options["jit_compile"] = "auto"
+        self.compile(**options)
+        if self.optimizer is not None and self.built:
+            self.optimizer.build(self.trainable_variables)
+
+    @property
+    def non_trainable_variables(self) -> list[Any]:
+        variables = super().non_trainable_variables
+        parts = getattr(self, "_parts", None)
+        if not _is_jax() or not variables or parts is None or parts.core is None:
+            return list(variables)
+        # On jax Keras empties these during a step, while the host goes on reading its own.
+        on_host = {id(variable) for layer in parts.host_layers for variable in layer.variables}
+        return [variable for variable in variables if id(variable) not in on_host]
+
+    def make_train_function(self, force: bool = False) -> Any:
+        return self._followed("train_function", jax_state.TRAINING, force)
+
+    def make_test_function(self, force: bool = False) -> Any:
+        return self._followed("test_function", jax_state.TESTING, force)
+
+    def make_predict_function(self, force: bool = False) -> Any:
+        return self._followed("predict_function", jax_state.PREDICTING, force)
+
+    def _followed(self, name: str, groups: Sequence[str], force: bool) -> Any:
+        made = getattr(super(), f"make_{name}")(force)
+        if _is_jax():
+            setattr(self, name, self._parts.jax_state.follow(getattr(self, name), groups))
+        return made
+
+    def _keeping_state(self, is_one_step: bool) -> contextlib.AbstractContextManager[None]:
+        """Wraps one of Keras's loops, so that the variables outlive any error in it."""
+        if not _is_jax():
+            return contextlib.nullcontext()
+        most: float = _MOST_COPIED_FOR_A_STEP if is_one_step else _MOST_COPIED_FOR_A_LOOP
+        if keras.distribution.distribution() is not None:
+            # No one process may hold the whole of a variable.
+            most = 0
+        elif any(isinstance(x, PreprocessingLayer) for x in layers_within(self._parts.core)):
+            # One bad row can fail such a step.
+            most = math.inf
+        return self._parts.jax_state.lent(most)
+
+    def _own_predictor(self) -> JaxPredictor | None:
+        """What predicts in place of Keras's loop, unless that has more to do than run the step."""
+        is_stock = type(self).make_predict_function is Compiling.make_predict_function
+        if not (_is_jax() and is_stock) or keras.config.is_nnx_enabled():
+            return None
+        return self._parts.jax_predictor if keras.distribution.distribution() is None else None

@@ -1,0 +1,65 @@
+"""What a kprep model holds beyond a Keras one."""
+
+import threading
+from typing import Any
+
+import keras
+
+from kprep.model.jax_predict import JaxPredictor
+from kprep.model.jax_state import JaxState
+from kprep.model.padding import CoreShapes
+from kprep.model.preprocess import Preprocess
+from kprep.model.recording import layers_within
+
+# The key of a model's config that names the backend which wrote it.
+SAVED_ON = "kprep_saved_on"
+
+
+class Parts:
+    """Holds the two halves, and more, where Keras does not look for layers to track and save.
+
+    Attributes:
+        inputs: Those that a Sequential model learned from its first data.
+        host_layers: The layers that only the host runs.
+        saved_on: The backend that wrote the model's config, or None if that does not say.
+        names_its_class: Whether `save` is writing an `.h5` file, and will mend its class name.
+    """
+
+    def __init__(self, model: keras.Model) -> None:
+        self.lock = threading.RLock()
+        self.preprocess: Any = None
+        self.core: Any = None
+        self.core_shapes: Any = None
+        self.inputs: Any = None
+        self.host_layers: list[Any] = []
+        self.saved_on: str | None = keras.backend.backend()
+        self.names_its_class = False
+        self.jax_state = JaxState(model)
+        self.jax_predictor = JaxPredictor(model, self.jax_state)
+
+    def set_halves(self, preprocess: Preprocess | None, core: keras.Model | None) -> None:
+        if preprocess is not None:
+            in_core = {id(layer) for layer in layers_within(core)}
+            self.host_layers = [layer for layer in preprocess.layers if id(layer) not in in_core]
+            self.core_shapes = CoreShapes(core)
+        self.preprocess = preprocess
+        # Last, as other threads take it to mean that all is ready.
+        self.core = core
+
+
+# A plain mixin at run time, as Keras swaps the bases of a functional model's class.
+_Base: Any = object
+
+
+class HasHalves(_Base):
+    """The base of the mixins that make up a kprep model."""
+
+    _parts: Parts
+
+    def halves(self, x: Any = None) -> tuple[Preprocess, Any]:
+        """What `kprep.split` gives. `x` is raw input, for a model that does not know its own."""
+        raise NotImplementedError
+
+    def _host_layers(self) -> list[Any]:
+        self.halves()
+        return self._parts.host_layers
