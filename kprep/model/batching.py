@@ -15,7 +15,7 @@ import tensorflow as tf
 from kprep.columns import Column, Shape, cast_exact
 from kprep.columns.features import take_rows
 from kprep.model.preprocess import core_dtype
-from kprep.shims import from_column, shim
+from kprep.shims import from_column
 
 # Marks input that has been through `Preprocess`.
 ENCODED = "kprep_encoded"
@@ -83,7 +83,9 @@ class Stream:
         """
         backend = keras.backend.backend()
         if backend == "torch":
-            return shim("torch").loader(self.in_background, self.count)
+            from kprep.shims.torch import loader
+
+            return loader(self.in_background, self.count)
         if backend == "jax" and 0 < (self.count or 0) <= _MOST_LISTED:
             return _InOrder(self)
         return self._as_tf_data(shapes, failures)

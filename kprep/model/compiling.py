@@ -7,12 +7,11 @@ from typing import Any
 
 import keras
 
-from kprep.layers.core.base import PreprocessingLayer
+from kprep.layers.core.base import PreprocessingLayer, layers_within
 from kprep.model import jax_state
 from kprep.model.configs import escaped
 from kprep.model.jax_predict import JaxPredictor
 from kprep.model.parts import HasHalves
-from kprep.model.recording import layers_within
 
 _KERAS_JIT = keras.Model.jit_compile
 # The most bytes of variables that are copied on jax ahead of a loop, and of a single step.

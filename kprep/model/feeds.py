@@ -26,8 +26,8 @@ from kprep.model.targets import (
     warn_if_label_is_a_feature,
     with_class_weights,
 )
+from kprep.settings import limits
 from kprep.shims.numpy import known_values
-from kprep.size_limits import limits
 
 # Data in memory is encoded once if the result is no larger than this, else chunk by chunk.
 MOST_BYTES_AT_ONCE = 2**29

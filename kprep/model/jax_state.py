@@ -15,13 +15,13 @@ import keras
 import numpy as np
 
 from kprep.interrupts import Interrupts
+from kprep.shims import Tensor
 
 # The groups of variables in each step's state, in Keras's order.
 PREDICTING = ("trainable_variables", "non_trainable_variables")
 TESTING = (*PREDICTING, "metrics_variables")
 TRAINING = (*PREDICTING, "optimizer", "metrics_variables")
 
-Tensor = Any
 State = Sequence[Sequence[Tensor]]
 Step = Callable[[State, Iterator[object]], tuple[object, State]]
 

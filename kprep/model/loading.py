@@ -12,11 +12,11 @@ import keras
 
 from kprep import layers
 from kprep.layers.core import stored
+from kprep.layers.core.base import layers_within
 from kprep.layers.vocabulary.lookup import LookupLayer
 from kprep.model.configs import with_calls_escaped
 from kprep.model.cut import split
 from kprep.model.raw_input import RawInput
-from kprep.model.recording import layers_within
 from kprep.model.saving import is_h5, name_class_in_h5
 
 _CONFIG = "config.json"

@@ -5,11 +5,11 @@ from typing import Any
 
 import keras
 
+from kprep.layers.core.base import layers_within
 from kprep.model.jax_predict import JaxPredictor
 from kprep.model.jax_state import JaxState
 from kprep.model.padding import CoreShapes
 from kprep.model.preprocess import Preprocess
-from kprep.model.recording import layers_within
 
 # The key of a model's config that names the backend which wrote it.
 SAVED_ON = "kprep_saved_on"

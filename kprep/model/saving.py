@@ -13,9 +13,8 @@ import keras
 import numpy as np
 
 from kprep.drafts import draft_of, is_local_path
-from kprep.layers.core.base import PreprocessingLayer
+from kprep.layers.core.base import PreprocessingLayer, layers_within
 from kprep.model.parts import SAVED_ON, HasHalves
-from kprep.model.recording import layers_within
 
 _H5_CONFIG = "model_config"
 
