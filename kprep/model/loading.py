@@ -103,8 +103,7 @@ def _check_expansion(archive: zipfile.ZipFile) -> None:
 def _check_vocabularies(model: Any) -> None:
     """Keras keeps an adapted vocabulary in a file of its own, and does not miss a lost one."""
     for layer in layers_within(model):
-        is_empty = isinstance(layer, LookupLayer) and not layer._has_tokens
-        if is_empty and (layer._announced_size or 0) > layer.vocabulary_size():
+        if isinstance(layer, LookupLayer) and layer.awaits_saved_tokens:
             raise stored.damaged(layer.owner, "its vocabulary file is absent")
 
 

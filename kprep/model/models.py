@@ -1,5 +1,7 @@
 """`kprep.Model` and `kprep.Sequential`."""
 
+import inspect
+import warnings
 from typing import Any
 
 import keras
@@ -70,6 +72,17 @@ class Sequential(RawInput, keras.Sequential):
         self._parts = Parts(self)
         for layer in layers or ():
             self.add(layer)
+
+    @keras.Sequential.layers.getter
+    def layers(self) -> list[keras.Layer]:
+        if _is_being_cloned():
+            warnings.warn(
+                f"clone_model turns Sequential {self.name!r} into a plain keras.Sequential, which "
+                "takes no raw data. Use kprep.Sequential.from_config(model.get_config()), or "
+                "build it as a kprep.Model.",
+                stacklevel=4,
+            )
+        return list(super().layers)
 
     def add(self, layer: Any, rebuild: bool = True) -> None:
         count = len(self.layers)
@@ -184,6 +197,15 @@ class Sequential(RawInput, keras.Sequential):
         model._parts.saved_on = config.get(SAVED_ON)
         model._build_if_known()
         return model
+
+
+def _is_being_cloned() -> bool:
+    """Keras builds its own class from a Sequential's layers, and has no hook that tells of it."""
+    frame = inspect.currentframe()
+    # Past the property, and Keras's helper that reads it.
+    for _ in range(3):
+        frame = frame and frame.f_back
+    return frame is not None and frame.f_code is keras.models.clone_model.__code__
 
 
 def _input_for(column: Column, layer: Any, name: str | None) -> Any:

@@ -57,7 +57,10 @@ class HasHalves(_Base):
     _parts: Parts
 
     def halves(self, x: Any = None) -> tuple[Preprocess, Any]:
-        """What `kprep.split` gives. `x` is raw input, for a model that does not know its own."""
+        """Serves `kprep.split` and export, and may change.
+
+        `x` is raw input, for a model that does not know its own yet.
+        """
         raise NotImplementedError
 
     def _host_layers(self) -> list[Any]:

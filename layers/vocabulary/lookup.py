@@ -242,6 +242,11 @@ class LookupLayer(Adaptable, EncodingLayer):
         self._require_tokens()
         return self.vocabulary_size()
 
+    @property
+    def awaits_saved_tokens(self) -> bool:
+        """Whether its config gave the size of a vocabulary that has not been loaded."""
+        return not self._has_tokens and (self._announced_size or 0) > self.vocabulary_size()
+
     def _require_tokens(self) -> None:
         if not self._has_tokens:
             raise ValueError(
