@@ -1,14 +1,13 @@
 """Many features side by side, as the lit cells of one matrix."""
 
-from kprep.kernel.encode import within_limit
-from kprep.kernel.declared import row_count, with_same_rows
-from dataclasses import replace
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from kprep.columns import Array, Column
-from kprep.kernel.encode import Encoding, Ids
+from kprep.kernel.declared import row_count, with_same_rows
+from kprep.kernel.encode import Encoding, Ids, within_limit
 from kprep.kernel.ids import DROPPED, REDUCING_MODES
 from kprep.kernel.layout import is_single_column
 from kprep.kernel.ops import NUMPY, has_dropped, ops_for, to_engine
@@ -18,7 +17,7 @@ def side_by_side(
     features: Sequence[Ids | Column], dtype: np.dtype, sparse: bool, owner: str
 ) -> Ids:
     """Each feature gets the next columns: one for each of its ids, or for each of its numbers."""
-    features = [x if _is_one_vector_a_row(x) else _as_matrix(x) for x in features]
+    features = [x if _is_one_vector_a_row(x) else as_matrix(x) for x in features]
     columns = [to_engine(x.column if isinstance(x, Ids) else x) for x in features]
     ops = ops_for(columns[0].values)
     summing = dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
@@ -79,7 +78,9 @@ def within_limit_together(features: Sequence[Ids | Column], owner: str) -> list[
     if not all(ops_for(column.values).is_eager() for column in columns):
         columns = with_same_rows(list(map(to_engine, columns)), owner)
     encodings = [x.encoding if isinstance(x, Ids) else None for x in features]
-    dense = {n: how for n, how in enumerate(encodings) if how and how.mode != "int" and not how.sparse}
+    dense = {
+        n: how for n, how in enumerate(encodings) if how and how.mode != "int" and not how.sparse
+    }
     if len(dense) > 1:
         width, dtype = sum(how.depth for how in dense.values()), dense[min(dense)].dtype
         for n in dense:
@@ -104,7 +105,7 @@ def _holds_single_ids(ids: Column) -> bool:
     return ids.is_dense and is_single_column(ids.shape) and not may_lose_items
 
 
-def _as_matrix(feature: Ids | Column) -> Column:
+def as_matrix(feature: Ids | Column) -> Column:
     column = feature.encoded() if isinstance(feature, Ids) else feature
     shape = column.shape
     if len(shape) != 2 or shape[1] is None or column.is_strings:
@@ -120,5 +121,3 @@ def _shifted(ids: Array, starts: np.ndarray) -> Array:
     if ops is NUMPY and not has_dropped(ids):
         return ids + starts
     return ops.where(ids < 0, np.int64(DROPPED), ids + starts)
-
-
