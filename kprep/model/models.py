@@ -189,6 +189,10 @@ class Sequential(RawInput, keras.Sequential):
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
         model = super().from_config(config, custom_objects)
+        for first in config["layers"][:1]:
+            if first["class_name"] == "InputLayer" and not model.built:
+                # Keras leaves this to the loading of a file, and the Input would go unseen.
+                model.build(tuple(first["config"]["batch_shape"]))
         inputs = [
             keras.Input(batch_shape=shape, dtype=dtype, name=name)
             for name, shape, dtype in config.get("learned_inputs", ())

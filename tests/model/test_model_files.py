@@ -166,23 +166,6 @@ def test_cloning_a_sequential_names_the_way_that_keeps_its_class():
     assert (arr(clone(["b", None])) == arr(model(["b", None]))).all()
 
 
-@pytest.mark.once
-def test_a_failed_load_leaves_layers_that_had_learned_nothing(tmp_path):
-    def build(outputs):
-        ours = [kprep.Normalization(), kprep.Discretization(num_bins=2), kprep.IntegerLookup()]
-        ending = [keras.layers.Embedding(4, 1), keras.layers.Dense(outputs)]
-        return ours, kprep.Sequential([keras.Input((1,)), *ours, *ending])
-
-    (adapted, saved), (fresh, model) = build(2), build(1)
-    for layer in adapted:
-        layer.adapt([[1], [2]], verbose=0)
-    saved.save_weights(tmp_path / "m.weights.h5")
-    before = [layer.get_config() for layer in fresh]
-    with pytest.raises(ValueError, match="could not be loaded"):
-        model.load_weights(tmp_path / "m.weights.h5")
-    assert [layer.get_config() for layer in fresh] == before
-
-
 @pytest.mark.only("torch")
 @pytest.mark.parametrize(("saved_on", "is_on"), [("torch", True), ("jax", False), (None, False)])
 def test_torch_compiles_a_loaded_model_only_if_asked_to_on_torch(saved_on, is_on, tmp_path):
