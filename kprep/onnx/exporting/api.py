@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 
 from kprep.model import split
+from kprep.model.parts import HasHalves
 from kprep.onnx.exporting.builder import GraphBuilder, value_info
 from kprep.onnx.exporting.checks import Comparison
 from kprep.onnx.exporting.executor import GraphExecutor
@@ -56,7 +57,7 @@ def export(
     if target.is_dir() or not target.parent.is_dir():
         raise ValueError(f"export got the path {target}. Name a file in a folder that exists.")
     if isinstance(obj, keras.Model):
-        preprocess, compiled = obj._parts(example) if hasattr(obj, "_parts") else split(obj)
+        preprocess, compiled = obj.halves(example) if isinstance(obj, HasHalves) else split(obj)
         source, core = of_preprocess(preprocess, example), ModelCore(preprocess, compiled)
     else:
         source, core = of_layer(obj, example), None
