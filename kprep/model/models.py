@@ -18,12 +18,13 @@ from kprep.model.parts import SAVED_ON, Parts
 from kprep.model.preprocess import Preprocess
 from kprep.model.raw_input import RawInput
 from kprep.model.recording import symbolic_ends
+from kprep.model.row_updates.mixin import RowUpdates
 from kprep.model.targets import column_names
 from kprep.shims import to_column
 
 
 @register
-class Model(RawInput, keras.Model):
+class Model(RowUpdates, RawInput, keras.Model):
     """A functional Keras model that takes raw data on every backend.
 
     Its preprocessing layers run on the host, where strings, missing values, lists and 64-bit ids
@@ -56,7 +57,7 @@ class Model(RawInput, keras.Model):
 
 
 @register
-class Sequential(RawInput, keras.Sequential):
+class Sequential(RowUpdates, RawInput, keras.Sequential):
     """A `keras.Sequential` that takes raw data on every backend, as `kprep.Model` does.
 
     It needs no `Input`: the first data that it sees settles that. It may start with a

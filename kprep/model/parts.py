@@ -23,6 +23,7 @@ class Parts:
         host_layers: The layers that only the host runs.
         saved_on: The backend that wrote the model's config, or None if that does not say.
         names_its_class: Whether `save` is writing an `.h5` file, and will mend its class name.
+        compile_options: The arguments of Keras's `compile`, by name, once that has run.
     """
 
     def __init__(self, model: keras.Model) -> None:
@@ -34,6 +35,7 @@ class Parts:
         self.host_layers: list[Any] = []
         self.saved_on: str | None = keras.backend.backend()
         self.names_its_class = False
+        self.compile_options: dict[str, Any] | None = None
         self.jax_state = JaxState(model)
         self.jax_predictor = JaxPredictor(model, self.jax_state)
 

@@ -1,0 +1,71 @@
+"""Training 26 tables by rows, beside Keras's dense updates, and as the tables grow."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+import kprep
+from benchmarks.measure import report, report_ratio, same_values, seconds
+
+TABLES, ROWS, WIDTH, BATCH = 26, 100_000, 16, 1024
+NAMES = [f"id{number}" for number in range(TABLES)]
+# Keras's steps are slow enough for a short epoch to hide what a call of `fit` costs.
+OUR_STEPS, THEIR_STEPS = 100, 10
+
+
+def click_model(kind: Any, rows: int) -> Any:
+    keras.utils.set_random_seed(0)
+    inputs = {name: keras.Input((), dtype="int32", name=name) for name in NAMES}
+    vectors = [keras.layers.Embedding(rows, WIDTH)(x) for x in inputs.values()]
+    hidden = keras.layers.Dense(64, "relu")(keras.layers.Concatenate()(vectors))
+    model = kind(inputs, keras.layers.Dense(1, "sigmoid")(hidden))
+    by_rows = {"embedding_optimizer": keras.optimizers.Adagrad(1.0)} if kind is kprep.Model else {}
+    model.compile(keras.optimizers.Adagrad(1.0), "binary_crossentropy", **by_rows)
+    return model
+
+
+def epoch(model: Any, rows: int, steps: int) -> Callable[[], Any]:
+    """A job that has been run once, so that its step is compiled."""
+    rng = np.random.default_rng(0)
+    x = {name: rng.integers(0, rows, steps * BATCH, "int32") for name in NAMES}
+    y = rng.integers(0, 2, steps * BATCH).astype("float32")
+
+    def job() -> None:
+        model.fit(x, y, batch_size=BATCH, verbose=0)
+
+    job()
+    return job
+
+
+def check_same_step(ours: Any, theirs: Any) -> None:
+    """With no id twice, as on TensorFlow Keras's Adagrad squares each of an id's gradients."""
+    x = dict.fromkeys(NAMES, np.arange(BATCH, dtype="int32"))
+    for model in (ours, theirs):
+        model.train_on_batch(x, np.ones(BATCH, "float32"))
+    for our_weight, their_weight in zip(ours.weights, theirs.weights, strict=True):
+        same_values(our_weight, their_weight, atol=1e-6)
+
+
+def beside_keras() -> None:
+    ours, theirs = click_model(kprep.Model, ROWS), click_model(keras.Model, ROWS)
+    check_same_step(ours, theirs)
+    times = seconds(epoch(ours, ROWS, OUR_STEPS), epoch(theirs, ROWS, THEIR_STEPS), rounds=3)
+    case = f"a step, {TABLES} tables of {ROWS:,} x {WIDTH}, Adagrad"
+    report_ratio(case, times[0] / OUR_STEPS, times[1] / THEIR_STEPS)
+
+
+def as_tables_grow() -> None:
+    sizes = (ROWS, 10 * ROWS)
+    jobs = [epoch(click_model(kprep.Model, rows), rows, OUR_STEPS) for rows in sizes]
+    small, large = seconds(*jobs, rounds=5)
+    report(
+        f"a step, as they grow to {sizes[1]:,} rows",
+        f"{large / small:7.2f} x the time  ({large / OUR_STEPS * 1e3:.3f} ms)",
+    )
+
+
+def run() -> None:
+    beside_keras()
+    as_tables_grow()

@@ -1,0 +1,1 @@
+"""`compile(embedding_optimizer=...)`: trains only the rows of a table that a batch touched."""

@@ -1,0 +1,113 @@
+"""Rows on jax, which has no sparse gradients: rows are gathered ahead of the differentiation."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+
+from kprep.shims.backend import Tensor
+from kprep.shims.rows import RowAccess
+
+# Takes a table's place among the weights, and ids. Gives their rows, or None to leave that undone.
+Read = Callable[[int, Tensor], Tensor | None]
+# Takes the weights and the way to read tables. Gives a loss, and whatever else.
+Loss = Callable[[list[Tensor], Read], tuple[Tensor, Any]]
+
+
+class RowGradient(NamedTuple):
+    """A table's gradient, as a row for each id that was read. An id may repeat."""
+
+    ids: Tensor
+    rows: Tensor
+
+
+class JaxRows(RowAccess):
+    def take(self, table: Tensor, ids: Tensor) -> Tensor:
+        return jnp.take(table, ids, axis=0)
+
+    def summed_by_id(self, gradient: Tensor, height: int) -> tuple[Tensor | None, Tensor]:
+        if not isinstance(gradient, RowGradient):
+            return None, gradient
+        ids, rows = gradient
+        if not len(ids):
+            return ids, rows
+        ordered = jnp.sort(ids)
+        places = jnp.searchsorted(ordered, ids, method="scan_unrolled")
+        is_first = jnp.diff(ordered, prepend=ordered[:1] - 1) != 0
+        return jnp.where(is_first, ordered, height), jax.ops.segment_sum(rows, places, len(ids))
+
+    def put(self, table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
+        return table.at[ids].set(rows, mode="drop")
+
+
+ACCESS = JaxRows()
+
+
+def gradients_by_row(
+    loss: Loss, weights: Sequence[Tensor], tables: Sequence[int]
+) -> tuple[Any, list[Any]]:
+    """What `loss` gives beside the loss, and each weight's gradient.
+
+    That is a `RowGradient` for a weight whose place is in `tables`, unless the loss also depends
+    on it in some other way than by reading rows.
+    """
+    reads = _reads_of(loss, weights)
+    used_whole: set[int] = set()
+
+    def loss_of(weights: list[Tensor], rows: list[Tensor]) -> tuple[Tensor, Any]:
+        watched = [
+            _noting_gradient(weight, lambda place=place: used_whole.add(place))
+            if place in tables
+            else weight
+            for place, weight in enumerate(weights)
+        ]
+        waiting = iter(rows)
+        return loss(watched, _only_in_this_trace(lambda place, ids: next(waiting)))
+
+    taken = [ACCESS.take(weights[place], ids) for place, ids in reads]
+    (gradients, of_rows), rest = jax.grad(loss_of, (0, 1), has_aux=True)(list(weights), taken)
+    for table in tables:
+        width = weights[table].shape[1]
+        own = [(ids, x) for (place, ids), x in zip(reads, of_rows, strict=True) if place == table]
+        ids = jnp.concatenate([jnp.zeros(0, "int32"), *(ids.ravel() for ids, _ in own)])
+        empty = jnp.zeros((0, width), weights[table].dtype)
+        rows = jnp.concatenate([empty, *(x.reshape(-1, width) for _, x in own)])
+        is_whole = table in used_whole
+        gradients[table] = gradients[table].at[ids].add(rows) if is_whole else RowGradient(ids, rows)
+    return rest, gradients
+
+
+def _reads_of(loss: Loss, weights: Sequence[Tensor]) -> list[tuple[int, Tensor]]:
+    """Runs `loss` to see its ids. XLA leaves out all of that run which the ids do not need."""
+    reads = []
+
+    def note(place: int, ids: Tensor) -> None:
+        reads.append((place, ids))
+
+    loss(list(weights), _only_in_this_trace(note))
+    return reads
+
+
+def _only_in_this_trace(read: Read) -> Read:
+    """Ids cannot leave the body of a scan, a cond or a remat, so a read in there stays plain."""
+    trace = jax.extend.core.get_opaque_trace_state()
+
+    def guarded(place: int, ids: Tensor) -> Tensor | None:
+        return read(place, ids) if jax.extend.core.get_opaque_trace_state() == trace else None
+
+    return guarded
+
+
+def _noting_gradient(weight: Tensor, note: Callable[..., None]) -> Tensor:
+    """`weight` as it is. `note` is called, while tracing, if any gradient comes back through it."""
+
+    def backward(_: None, gradient: Tensor) -> tuple[Tensor]:
+        if not isinstance(gradient, jax.custom_derivatives.SymbolicZero):
+            note()
+        return (gradient,)
+
+    same = jax.custom_vjp(lambda x: x)
+    same.defvjp(lambda x: (x.value, None), backward, symbolic_zeros=True)
+    return same(weight)

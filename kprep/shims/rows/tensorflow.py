@@ -1,0 +1,35 @@
+"""Rows on TensorFlow, where a gather's gradient is `IndexedSlices`."""
+
+import tensorflow as tf
+
+from kprep.shims.backend import Tensor
+from kprep.shims.rows import RowAccess
+
+
+class TensorFlowRows(RowAccess):
+    def take(self, table: Tensor, ids: Tensor) -> Tensor:
+        # From the variable itself. Once rows have been written to it, each plain read copies it.
+        return tf.gather(table, ids)
+
+    def summed_by_id(self, gradient: Tensor, height: int) -> tuple[Tensor | None, Tensor]:
+        if not isinstance(gradient, tf.IndexedSlices):
+            return None, gradient
+        ids = gradient.indices
+        if tf.__internal__.get_enclosing_xla_context() is None:
+            distinct, places = tf.unique(ids)
+        else:
+            # XLA's `unique` is a slow loop. It drops what is written past a table's end.
+            ordered = tf.sort(ids)
+            places = tf.searchsorted(ordered, ids)
+            is_first = ordered != tf.concat([ordered[:1] - 1, ordered[:-1]], 0)
+            distinct = tf.where(is_first, ordered, tf.cast(height, ids.dtype))
+        return distinct, tf.math.unsorted_segment_sum(gradient.values, places, tf.size(distinct))
+
+    def put(self, table: Tensor, ids: Tensor, rows: Tensor) -> None:
+        table.scatter_nd_update(ids[:, None], rows)
+
+    def is_one_of_many_replicas(self) -> bool:
+        return bool(tf.distribute.get_strategy().num_replicas_in_sync > 1)
+
+
+ACCESS = TensorFlowRows()
