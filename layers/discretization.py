@@ -142,6 +142,9 @@ class Discretization(Adaptable, EncodingLayer):
 
     def prepare(self, state: Quantiles) -> Callable[[], None]:
         boundaries = state.boundaries(self.num_regular_bins)
+        if self._has_boundaries and list(boundaries) != self.bin_boundaries:
+            fix = "Keep the old boundaries, or train the model anew."
+            self.usage.warn_of_new_ids(self.owner, "moves its boundaries", fix)
         return lambda: setattr(self, "bin_boundaries", boundaries)
 
     def learned_arrays(self) -> dict[str, np.ndarray]:

@@ -15,6 +15,10 @@ from kprep.columns.column import CodedStrings, Column
 _LAST_LISTED = np.datetime64("2037-12-31")
 # The last that Python's dates hold in every zone.
 _LAST_IN_PYTHON = np.datetime64("9999-12-30")
+# By their number of digits. Ten digits are left out, as today's seconds since 1970 have ten.
+_DIGIT_FORMS = {len(form): form for form in ("YYYY", "YYYYMM", "YYYYMMDD", "YYYYMMDDhhmm")}
+# The digits, least and most of a year, month, day, hour and minute.
+_DIGIT_PARTS = ((4, 1900, 2100), (2, 1, 12), (2, 1, 31), (2, 0, 23), (2, 0, 59))
 
 
 def on_wall_clock(times: pa.Array | pa.ChunkedArray) -> np.ndarray:
@@ -99,10 +103,39 @@ def as_seconds(column: Column) -> Column:
             strings = np.asarray(values, object)
             values = _parsed(strings.ravel(), column.owner).reshape(strings.shape)
     if values.dtype.kind not in "Mm":
+        _warn_of_dates_in_digits(column)
         return column
     missing = np.isnat(values)
     seconds = values.astype(f"{values.dtype.kind}8[s]").view(np.int64)
     return column.with_values(np.where(missing, 0, seconds), missing if missing.any() else None)
+
+
+def _warn_of_dates_in_digits(column: Column) -> None:
+    """Warns if every number reads as a year, and perhaps its month, day, hour and minute."""
+    numbers = np.asarray(column.values).ravel()
+    if column.missing is not None:
+        numbers = numbers[~column.missing.ravel()]
+    if numbers.dtype.kind not in "iuf" or not numbers.size:
+        return
+    highest = np.fmax.reduce(numbers)
+    form = _DIGIT_FORMS.get(len(str(int(highest)))) if np.isfinite(highest) else None
+    if form is None:
+        return
+    distinct = np.unique(numbers[~np.isnan(numbers)]).astype(np.int64)
+    # A few durations may look like years or months by chance.
+    if len(distinct) < (4 if len(form) <= len("YYYYMM") else 1):
+        return
+    digits_left = len(form)
+    for width, least, most in _DIGIT_PARTS[: len(form) // 2 - 1]:
+        digits_left -= width
+        part = distinct // 10**digits_left % 10**width
+        if part.min() < least or part.max() > most:
+            return
+    warnings.warn(
+        f"{column.owner} got numbers such as {distinct[0]}, which look like dates in the form "
+        f"{form}. It reads integers as seconds since 1970: convert them to dates first.",
+        stacklevel=2,
+    )
 
 
 def _parsed(strings: np.ndarray, owner: str) -> np.ndarray:

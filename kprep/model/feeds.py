@@ -144,7 +144,7 @@ class Feeder:
             # The whole table is its one input, which the labels must not join.
             names = set(column_names((y, weights))) - {preprocess.specs[0].name}
             features = without_columns(x, names)
-        columns = [_sliceable(column) for column in preprocess.read(features)]
+        columns = [_sliceable(column) for column in preprocess.read(features, self.is_training)]
         count = columns[0].shape[0] or 0
         self._check_labelled(y)
         labels = read_targets(y, x, count, f"{preprocess.owner}, y,")

@@ -11,6 +11,7 @@ from kprep.columns.features import without_columns
 from kprep.layers import FeatureSpace
 from kprep.layers.core.base import PreprocessingLayer, layers_within, register
 from kprep.layers.core.rules import RuleLayer
+from kprep.layers.core.stored import ORIGIN_KEY
 from kprep.model.configs import with_calls_escaped
 from kprep.model.cut import split_graph
 from kprep.model.feeds import first_batch, try_first_row
@@ -46,12 +47,11 @@ class Model(RawInput, keras.Model):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
-        config = dict(config)
-        saved_on = config.pop(SAVED_ON, None)
-        if "layers" in config:
-            config["layers"] = list(map(with_calls_escaped, config["layers"]))
-        model = super().from_config(config, custom_objects)
-        model._parts.saved_on = saved_on
+        plain = {key: x for key, x in config.items() if key not in (SAVED_ON, ORIGIN_KEY)}
+        if "layers" in plain:
+            plain["layers"] = list(map(with_calls_escaped, plain["layers"]))
+        model = super().from_config(plain, custom_objects)
+        model._parts.restore(config)
         return model
 
 
@@ -198,7 +198,7 @@ class Sequential(RawInput, keras.Sequential):
             for name, shape, dtype in config.get("learned_inputs", ())
         ]
         model._parts.inputs = inputs[0] if len(inputs) == 1 else inputs or None
-        model._parts.saved_on = config.get(SAVED_ON)
+        model._parts.restore(config)
         model._build_if_known()
         return model
 

@@ -12,6 +12,7 @@ from kprep.columns import Column, Table
 from kprep.columns.features import FeatureSpec, check_same_rows, named_columns, read_features
 from kprep.columns.layout import dense_if_even
 from kprep.columns.numbers import exact_floats, is_float
+from kprep.columns.origin import Origin
 from kprep.kernel.declared import as_fixed_vectors, check_shape
 from kprep.kernel.encode import Ids
 from kprep.kernel.ids import cast_checked, raise_if_missing
@@ -38,7 +39,12 @@ class Preprocess:
     them by the names of the core's inputs.
 
     Only calling it is public. Its other members serve `kprep.Model` and export, and may change.
+
+    Attributes:
+        origin: The names of the columns that it was first trained on as one matrix.
     """
+
+    origin = Origin()
 
     def __init__(
         self, graph: Recording, steps: list[LayerCall], outputs: dict[str, Placeholder], owner: str
@@ -79,6 +85,11 @@ class Preprocess:
         tensors = [from_column(column, BACKEND.name) for column in self.encode(self.read(inputs))]
         return self.pack(tensors)
 
+    def note_training(self) -> None:
+        for step in self.steps:
+            if isinstance(step.operation, PreprocessingLayer):
+                step.operation.note_training()
+
     def pack(self, tensors: list[Tensor]) -> Nest:
         """The core's input, from a tensor for each output."""
         return tensors[0] if len(tensors) == 1 else dict(zip(self.outputs, tensors, strict=True))
@@ -87,7 +98,7 @@ class Preprocess:
         """The model's input, from a part for each spec."""
         return keras.tree.pack_sequence_as(self._structure, parts)
 
-    def read(self, data: Any) -> list[Column]:
+    def read(self, data: Any, is_training: bool = False) -> list[Column]:
         """A column for each raw input."""
         specs = self.specs
         table = data if isinstance(data, Mapping) else named_columns(data, self.owner)
@@ -101,9 +112,14 @@ class Preprocess:
                 # As a matrix, a column of missing lists would be one of missing items.
                 data = table.fetch(0)
             columns = [
-                spec.conform(to_column(part, f"{self.owner}, input {spec.name!r},"))
+                to_column(part, f"{self.owner}, input {spec.name!r},")
                 for spec, part in zip(specs, self._parts(data), strict=True)
             ]
+            if len(columns) == 1:
+                if is_training:
+                    self.origin = self.origin.with_names_of(columns[0])
+                columns = [self.origin.lined_up(columns[0])]
+            columns = [spec.conform(column) for spec, column in zip(specs, columns, strict=True)]
             check_same_rows({s.name: c for s, c in zip(specs, columns, strict=True)}, self.owner)
         return [_checked(spec, column) for spec, column in zip(specs, columns, strict=True)]
 

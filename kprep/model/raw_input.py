@@ -43,11 +43,15 @@ class RawInput(Compiling, Saving):
         if is_symbolic(inputs) or _needs_one_step(inputs):
             return super().call(inputs, training=training, mask=mask)
         preprocess, core = self.halves(inputs)
+        if training is True:
+            preprocess.note_training()
         return core(preprocess(inputs), training=training)
 
     def _feeder(self, step: str, batch_size: int | None = None, **options: Any) -> Feeder:
         """`step` is the name of the method that will get the batches."""
         preprocess, _ = self.halves()
+        if step == "train_step":
+            preprocess.note_training()
         return Feeder(
             preprocess,
             self._parts.core_shapes,
@@ -92,6 +96,8 @@ class RawInput(Compiling, Saving):
         held_out = self._feeder("test_step", held_out_size, passes=passes, steps=validation_steps)
         data = validation = None
         if validation_data is not None:
+            # Training data first, as it settles the order of a table's columns.
+            data = train.arguments(x, y, sample_weight)
             validation = _validation(held_out, validation_data, y, sample_weight)
         elif validation_split:
             if is_stream(x) or not 0 < validation_split < 1:

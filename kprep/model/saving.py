@@ -14,7 +14,7 @@ import numpy as np
 
 from kprep.drafts import draft_of, is_local_path
 from kprep.layers.core.base import PreprocessingLayer, layers_within
-from kprep.model.parts import SAVED_ON, HasHalves
+from kprep.model.parts import HasHalves
 
 _H5_CONFIG = "model_config"
 
@@ -71,7 +71,7 @@ class Saving(HasHalves):
                 "kprep.load_model.",
                 stacklevel=2,
             )
-        return {**config, SAVED_ON: keras.backend.backend()} if "layers" in config else config
+        return config | self._parts.config() if "layers" in config else config
 
 
 def _write(save: Callable[[Any, bool], None], path: Any, overwrite: bool, is_folder: bool) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from kprep.columns import Array, Column, Shape
 from kprep.columns.numbers import is_float
+from kprep.columns.origin import Origin
 from kprep.kernel.encode import Ids
 from kprep.kernel.ids import drop_where
 from kprep.kernel.ops import NUMPY, TENSORFLOW, ops_for, to_engine, uses_tensorflow
@@ -27,6 +28,7 @@ class Declared(Protocol):
 
     owner: str
     reads: Reads
+    origin: Origin
 
     @property
     def output_dtype(self) -> str: ...
@@ -87,6 +89,9 @@ class Apply(Plan):
         owner, columns, broken = self.owner or layer.owner, [], []
         for x in layer.split_inputs(inputs):
             column = as_column(x, owner)
+            if layer.origin:
+                layer.origin.warn_of_other_zones(column)
+                column = layer.origin.lined_up(column)
             if executor.has_rows_first and len(column.shape) == 1 and layer.vector_is_row:
                 column = column.reshape((-1, 1))
             column, marks = layer.reads.convert(column)

@@ -45,6 +45,9 @@ class Moments(State):
             self.seen += column.values.size
             self.missing += column.values.size
             return
+        if {-1, 1} & set(self.axis):
+            self.origin = self.origin.with_names_of(column)
+            column = self.origin.lined_up(column)
         if self.axis:
             column = pad_missing_rows(column)
         if len(column.shape) < 2 and self.axis in ((-1,), (1,)):

@@ -6,6 +6,7 @@ import numpy as np
 
 from kprep.columns import Column, read_column
 from kprep.columns.numbers import check_numbers
+from kprep.columns.origin import Origin
 
 
 class State:
@@ -15,7 +16,10 @@ class State:
         owner: The layer or column to name in an error.
         seen: The number of values, missing ones included.
         missing: The number of missing values, which are skipped.
+        origin: The column names or time zones of the data, where they matter to the state.
     """
+
+    origin = Origin()
 
     def __init__(self, owner: str) -> None:
         self.owner = owner
@@ -31,7 +35,9 @@ class State:
         """Takes in another state of the same kind, and leaves that one as it is."""
         if type(other) is not type(self) or other._settings() != self._settings():
             raise ValueError(f"{self.owner} can merge only states made with the same arguments.")
+        origin = self.origin.merged(other.origin, self.owner)
         self._merge(other)
+        self.origin = origin
         self.seen += other.seen
         self.missing += other.missing
         return self

@@ -58,6 +58,7 @@ class TimeQuantiles(Quantiles):
 
     def _update(self, column: Column) -> None:
         warn_of_merged_durations(column)
+        self.origin = self.origin.with_zones_of(column)
         super()._update(as_seconds(column))
 
 

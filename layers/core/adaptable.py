@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from kprep.columns import Array, Column
 from kprep.columns.features import take_rows
+from kprep.columns.origin import Origin
 from kprep.data.batches import Batches, VectorMeaning, batches_of
 from kprep.layers.core import stored
 from kprep.layers.core.base import Config, PreprocessingLayer
@@ -148,7 +149,13 @@ class Adaptable(PreprocessingLayer):
                 f"{state.owner} got {'only missing values' if state.seen else 'no data'} to adapt "
                 "to. Pass data that holds values, and a generator that is not used up."
             )
-        return self.prepare(state)
+        step = self.prepare(state)
+
+        def take_on() -> None:
+            step()
+            self.origin = state.origin
+
+        return take_on
 
     def update_state(self, data: Any) -> None:
         """Gathers one batch, to be learned from by `finalize_state`."""
@@ -169,26 +176,36 @@ class Adaptable(PreprocessingLayer):
         self._gathered = None
 
     def shared_config(self) -> Config:
-        if self._learned is None:
-            return super().shared_config()
-        return {**super().shared_config(), _LEARNED_KEY: stored.as_json(self._learned.arrays)}
+        config = super().shared_config()
+        if self._learned is not None:
+            config[_LEARNED_KEY] = stored.as_json(self._learned.arrays)
+        if self.origin:
+            config[stored.ORIGIN_KEY] = self.origin.to_json()
+        return config
 
     @classmethod
     def from_checked_config(cls, config: Config) -> Self:
-        layer = super().from_checked_config({k: x for k, x in config.items() if k != _LEARNED_KEY})
+        shared = (_LEARNED_KEY, stored.ORIGIN_KEY)
+        layer = super().from_checked_config({k: x for k, x in config.items() if k not in shared})
         if _LEARNED_KEY in config:
             layer.restore(stored.from_json(config[_LEARNED_KEY], cls.stored_forms, layer.owner))
+        if stored.ORIGIN_KEY in config:
+            layer.origin = Origin.from_json(config[stored.ORIGIN_KEY])
         return layer
 
     def load_keras_variables(self, store: stored.Store) -> None:
         """Reads what Keras's own layer of this name saves."""
 
     def save_own_variables(self, store: stored.Store) -> None:
-        stored.write_arrays(store, self.learned_arrays())
+        arrays = dict(self.learned_arrays())
+        if self.origin:
+            arrays[stored.ORIGIN_KEY] = np.frombuffer(self.origin.to_json().encode(), np.uint8)
+        stored.write_arrays(store, arrays)
 
     def load_own_variables(self, store: stored.Store) -> None:
         with self.remembering_failure(store, is_empty=not store.keys()):
             self._load_variables(store)
+        self.usage.note_weights()
 
     @contextlib.contextmanager
     def remembering_failure(self, source: object, is_empty: bool) -> Iterator[None]:
@@ -207,10 +224,14 @@ class Adaptable(PreprocessingLayer):
         if arrays is None:
             self.load_keras_variables(store)
         elif arrays:
+            text = arrays.pop(stored.ORIGIN_KEY, None)
+            with stored.reading(self.owner):
+                origin = Origin() if text is None else Origin.from_json(text.tobytes())
             try:
                 self.restore(arrays)
             except KeyError as error:
                 raise stored.of_another_kind(self.owner, arrays) from error
+            self.origin = origin
 
 
 def with_progress(batches: Batches, verbose: int) -> Iterator[Value]:

@@ -9,8 +9,10 @@ from typing import Any, Self, TypeAlias, TypeVar
 import keras
 import tensorflow as tf
 
+from kprep.columns.origin import Origin
 from kprep.layers.core import stored
 from kprep.layers.core.tensors import BACKEND, NESTS, call_with_tensors, is_symbolic, shape_of
+from kprep.layers.core.usage import Usage
 from kprep.plan import Opaque, Plan, Reads, Value
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -61,15 +63,18 @@ class PreprocessingLayer(keras.layers.Layer):
         owner: How errors name the layer.
         plan: What it computes.
         reads: The input that it takes.
+        origin: The column names or time zones of the data that it adapted to.
     """
 
     plan: Plan
     reads = Reads(dtype="float32")
+    origin = Origin()
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "autocast": False})
         self.owner = f"{type(self).__name__} {self.name!r}"
         self._takes_training = "training" in inspect.signature(self.call).parameters
+        self.usage = Usage()
         BACKEND.prepare()
 
     @classmethod
@@ -96,7 +101,12 @@ class PreprocessingLayer(keras.layers.Layer):
         return self._invoke_without_autograph(inputs, *args, **kwargs)
 
     def _invoke(self, inputs: Value, *args: object, **kwargs: object) -> Value:
-        if is_symbolic(inputs) or self._needs_keras_call(inputs, kwargs):
+        if is_symbolic(inputs):
+            self.usage.is_in_model = True
+            return super().__call__(inputs, *args, **kwargs)
+        if kwargs.get("training") is True:
+            self.note_training()
+        if self._needs_keras_call(inputs, kwargs):
             return super().__call__(inputs, *args, **kwargs)
         if not self.built and not BACKEND.is_compiling():
             self.build(self.shape_to_build(inputs))
@@ -108,6 +118,13 @@ class PreprocessingLayer(keras.layers.Layer):
         return super(keras.layers.Layer, self).__call__(inputs, *args, **kwargs)
 
     _invoke_without_autograph = tf.autograph.experimental.do_not_convert(_invoke)
+
+    @BACKEND.run_while_tracing
+    def note_training(self) -> None:
+        """Tells this layer, and those inside it, that weights are learning from their output."""
+        for layer in layers_within(self):
+            if isinstance(layer, PreprocessingLayer):
+                layer.usage.note_weights()
 
     def forward(self, inputs: Value, *args: object, **kwargs: object) -> Value:
         if is_symbolic(inputs):

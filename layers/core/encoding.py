@@ -50,6 +50,11 @@ class EncodingLayer(RuleLayer):
         """The number of ids there are."""
         raise NotImplementedError(f"{self.owner} needs num_ids.")
 
+    @property
+    def knows_width(self) -> bool:
+        """Whether it can tell `num_ids` yet. Until then, its symbolic output has an open width."""
+        return True
+
     def rule_on_columns(self, *columns: Column) -> Column:
         column = columns[0]
         ops = ops_for(column.values)
@@ -87,7 +92,7 @@ class EncodingLayer(RuleLayer):
         return "int64" if "float" in dtype else dtype
 
     def output_shape_for(self, shapes: Sequence[Shape]) -> Shape:
-        depth = None if self.output_mode == "int" else self.num_ids
+        depth = self.num_ids if self.output_mode != "int" and self.knows_width else None
         return encoded_shape(self.ids_shape(shapes), self.output_mode, depth)
 
     def output_spec_for(self, inputs: list[Symbolic]) -> Symbolic:

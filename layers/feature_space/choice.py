@@ -1,6 +1,5 @@
 """How `FeatureSpace.from_data` picks a feature for each column. docs/tables.md has the rules."""
 
-import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +11,8 @@ from kprep.columns.features import FeatureSpec, named_columns, read_features, ta
 from kprep.columns.layout import pad_missing_rows
 from kprep.columns.numbers import is_float
 from kprep.columns.strings import as_bytes
+from kprep.layers.feature_space.column_names import is_id_name
+from kprep.layers.feature_space.doubts import doubt_about
 from kprep.layers.feature_space.features import Feature
 from kprep.layers.feature_space.features import FeatureFactories as make
 from kprep.shims import to_column
@@ -28,9 +29,6 @@ MOST_NUMBER_BINS = 64
 ID_MAGNITUDE = 2**42
 TEXT_WORDS = 4
 _TEXT_SAMPLE = 1000
-_ID_NAME = re.compile(
-    r"(?i:(^|[\W_])(id|code|key|zip|zipcode|postcode|isbn|sku)s?\d*)$|[a-z](Id|ID)s?$"
-)
 
 
 class Survey:
@@ -92,6 +90,10 @@ class Survey:
         empty = [name for name, survey in self._columns.items() if survey.kind is None]
         if empty:
             warnings.warn(f"{self.owner} leaves out {empty}, which hold no values.", stacklevel=3)
+        for name, one in self._columns.items():
+            if doubt := one.doubt():
+                message = f"{self.owner} takes the column {name!r} for categories. It {doubt}"
+                warnings.warn(message, stacklevel=3)
         chosen = {name: one.choice() for name, one in self._columns.items() if name not in empty}
         return {name: one[0] for name, one in chosen.items()}, {
             n: one[1] for n, one in chosen.items()
@@ -109,7 +111,7 @@ class _ColumnSurvey:
         self.states: dict[str, Any] = {}
         # Missing values ahead of the first one that is there: in lists, and as whole rows.
         self._blank_items = self._blank_rows = 0
-        self._is_unsigned = False
+        self._is_unsigned = self._is_categorical = False
 
     def update(self, column: Column, is_list: bool) -> None:
         self.is_list |= is_list
@@ -145,6 +147,7 @@ class _ColumnSurvey:
             )
         kind = "O" if column.is_strings else column.values.dtype.kind
         values_a_missing_row = 0 if self.is_list else 1
+        self._is_categorical = column.is_categorical
         if kind in "Mm":
             self.kind = "date" if kind == "M" else "duration"
             quantiles = TimeQuantiles if kind == "M" else DurationQuantiles
@@ -164,12 +167,17 @@ class _ColumnSurvey:
             self.kind = "number"
             self.states = {"numbers": Quantiles(owner=owner)}
             # Counted too, where they may turn out to be ids.
-            if self.is_list or column.is_categorical or _ID_NAME.search(name) or _is_large(column):
+            if self.is_list or column.is_categorical or is_id_name(name) or _is_large(column):
                 self.states["tokens"] = CappedCounts(owner)
         blanks = self._blank_items + self._blank_rows * values_a_missing_row
         for state in self.states.values():
             state.seen += blanks
             state.missing += blanks
+
+    def doubt(self) -> str | None:
+        if "tokens" not in self.states or self.is_list or self._is_categorical:
+            return None
+        return doubt_about(self.name, self.states["tokens"])
 
     def choice(self) -> tuple[Feature, dict[str, State]]:
         name, states = self.name, self.states

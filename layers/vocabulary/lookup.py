@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import tensorflow as tf
 
 from kprep.columns import Array, Column
@@ -223,6 +224,12 @@ class LookupLayer(Adaptable, EncodingLayer):
             idf_weights = np.log(1 + state.documents / (1 + ranked.counts[:, 1]))
             idf_weights = self._with_oov_weights(idf_weights)
         self._check_size(self._specials.first_token + len(ranked.tokens))
+        if self.usage.is_trained and (moved := _count_moved(self.table.tokens, ranked.tokens)):
+            self.usage.warn_of_new_ids(
+                self.owner,
+                f"changes the ids of {moved:,} of its {self.table.size:,} tokens",
+                "Use kprep.extend to add tokens and keep the ids, or train the model anew.",
+            )
         return lambda: self._assign(ranked.tokens, idf_weights)
 
     def finalize_state(self) -> None:
@@ -237,6 +244,10 @@ class LookupLayer(Adaptable, EncodingLayer):
             return self._announced_size
         self._require_tokens()
         return self.vocabulary_size()
+
+    @property
+    def knows_width(self) -> bool:
+        return self._has_tokens or self.pad_to_max_tokens or self._announced_size is not None
 
     @property
     def awaits_saved_tokens(self) -> bool:
@@ -257,7 +268,7 @@ class LookupLayer(Adaptable, EncodingLayer):
 
     def output_spec_for(self, inputs: list[Symbolic]) -> Symbolic:
         spec = super().output_spec_for(inputs)
-        if self.output_mode != "int":
+        if self.output_mode != "int" and self.knows_width:
             self.hold_width()
         return spec
 
@@ -304,7 +315,9 @@ class LookupLayer(Adaptable, EncodingLayer):
                 f"had {arrays['first_token']}. Give it the same mask_token and num_oov_indices."
             )
         size, is_weighted = self._specials.first_token + len(tokens), self.output_mode == "tf_idf"
-        self._assign(tokens, self._sound_idf(arrays["idf_weights"], size) if is_weighted else None)
+        has_idf = is_weighted or "idf_weights" in arrays
+        idf_weights = self._sound_idf(arrays["idf_weights"], size) if has_idf else None
+        self._assign(tokens, idf_weights if is_weighted else None)
 
     def _sound_idf(self, weights: np.ndarray, size: int) -> np.ndarray:
         if weights.shape != (size,) or not np.isfinite(weights).all():
@@ -365,3 +378,9 @@ class LookupLayer(Adaptable, EncodingLayer):
         if stored.VERSION_KEY in config and size not in (None, layer.vocabulary_size()):
             raise stored.damaged(owner, f"it has {layer.vocabulary_size()} ids, not {size}")
         return layer
+
+
+def _count_moved(old: pa.Array, new: pa.Array) -> int:
+    shared = min(len(old), len(new))
+    stays = pc.equal(old[:shared], new[:shared].cast(old.type))
+    return len(old) - stays.true_count

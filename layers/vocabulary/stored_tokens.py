@@ -20,6 +20,8 @@ def to_arrays(tokens: pa.Array) -> dict[str, np.ndarray]:
 
 
 def from_arrays(arrays: dict[str, np.ndarray], kind: str, owner: str) -> pa.Array:
+    if arrays.keys() & ({"bytes", "lengths"} if kind == "integer" else {"integers"}):
+        raise stored.of_another_kind(owner, arrays)
     tokens = pa.array(arrays["integers"]) if kind == "integer" else _strings(arrays, owner)
     if len(pc.unique(tokens)) < len(tokens):
         raise stored.damaged(owner, "it holds a token twice")

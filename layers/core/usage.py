@@ -1,0 +1,27 @@
+"""Whether trained weights depend on a layer's ids."""
+
+import warnings
+from dataclasses import dataclass
+
+
+@dataclass
+class Usage:
+    """A plain object, so that Keras neither tracks nor saves it.
+
+    Attributes:
+        is_trained: A model that holds the layer has been trained, or has loaded weights.
+    """
+
+    is_in_model: bool = False
+    is_trained: bool = False
+
+    def note_weights(self) -> None:
+        self.is_trained = self.is_trained or self.is_in_model
+
+    def warn_of_new_ids(self, owner: str, change: str, fix: str) -> None:
+        if self.is_trained:
+            warnings.warn(
+                f"{owner} is in a trained model, and adapting it again {change}. The model's "
+                f"weights still follow the old ids, so its predictions will be wrong. {fix}",
+                stacklevel=2,
+            )
