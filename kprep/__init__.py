@@ -6,6 +6,7 @@ import keras as _keras  # noqa: F401
 from kprep import layers, onnx, ray, stats
 from kprep.data.convert import from_tf, to_tf
 from kprep.data.datasets import to_dataset
+from kprep.data.read import read
 from kprep.data.schemas import schema_specs
 from kprep.kernel.api import encode
 from kprep.layers import *  # noqa: F403
@@ -25,6 +26,7 @@ __all__ = [
     "load_model",
     "onnx",
     "ray",
+    "read",
     "schema_specs",
     "split",
     "stats",

@@ -1,19 +1,21 @@
 """Reads a `pyarrow.dataset.Dataset` no faster than its blocks are used."""
 
 import contextlib
+import io
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.csv
 
-from kprep.data.table_streams import BLOCK_ROWS
+from kprep.data.file_columns import FileColumn, Place
+from kprep.data.file_options import ReadOptions
+from kprep.data.table_streams import BLOCK_ROWS, SHUFFLED_PIECES, has_values, in_turns
 
-# A shuffle reads this many files or row groups side by side.
-_SHUFFLED_PIECES = 8
+# A CSV file is handed to Arrow this many of its blocks at a time.
+_CSV_BLOCKS = 8
 
 
 def row_count(source: Any) -> int | None:
@@ -25,10 +27,11 @@ def read_blocks(
     source: Any, columns: list[str] | None, rng: np.random.Generator | None
 ) -> Iterator[pa.Table]:
     """The rows in order, or with `rng`, from a few pieces at a time that are picked at random."""
+    source = with_known_types(source, columns)
     # With threads, Arrow reads on however slow its consumer is.
     options: dict[str, Any] = {
         "columns": columns,
-        "batch_size": BLOCK_ROWS if rng is None else BLOCK_ROWS // _SHUFFLED_PIECES,
+        "batch_size": BLOCK_ROWS if rng is None else BLOCK_ROWS // SHUFFLED_PIECES,
         "use_threads": False,
         "batch_readahead": 1,
         "fragment_readahead": 1,
@@ -36,15 +39,23 @@ def read_blocks(
     }
     if _format(source) == "parquet":
         options["fragment_scan_options"] = _unbuffered(source.format)
-    is_csv = _format(source) == "csv" and _reads_utf8(source.format)
+    is_csv = _format(source) == "csv" and not source.format.parse_options.newlines_in_values
 
     def read(piece: Any) -> Iterator[pa.RecordBatch]:
-        if is_csv and piece.filesystem is not None:
-            return _csv_batches(piece, source, columns)
-        return iter(piece.to_batches(source.schema, **options))
+        try:
+            if is_csv and piece.filesystem is not None:
+                yield from _csv_batches(piece, source.schema, options)
+            else:
+                yield from piece.to_batches(source.schema, **options)
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+            raise ValueError(
+                f"kprep cannot read {getattr(piece, 'path', 'a block')} with its dataset's types, "
+                f"{dict(zip(source.schema.names, map(str, source.schema.types), strict=True))}: "
+                f"{error}. Give the dataset a schema that fits, or pass the paths themselves."
+            ) from error
 
     pieces = _fragments(source)
-    if pieces is None or (rng is None and not is_csv):
+    if pieces is None or (rng is None and _format(source) is None):
         batches = source.to_batches(**options)
     elif rng is None:
         batches = itertools.chain.from_iterable(map(read, pieces))
@@ -52,7 +63,7 @@ def read_blocks(
         if _format(source) == "parquet":
             pieces = (group for piece in pieces for group in piece.split_by_row_group())
         listed = list(pieces)
-        batches = _in_turns(read(listed[index]) for index in rng.permutation(len(listed)))
+        batches = in_turns(read(listed[index]) for index in rng.permutation(len(listed)))
     for batch in batches:
         yield pa.Table.from_batches([batch])
 
@@ -73,19 +84,6 @@ def _fragments(source: Any) -> Iterator[Any] | None:
         return source.get_fragments()
     except ValueError:
         return None
-
-
-def _in_turns(readers: Iterator[Iterator[pa.RecordBatch]]) -> Iterator[pa.RecordBatch]:
-    """A batch from each of a few readers in turn, opening another as one ends."""
-    active = list(itertools.islice(readers, _SHUFFLED_PIECES))
-    while active:
-        reader = active.pop(0)
-        batch = next(reader, None)
-        if batch is None:
-            active.extend(itertools.islice(readers, 1))
-        else:
-            active.append(reader)
-            yield batch
 
 
 def _unbuffered(parquet: Any) -> Any:
@@ -109,39 +107,78 @@ def _unbuffered(parquet: Any) -> Any:
     return copy
 
 
-def _csv_batches(piece: Any, source: Any, columns: list[str] | None) -> Iterator[pa.RecordBatch]:
-    """Through the plain CSV reader, as a scan parses far ahead even with no threads."""
-    schema = source.schema if columns is None else pa.schema(map(source.schema.field, columns))
-    options = source.format.default_fragment_scan_options
-    convert = options.convert_options
-    convert.column_types = schema
-    convert.include_columns = schema.names
-    convert.include_missing_columns = True
-    keys = _datasets().get_partition_keys(piece.partition_expression)
-    with piece.filesystem.open_input_stream(piece.path) as file:
-        reader = pyarrow.csv.open_csv(
-            file, options.read_options, source.format.parse_options, convert
-        )
-        for batch in reader:
-            arrays = [
-                pa.repeat(pa.scalar(keys[field.name], field.type), len(batch))
-                if field.name in keys
-                else batch[field.name]
-                for field in schema
-            ]
-            yield pa.record_batch(arrays, schema=schema)
+def _csv_batches(
+    piece: Any, schema: pa.Schema, options: dict[str, Any]
+) -> Iterator[pa.RecordBatch]:
+    """A scan parses a whole file ahead of its consumer, so it is given a few lines at a time.
+
+    Only the dataset's own format can parse them, as it does not tell its encoding.
+    """
+    size = piece.format.default_fragment_scan_options.read_options.block_size
+
+    def parsed(lines: bytes) -> pa.Table:
+        part = piece.format.make_fragment(pa.py_buffer(lines), None, piece.partition_expression)
+        return part.to_table(schema, **options)
+
+    with io.BufferedReader(piece.filesystem.open_input_stream(piece.path)) as file:
+        head = file.read(size) + file.readline()
+        if b"\0" in head:
+            # In UTF-16 a line does not end at a byte.
+            yield from piece.to_batches(schema, **options)
+            return
+        first = parsed(head)
+        yield from first.to_batches()
+        while lines := file.read(_CSV_BLOCKS * size) + file.readline():
+            # The head brings the header, and whatever the format skips above and below it.
+            yield from parsed(head + lines).slice(len(first)).to_batches()
 
 
-def _reads_utf8(csv: Any) -> bool:
-    """A dataset's format does not tell its encoding, so it is given a sample to read."""
-    options = csv.default_fragment_scan_options.read_options
-    word, names = "é€", options.column_names
-    line = csv.parse_options.delimiter.join([word] * (len(names) or 1)) + "\n"
-    sample = line * (options.skip_rows + options.skip_rows_after_names + 2)
-    name = names[0] if names else "f0" if options.autogenerate_column_names else word
-    try:
-        fragment = csv.make_fragment(pa.py_buffer(sample.encode()))
-        table = fragment.to_table(pa.schema({name: pa.binary()}), use_threads=False)
-    except (pa.ArrowException, UnicodeError):
+def with_known_types(source: Any, columns: Sequence[str] | None) -> Any:
+    """Arrow types a dataset by its first file or block, even where that holds no value."""
+    schema = source.schema
+    if _format(source) is None or not source.files:
+        return source
+    for at, field in enumerate(schema):
+        if (columns is None or field.name in columns) and _may_be_untyped(source, field):
+            find = _csv_type if _format(source) == "csv" else _stored_type
+            schema = schema.set(at, field.with_type(find(source, field)))
+    if schema == source.schema:
+        return source
+    pieces = _fragments(source)
+    if pieces is None:
+        return source.replace_schema(schema)
+    # Unlike replace_schema, this lets floats become strings.
+    return _datasets().FileSystemDataset(list(pieces), schema, source.format, source.filesystem)
+
+
+def _may_be_untyped(source: Any, field: pa.Field) -> bool:
+    """pandas saves a column of nothing but NaN as floats, whatever it holds in other files."""
+    if field.type != pa.float64() or _format(source) != "parquet" or len(source.files) < 2:
+        return not has_values(field.type)
+    first = source.format.make_fragment(source.files[0], source.filesystem)
+    if field not in first.physical_schema or _fragments(source) is None:
         return False
-    return bool(table[name].to_pylist()[:1] == [word.encode()])
+    batches = first.to_batches(columns=[field.name], use_threads=False, batch_size=1024)
+    return all(batch.column(0).null_count == len(batch) for batch in batches)
+
+
+def _stored_type(source: Any, field: pa.Field) -> pa.DataType:
+    schemas = (source.format.inspect(path, source.filesystem) for path in source.files)
+    kinds = (schema.field(field.name).type for schema in schemas if field.name in schema.names)
+    # Whole numbers in one file may have fractions in the next, so floats stay floats.
+    is_float = pa.types.is_floating(field.type)
+    others = (k for k in kinds if k != field.type and not (is_float and pa.types.is_integer(k)))
+    return next(filter(has_values, others), field.type)
+
+
+def _csv_type(source: Any, field: pa.Field) -> pa.DataType:
+    """The type of the first block that has a value."""
+    at = source.schema.get_field_index(field.name)
+    as_text = source.replace_schema(source.schema.set(at, field.with_type(pa.string())))
+    column = FileColumn(field.name, None, ReadOptions())
+    for block in read_blocks(as_text, [field.name], None):
+        column.survey_text(block.column(0).combine_chunks(), Place("the dataset"), is_quoted=False)
+        if not column.is_open:
+            break
+    column.settle(holds_text=True)
+    return column.kind

@@ -4,6 +4,7 @@ import enum
 import itertools
 import numbers
 import sys
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -68,7 +69,7 @@ def batches_of(
     count = length_of(data)
     if steps is None and is_py_dataset(data) and count is None:
         raise _endless(owner)
-    elements = _py_dataset_batches(data) if is_py_dataset(data) else data
+    elements = all_batches(data, owner)
     from_loader = is_loader(data)
 
     def without_labels(element: Any) -> Any:
@@ -77,7 +78,8 @@ def batches_of(
         return element if is_rows else parts_of(element, from_loader)[0]
 
     return Batches(
-        map(without_labels, itertools.islice(elements, steps)),
+        # Not `map`, which would take a StopIteration from within for the end of the data.
+        (without_labels(element) for element in itertools.islice(elements, steps)),
         min((n for n in (count, steps) if n is not None), default=None),
         VectorMeaning.COLUMN if from_loader else VectorMeaning.ROW,
     )
@@ -135,9 +137,48 @@ def is_py_dataset(data: Any) -> bool:
     return isinstance(data, sys.modules["keras"].utils.PyDataset)
 
 
-def _py_dataset_batches(data: Any) -> Iterator[Any]:
+def _py_dataset_batches(data: Any, owner: str) -> Iterator[Any]:
+    """A `PyDataset`'s batches. If it has no length, a StopIteration from it is its end."""
     count = length_of(data)
-    return map(data.__getitem__, itertools.count() if count is None else range(count))
+    for index in itertools.count() if count is None else range(count):
+        try:
+            batch = data[index]
+        except StopIteration as error:
+            if count is None:
+                return
+            raise _stopped_early(owner, index, count) from error
+        yield batch
+
+
+def all_batches(data: Any, owner: str) -> Iterator[Any]:
+    """A stream's elements. A StopIteration from within looks like its end, but for its length."""
+    if is_py_dataset(data):
+        yield from _py_dataset_batches(data, owner)
+        return
+    count, done = None if isinstance(data, Iterator) else length_of(data), 0
+    for element in data:
+        yield element
+        done += 1
+    if count is None or done >= count:
+        return
+    if _has_exact_length(data):
+        raise _stopped_early(owner, done, count)
+    warnings.warn(str(_stopped_early(owner, done, count)), stacklevel=2)
+
+
+def _has_exact_length(data: Any) -> bool:
+    """Whether it is read by index. The length of any other may be a guess, or count rows."""
+    if is_loader(data):
+        return not isinstance(data.dataset, sys.modules["torch.utils.data"].IterableDataset)
+    return isinstance(data, getattr(sys.modules.get("grain"), "MapDataset", ()))
+
+
+def _stopped_early(owner: str, done: int, count: int) -> ValueError:
+    return ValueError(
+        f"{owner} got a dataset that stopped after {done} batches, but has {count} by its length. "
+        "A StopIteration inside it, as from next() on an iterator that is used up, loses the "
+        "rest. Mend that, or its length."
+    )
 
 
 def length_of(data: Any) -> int | None:

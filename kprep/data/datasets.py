@@ -1,18 +1,20 @@
 """`to_dataset`: a table, in memory or not, as a typed `tf.data.Dataset`."""
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import tensorflow as tf
 
 from kprep.columns import Table
+from kprep.columns.features import FeatureSpec
 from kprep.columns.layout import cells_in_row
 from kprep.columns.tables import check_columns
 from kprep.data import sources
 from kprep.data.convert import as_dtype, check_options, columns_to_tf, option_for
+from kprep.data.file_inputs import as_files
+from kprep.data.file_tables import Files
+from kprep.data.saved_index import is_unnamed_index
 from kprep.data.schemas import column_specs, spec_for
 from kprep.data.shaped import nested
 from kprep.data.typed_columns import batch_columns
@@ -41,14 +43,16 @@ def to_dataset(
     """Batches of a table as dicts of tensors, or as `(features, label)`.
 
     Args:
-        source: A DataFrame, an Arrow table or a dict of columns; or a `pyarrow.dataset.Dataset`
-            or a Ray dataset, which is read anew in each epoch and never held whole.
+        source: A DataFrame, an Arrow table or a dict of columns; or files, as paths or from
+            `kprep.read`, a `pyarrow.dataset.Dataset` or a Ray dataset, which are read anew in
+            each epoch and never held whole.
         batch_size: The rows in each batch but the last.
         label: The name of the label's column, or a list of names for a dict of labels.
         shuffle: Whether to give each epoch another order. A table in memory is shuffled whole,
             and a dataset by pieces and in a buffer.
         seed: Fixes the order of every epoch.
-        columns: The features to read. By default, every column but the label.
+        columns: The features to read. By default, every column but the label and an unnamed
+            index that pandas saved.
         dtype: As for `to_tf`, like `fill` and `time_unit`.
 
     >>> table = {"city": ["Oslo", "Lima", "Pune"], "late": [0, 1, 0]}
@@ -57,16 +61,20 @@ def to_dataset(
     ([b'Oslo', b'Lima'], [0, 1])
     """
     sources.check_batch_size(batch_size, _OWNER)
+    source = as_files(source, takes_values=False)
+    if isinstance(source, Files) and columns is not None:
+        source = source.select([*_listed(columns), *_listed(label)])
     is_streamed = sources.is_table_source(source)
     table = None if is_streamed else batch_columns(source, _OWNER)
     if table is None and not is_streamed:
         raise TypeError(
             f"{_OWNER} got a {type(source).__name__}. Pass a DataFrame, an Arrow table, a dict of "
-            "columns, a Ray dataset, or for files pyarrow.dataset.dataset(path)."
+            "columns, a path, or an Arrow or Ray dataset."
         )
     present = sources.column_names(source) if table is None else list(table)
     labels = _listed(label)
-    features = [x for x in present if x not in labels] if columns is None else _listed(columns)
+    others = [x for x in present if x not in labels and not is_unnamed_index(x)]
+    features = others if columns is None else _listed(columns)
     names = list(dict.fromkeys([*features, *labels]))
     check_columns(names, present, _OWNER)
     if not features:
@@ -134,11 +142,15 @@ def _streamed(
     options: dict[str, Any],
     seeds: np.random.SeedSequence | None,
 ) -> tf.data.Dataset:
-    specs = column_specs(_arrow_schema(source, names), names, _OWNER)
-    for name, spec in specs.items():
-        dtype = option_for(name, options["dtype"])
-        if dtype is not None:
-            specs[name] = spec_for(tuple(spec.shape), as_dtype(dtype, f"{_OWNER} column {name!r}"))
+    dtypes = {
+        name: as_dtype(dtype, f"{_OWNER} column {name!r}")
+        for name in names
+        if (dtype := option_for(name, options["dtype"])) is not None
+    }
+    if isinstance(source, Files):
+        source = source.expecting(FeatureSpec(name, one.name, ()) for name, one in dtypes.items())
+    specs = column_specs(sources.arrow_schema(source, names), names, _OWNER)
+    specs |= {name: spec_for(tuple(specs[name].shape), dtype) for name, dtype in dtypes.items()}
     cells = sum(cells_in_row(tuple(spec.shape)) for spec in specs.values())
     step = batch_size * max(1, min(_ROWS_A_STEP, _CELLS_A_STEP // cells) // batch_size)
 
@@ -152,17 +164,6 @@ def _streamed(
     dataset = tf.data.Dataset.from_generator(blocks, output_signature=signature).prefetch(1)
     dataset = dataset.flat_map(_as_written(lambda x, rows: _cut(x, rows, batch_size, specs)))
     return _counted(dataset, sources.row_count(source), batch_size)
-
-
-def _arrow_schema(source: Any, names: list[str]) -> Any:
-    if not sources.is_ray_dataset(source):
-        return source.schema
-    schema = source.schema()
-    if not isinstance(schema.base_schema, pa.Schema):
-        # The types of pandas blocks do not say what their objects are.
-        for table in itertools.islice(sources.table_batches(source.limit(1024), None, names), 1):
-            return table.schema
-    return schema
 
 
 def _cut(

@@ -13,6 +13,7 @@ from kprep.columns.arrow import read_arrow, row_layout
 from kprep.columns.layout import ragged_rank
 from kprep.columns.tables import check_columns, no_tensor_form
 from kprep.data import sources
+from kprep.data.file_inputs import as_files
 from kprep.data.typed_columns import read_batch_column, typed_array
 
 
@@ -22,8 +23,9 @@ def schema_specs(schema: Any, columns: str | Sequence[str] | None = None) -> Any
     The batch axis is None. Lists are ragged; fixed-size lists and tensors keep their shape.
 
     Args:
-        schema: An Arrow, Polars or Ray schema, a DataFrame's `dtypes`, or the table or dataset
-            itself. In `dtypes`, object is taken to mean strings; in a DataFrame it is looked at.
+        schema: An Arrow, Polars or Ray schema, a DataFrame's `dtypes`, or the table, dataset
+            or path itself. In `dtypes`, object is taken to mean strings; in a DataFrame it is
+            looked at.
         columns: A list of names for a dict of those alone, or one name for its spec.
 
     >>> import pyarrow as pa
@@ -50,6 +52,9 @@ def spec_for(shape: Shape, dtype: tf.DType) -> Any:
 def _kinds(schema: Any, owner: str) -> Mapping[Any, Any]:
     """Each column's type by name, or for a pandas DataFrame the column itself."""
     pandas, polars = sys.modules.get("pandas"), sys.modules.get("polars")
+    schema = as_files(schema, takes_values=False)
+    if sources.is_table_source(schema) and not sources.is_ray_dataset(schema):
+        schema = sources.arrow_schema(schema, sources.column_names(schema))
     if pandas is not None and isinstance(schema, pandas.DataFrame):
         return as_table(schema) or {}
     if pandas is not None and isinstance(schema, pandas.Series):

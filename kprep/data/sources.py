@@ -1,4 +1,4 @@
-"""Tables too large for memory, read a batch at a time: Arrow's datasets and Ray's."""
+"""Tables too large for memory, read a batch at a time: files, Arrow's datasets and Ray's."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -9,13 +9,16 @@ import pyarrow as pa
 
 from kprep.columns.tables import check_columns
 from kprep.data import arrow_datasets
-from kprep.data.table_streams import BLOCK_ROWS, rebatched, shuffled
+from kprep.data.file_tables import Files
+from kprep.data.saved_index import is_unnamed_index
+from kprep.data.table_streams import BLOCK_ROWS, has_values, rebatched, shuffled
 
 
 def is_table_source(x: Any) -> bool:
-    """Whether `x` is a `pyarrow.dataset.Dataset` or a Ray dataset."""
+    """Whether `x` is what `kprep.read` gives, a `pyarrow.dataset.Dataset` or a Ray dataset."""
     arrow = sys.modules.get("pyarrow.dataset")
-    return (arrow is not None and isinstance(x, arrow.Dataset)) or is_ray_dataset(x)
+    is_arrow = arrow is not None and isinstance(x, arrow.Dataset)
+    return is_arrow or isinstance(x, Files) or is_ray_dataset(x)
 
 
 def is_ray_dataset(x: Any) -> bool:
@@ -25,11 +28,34 @@ def is_ray_dataset(x: Any) -> bool:
 
 def column_names(source: Any) -> list[str]:
     """The source's columns. Ray may compute a block to find them."""
+    if isinstance(source, Files):
+        return source.names
     return list(source.columns() or []) if is_ray_dataset(source) else source.schema.names
+
+
+def arrow_schema(source: Any, names: Sequence[str]) -> Any:
+    """A schema that has these columns, each with the type of the first block that has a value."""
+    if isinstance(source, Files):
+        return source.schema
+    if not is_ray_dataset(source):
+        return arrow_datasets.with_known_types(source, names).schema
+    schema = source.schema()
+    # The types of pandas blocks do not say what their objects are.
+    is_arrow = isinstance(schema.base_schema, pa.Schema)
+    kinds = {name: schema.base_schema.field(name).type for name in names} if is_arrow else {}
+    untyped = [name for name in names if not has_values(kinds.get(name, pa.null()))]
+    for block in _ray_blocks(source, untyped, None) if untyped else ():
+        kinds |= {name: block[name].type for name in untyped}
+        untyped = [name for name in untyped if not has_values(block[name])]
+        if not untyped:
+            break
+    return pa.schema(kinds) if kinds else schema
 
 
 def row_count(source: Any) -> int | None:
     """The number of rows if metadata holds it, else None."""
+    if isinstance(source, Files):
+        return source.row_count
     if is_ray_dataset(source):
         is_computed = isinstance(source, sys.modules["ray.data"].dataset.MaterializedDataset)
         return int(source.count()) if is_computed else None
@@ -53,7 +79,7 @@ def table_batches(
 
     Args:
         batch_size: The rows in each table but the last. None for large blocks of any size.
-        columns: The columns to read, or None for all.
+        columns: The columns to read, or None for all but an unnamed index that pandas saved.
         shuffle: Whether to take files, row groups or blocks in random order, and mix their rows
             in a buffer. Otherwise rows come in the source's order.
         seed: Fixes the shuffled order.
@@ -64,9 +90,15 @@ def table_batches(
         columns = list(dict.fromkeys(columns))
         check_columns(columns, column_names(source), "kprep")
     rng = np.random.default_rng(seed) if shuffle else None
-    blocks = (_ray_blocks if is_ray_dataset(source) else arrow_datasets.read_blocks)(
-        source, columns, rng
-    )
+    if isinstance(source, Files):
+        blocks = source.blocks(columns, rng)
+    else:
+        read = _ray_blocks if is_ray_dataset(source) else arrow_datasets.read_blocks
+        blocks = read(source, columns, rng)
+        if columns is None:
+            blocks = (
+                b.drop_columns(list(filter(is_unnamed_index, b.column_names))) for b in blocks
+            )
     blocks = (block for block in blocks if block.num_rows)
     if rng is not None:
         blocks = shuffled(blocks, rng)

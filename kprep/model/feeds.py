@@ -13,6 +13,7 @@ import tensorflow as tf
 from kprep.columns import Column
 from kprep.columns.features import without_columns
 from kprep.data.batches import is_loader, is_py_dataset, is_stream, length_of, parts_of
+from kprep.data.file_inputs import for_model
 from kprep.data.sources import check_batch_size, is_table_source, row_count, table_batches
 from kprep.model.batching import Batch, Stream, prefetched
 from kprep.model.preprocess import Preprocess
@@ -42,6 +43,7 @@ class Feeder:
     ) -> dict[str, Any]:
         """With `unless_labelled`, `y` and `weights` give way to a stream's own labels."""
         owner = self.preprocess.owner
+        x = for_model(x, self.preprocess, column_names((y, weights)))
         if not is_stream(x):
             return self.in_memory(self.rows(x, y, weights))
         if not all(target is None or is_only_names(target) for target in (y, weights)):

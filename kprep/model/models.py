@@ -6,7 +6,8 @@ import keras
 
 from kprep.columns import Column, as_table
 from kprep.columns.features import without_columns
-from kprep.layers import FeatureSpace, HashedCrossing
+from kprep.data.file_inputs import for_one_input
+from kprep.layers import FeatureSpace, HashedCrossing, Hashing, Pipeline
 from kprep.layers.core.base import PreprocessingLayer, register
 from kprep.model.cut import split_graph
 from kprep.model.feeds import first_batch
@@ -132,6 +133,10 @@ class Sequential(RawInput, keras.Sequential):
 
     def _with_known_input(self, x: Any, *targets: Any) -> Any:
         if self._known_inputs() is None:
+            first = self.layers[0] if self.layers else None
+            takes_any = isinstance(first, Hashing | HashedCrossing | Pipeline)
+            dtype = None if takes_any else getattr(first, "_reads", None)
+            x = for_one_input(x, dtype, f"Sequential {self.name!r}", labels=column_names(targets))
             sample, x = first_batch(x)
             self._parts(without_columns(sample, column_names(targets)))
         return x

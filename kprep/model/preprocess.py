@@ -12,6 +12,7 @@ from kprep.columns import Column, Table, cast_exact
 from kprep.columns.features import FeatureSpec, check_same_rows, named_columns, read_features
 from kprep.columns.layout import dense_if_even
 from kprep.columns.numbers import exact_floats, is_float
+from kprep.data.blank_tensors import blanks_as_declared
 from kprep.data.convert import cast_in_graph
 from kprep.kernel.declared import as_fixed_vectors, check_shape
 from kprep.kernel.ops import numpy_dtype, ops_for
@@ -88,6 +89,7 @@ class Preprocess:
         if self._reads_by_name(table):
             # A model's graphs are traced on batches.
             is_batch = not tf.executing_eagerly()
+            data = blanks_as_declared(data, specs, self.owner)
             named, _ = read_features(data, specs, self.owner, to_kernel_column, is_batch)
             columns = list(named.values())
         else:

@@ -12,6 +12,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from kprep.data import file_inputs
 from kprep.data.batches import is_stream
 from kprep.layers.core.base import is_symbolic, torch_compile
 from kprep.layers.core.encoding import is_jax_tracer
@@ -20,7 +21,7 @@ from kprep.model.batching import ENCODED
 from kprep.model.feeds import Feeder
 from kprep.model.preprocess import Preprocess
 from kprep.model.recording import layers_within
-from kprep.model.targets import is_only_names
+from kprep.model.targets import column_names, is_only_names
 
 _KERAS_JIT = keras.Model.jit_compile
 
@@ -143,6 +144,7 @@ class RawInput(_Base):
         """As in Keras, on raw data. `y` and `sample_weight` may also name a column of `x`."""
         x = self._with_known_input(x, y, sample_weight)
         preprocess, _ = self._parts()
+        x = file_inputs.for_model(x, preprocess, column_names((y, sample_weight)))
         passes = epochs - initial_epoch
         train = Feeder(preprocess, batch_size, bool(shuffle), class_weight, passes, steps_per_epoch)
         held_out_size = validation_batch_size or batch_size
@@ -264,6 +266,8 @@ def _needs_one_step(inputs: Any) -> bool:
 def _validation(feed: Feeder, data: Any, y: Any, weights: Any) -> dict[str, Any]:
     """A table alone has its labels and weights in the columns that the training data names."""
     names_labels = is_only_names(y)
+    if not isinstance(data, tuple):
+        data = file_inputs.for_model(data, feed.preprocess, column_names((y, weights)))
     is_records = isinstance(data, list) and all(isinstance(row, Mapping) for row in data)
     is_packed = isinstance(data, tuple | list) and not (is_records and names_labels)
     parts = data if is_packed else (data,)

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from kprep.columns import Column
 from kprep.columns.features import take_rows
+from kprep.data import file_inputs
 from kprep.data.batches import Batches, VectorMeaning, batches_of
 from kprep.layers.core import stored
 from kprep.layers.core.base import PreprocessingLayer
@@ -67,8 +68,8 @@ class Adaptable(PreprocessingLayer):
 
         Args:
             data: A list, array, tensor, or pandas, Polars or Arrow column; or batches of them
-                from tf.data, grain, a `PyDataset`, a torch `DataLoader` or a generator. Of an
-                `(x, y)` batch, `x` is used.
+                from tf.data, grain, a `PyDataset`, a torch `DataLoader` or a generator; or files.
+                Of an `(x, y)` batch, `x` is used.
             steps: The most batches to read.
             verbose: 0 for no progress bar. Otherwise one appears after a second.
         """
@@ -80,6 +81,7 @@ class Adaptable(PreprocessingLayer):
         self.reset_state()
 
     def _batches_of(self, data: Any, steps: int | None) -> Batches:
+        data = file_inputs.for_one_input(data, self._reads, self.owner)
         batches = batches_of(data, steps, self.owner, self._lists_hold_batches)
         step = self._rows_a_step
         if step is None or not isinstance(batches.elements, list):

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from kprep.columns import Column
 from kprep.columns.features import FeatureSpec, could_be_record, read_features
+from kprep.data.blank_tensors import blanks_as_declared
 from kprep.kernel.concat import Block, side_by_side
 from kprep.kernel.declared import as_fixed_vectors, check_shape
 from kprep.kernel.encode import encode_ids
@@ -142,6 +143,7 @@ class FeatureEncoder:
     def read(self, inputs: Any) -> tuple[dict[str, Column], bool]:
         if not tf.executing_eagerly():
             self._hold_widths()
+            inputs = blanks_as_declared(inputs, self.specs, self.space.owner)
         return read_features(inputs, self.specs, self.space.owner, to_kernel_column)
 
     def report_narrowing(self, inputs: Any) -> None:

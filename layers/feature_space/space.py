@@ -9,6 +9,7 @@ import numpy as np
 
 from kprep.columns import Column
 from kprep.columns.features import read_features
+from kprep.data import file_inputs
 from kprep.data.batches import Batches, VectorMeaning, batches_of
 from kprep.kernel.arguments import check_choice
 from kprep.layers.core import stored
@@ -150,8 +151,11 @@ class FeatureSpace(FeatureFactories, Adaptable):
         # A space of the overrides alone gathers their states, beside the survey of the rest.
         fixed = cls(given, **{**options, "output_mode": "dict"}) if given else None
         state = fixed._new_state() if fixed else None
-        survey = feature_choice.Survey(overrides)
-        for batch in with_progress(batches_of(table, None, survey.owner), verbose):
+        specs = fixed._encoder.specs if fixed else ()
+        table = file_inputs.for_survey(table, specs, overrides.keys() - given.keys())
+        survey = feature_choice.Survey(dict.fromkeys(file_inputs.saved_index(table)) | overrides)
+        batches = batches_of(table, None, survey.owner, columns=file_inputs.all_columns(table))
+        for batch in with_progress(batches, verbose):
             survey.update(batch)
             if fixed and state:
                 state.update(fixed._read_batch(batch, VectorMeaning.COLUMN))
@@ -175,13 +179,15 @@ class FeatureSpace(FeatureFactories, Adaptable):
 
         Args:
             dataset: A table in any form that a call takes; or batches of them from tf.data,
-                grain, a `PyDataset`, a `DataLoader` or a generator; or an Arrow or Ray dataset.
+                grain, a `PyDataset`, a `DataLoader` or a generator; or files, or an Arrow or Ray
+                dataset.
             verbose: 0 for no progress bar. Otherwise one appears after a second.
             steps: The most batches to read.
         """
         super().adapt(dataset, steps, verbose=verbose)
 
     def _batches_of(self, data: Any, steps: int | None) -> Batches:
+        data = file_inputs.for_features(data, self._encoder.specs)
         return batches_of(data, steps, self.owner, columns=self.input_names)
 
     def _read_batch(self, batch: Any, vector: VectorMeaning) -> Any:
@@ -247,7 +253,8 @@ class FeatureSpace(FeatureFactories, Adaptable):
     def check(self, new_data: Any, verbose: int = 1) -> Report:
         """The summary's figures for `new_data` beside the adapted ones, so that drift shows."""
         self._require_adapted()
-        state = self._table_state(())
+        state, layers = self._table_state(()), self.preprocessors.values()
+        new_data = file_inputs.for_features(new_data, self._encoder.specs, layers)
         for batch in with_progress(self._batches_of(new_data, None), verbose):
             state.update(self._read_batch(batch, VectorMeaning.COLUMN))
         if not state.seen:

@@ -1,9 +1,9 @@
 """Reads a vocabulary as users give it: a column of tokens, or a text file with one a line."""
 
-import codecs
 import collections
 import os
 import re
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,19 +14,14 @@ import tensorflow as tf
 
 from kprep.columns import cast_exact
 from kprep.columns.strings import as_bytes, as_text, binary_array
+from kprep.data.file_paths import marked_encoding
 from kprep.kernel.lookup import Specials
 from kprep.shims import to_column
 from kprep.shims.numpy import known_values
 
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _LINE_END = re.compile(r"\r\n|\r|\n")
+_ZERO_WIDTH = "\u200b\u200e\u200f\u2060\ufeff"
+_AS_TABLE_ROW = re.compile(r'".+"|.+[,;]|.+[,;\t][0-9.]+')
 _INTEGER = re.compile(r"\s*([+-]?[0-9]{1,19})(\.0*)?\s*")
 
 
@@ -161,11 +156,34 @@ def _read_file(path: str, kind: str, specials: Specials, encoding: str, owner: s
                 f"{owner} got {line[:40]!r} {vocabulary.place(index)}, which ends in a space or a "
                 "tab. Remove that, or if it is meant, pass the tokens as a list."
             )
+    _warn_of_stray_marks(vocabulary, vocabulary.specials_in_front(specials))
     return vocabulary
 
 
+def _warn_of_stray_marks(vocabulary: Vocabulary, start: int) -> None:
+    """They are part of their tokens, which then match nothing that the user has in mind."""
+    tokens = vocabulary.tokens[start:]
+    index = next((at for at, token in enumerate(tokens) if _has_unseen_end(token)), None)
+    problem = "starts or ends with a space or a character that does not show"
+    if index is None and len(tokens) > 1 and all(map(_AS_TABLE_ROW.fullmatch, tokens)):
+        index, problem = 0, "like every line has quotes or a separator, as a spreadsheet saves them"
+    if index is not None:
+        warnings.warn(
+            f"{vocabulary.owner} got {tokens[index][:40]!r} {vocabulary.place(start + index)}, "
+            f"which {problem}. It is part of the token. Remove it, or if it is meant, pass the "
+            "tokens as a list.",
+            stacklevel=2,
+        )
+
+
+def _has_unseen_end(token: str) -> bool:
+    return len(token) > 1 and any(
+        end.isspace() or end in _ZERO_WIDTH for end in (token[0], token[-1])
+    )
+
+
 def _decode(data: bytes, encoding: str, path: str, owner: str) -> str:
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), encoding)
+    encoding = marked_encoding(data) or encoding
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:

@@ -1,6 +1,8 @@
 import datetime
 import decimal
 
+import grain
+import keras
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -191,3 +193,32 @@ def test_time_unit_rounds_down_and_never_wraps():
 def test_a_dataset_is_not_a_batch():
     with pytest.raises(TypeError, match="kprep.to_dataset"):
         kprep.to_tf(ds.dataset(pa.table(ROWS)))
+
+
+class StopsEarly:
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return np.full((2, 1), next(iter([index] * (index != 4))), "float32")
+
+
+class StopsEarlyForKeras(StopsEarly, keras.utils.PyDataset):
+    pass
+
+
+class StopsEarlyWhenIterated(StopsEarly):
+    def __iter__(self):
+        return map(self.__getitem__, range(len(self)))
+
+
+def test_a_stop_iteration_inside_a_source_is_not_its_end():
+    loader = torch.utils.data.DataLoader(StopsEarly(), None)
+    for source in (StopsEarlyForKeras(), loader, grain.MapDataset.source(StopsEarly())):
+        with pytest.raises(ValueError, match="stopped after 4 batches, but has 6"):
+            kprep.Normalization().adapt(source, verbose=0)
+        layer = kprep.Normalization()
+        layer.adapt(source, steps=4, verbose=0)
+        assert keras.ops.convert_to_numpy(layer.mean).item() == 1.5
+    with pytest.warns(UserWarning, match="stopped after 4 batches"):
+        kprep.Normalization().adapt(StopsEarlyWhenIterated(), verbose=0)

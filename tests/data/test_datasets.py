@@ -126,8 +126,8 @@ def test_mistakes_are_named(source):
         to_dataset(source, 0)
     with pytest.raises(ValueError, match="no column to use as a feature"):
         to_dataset(source, 4, label=TABLE.column_names)
-    with pytest.raises(TypeError, match=r"pyarrow.dataset.dataset\(path\)"):
-        to_dataset("flights.parquet", 4)
+    with pytest.raises(TypeError, match="got a float. Pass a DataFrame"):
+        to_dataset(1.5, 4)
     with pytest.raises(ValueError, match="lengths {'a': 2, 'b': 1}"):
         to_dataset({"a": [1, 2], "b": [1]}, 4)
 
@@ -244,6 +244,8 @@ def test_blocks_of_unlike_types_widen_or_raise():
 
     assert joined([None], [2**53 + 1]) == [None, 2**53 + 1]
     assert joined([1], [0.5]) == [1, 0.5]
+    assert joined([np.nan], ["a"]) == [None, "a"]
+    assert joined([None], [[]], [["a"]]) == [None, [], ["a"]]
     for columns in (([2**53 + 1], [0.5]), ([1], ["a"])):
         with pytest.raises(ValueError, match="differ in type"):
             joined(*columns)
@@ -254,3 +256,61 @@ def test_blocks_of_unlike_types_widen_or_raise():
 def test_importing_kprep_ray_does_not_import_ray():
     assert callable(kprep.ray.adapt)
     assert "ray" not in sys.modules
+
+
+@once
+@pytest.mark.parametrize("in_lists", [False, True])
+def test_chunks_with_different_dictionaries_shuffle(in_lists, tmp_path):
+    parts = []
+    for part in "ab":
+        shops = pa.array([*(f"{part}{n}" for n in range(100)), None])
+        coded = pa.DictionaryArray.from_arrays(pa.array(range(101), pa.int8()), shops)
+        column = pa.ListArray.from_arrays(range(102), coded) if in_lists else coded
+        parts.append(pa.table({"shop": column}))
+        with pa.ipc.new_file(tmp_path / f"{part}.arrow", parts[-1].schema) as file:
+            file.write_table(parts[-1])
+    whole = pa.concat_tables(parts)
+    for source in (tmp_path, ds.dataset(tmp_path, format="ipc"), ds.dataset(whole)):
+        rows = read(kprep.read(source) if source is tmp_path else source, shuffle=True)
+        assert sorted(map(str, rows["shop"].to_pylist())) == sorted(
+            map(str, whole["shop"].to_pylist())
+        )
+        assert len(column_of(to_dataset(source, 32, shuffle=True), "shop")) == 202
+
+
+@once
+@pytest.mark.parametrize("encoding", ["latin1", "utf-16"])
+def test_a_csv_dataset_of_many_blocks_loses_and_repeats_no_row(encoding, tmp_path):
+    rows = "".join(f"{n},{'é' * (n > 900)}\n" for n in range(1000))
+    (tmp_path / "x.csv").write_text(f"title\nn,late\n{rows}", encoding)
+    options = pyarrow.csv.ReadOptions(skip_rows=1, block_size=128, encoding=encoding)
+    table = read(ds.dataset(tmp_path, format=ds.CsvFileFormat(read_options=options)))
+    assert table.to_pydict() == {"n": list(range(1000)), "late": [""] * 901 + ["é"] * 99}
+
+
+@once
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("kind", ["arrow", "typed", "dataset", "pandas", "polars", "dict", "jsonl"])
+def test_a_list_or_vector_column_that_is_all_missing(kind, shuffle, tmp_path):
+    seen = {"tags": [["a"], ["a", "b"]], "ids": [[1], [2, 3]], "xy": [[0.5, 1.5], [2.5, 0.5]]}
+    seen["city"] = ["Oslo", "Lima"]
+    space = kprep.FeatureSpace.from_data(seen, verbose=0)
+    blank = {name: [None] * 3 for name in seen}
+    typed = pa.table(blank, pa.table(seen).schema)
+    pd.DataFrame(blank).to_json(tmp_path / "x.jsonl", orient="records", lines=True)
+    source = {
+        "arrow": pa.table(blank),
+        "typed": typed,
+        "dataset": ds.dataset(typed),
+        "pandas": pd.DataFrame(blank),
+        "polars": pl.DataFrame(blank),
+        "dict": blank,
+        "jsonl": tmp_path,
+    }[kind]
+    dataset = to_dataset(source, 2, shuffle=shuffle)
+    want = arr(space(blank))
+    assert_same(np.concatenate([arr(space(batch)) for batch in dataset]), want)
+    assert_same(np.concatenate([arr(batch) for batch in dataset.map(space)]), want)
+    if kind == "dict":
+        with pytest.raises(tf.errors.InvalidArgumentError, match="'tags', got one float64 a row"):
+            list(to_dataset({**blank, "tags": [0.5] * 3}, 2).map(space))

@@ -72,6 +72,24 @@ def test_an_error_names_the_line_and_the_cause(tmp_path, layer, data, message):
         layer(vocabulary=saved(tmp_path, data))
 
 
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("fig\nyam\u00a0\n", 2),
+        ("fig\u200b\nyam\n", 1),
+        ("fig\n\u3000yam\n", 2),
+        ("fig\n yam\n", 2),
+        ('"fig"\n"yam"\n', 1),
+        ("fig;\nyam;\n", 1),
+        ("fig\t31\nyam\t7\n", 1),
+    ],
+)
+def test_stray_marks_are_kept_and_pointed_out(tmp_path, text, line):
+    with pytest.warns(UserWarning, match=f"on line {line} of .*part of the token"):
+        layer = StringLookup(vocabulary=saved(tmp_path, text.encode()))
+    assert layer.get_vocabulary(False) == text.splitlines()
+
+
 def test_a_path_that_is_no_file(tmp_path):
     for path in (tmp_path, tmp_path / "absent.txt"):
         with pytest.raises(ValueError, match="cannot read the vocabulary file"):
@@ -117,6 +135,7 @@ def try_fuzzed_file(rng, folder):
     assert not "".join(lines[len(got) :]).strip()
 
 
+@pytest.mark.filterwarnings("ignore:.*part of the token")
 def test_fuzzed_files(tmp_path):
     rng = random.Random(0)
     for _ in range(600):
