@@ -1,5 +1,6 @@
 """`kprep.Model` and `kprep.Sequential`."""
 
+from kprep.layers.core.rules import RuleLayer
 from typing import Any
 
 import keras
@@ -7,13 +8,14 @@ import keras
 from kprep.columns import Column, as_table
 from kprep.columns.features import without_columns
 from kprep.data.file_inputs import for_one_input
-from kprep.layers import FeatureSpace, HashedCrossing, Hashing, Pipeline
+from kprep.layers import FeatureSpace
 from kprep.layers.core.base import PreprocessingLayer, register
 from kprep.model.cut import split_graph
 from kprep.model.feeds import first_batch
 from kprep.model.preprocess import Preprocess
 from kprep.model.raw_input import Parts, RawInput
-from kprep.model.recording import layers_within, symbolic_ends
+from kprep.layers.core.base import layers_within
+from kprep.model.recording import symbolic_ends
 from kprep.model.targets import column_names
 from kprep.shims import to_column
 
@@ -134,8 +136,7 @@ class Sequential(RawInput, keras.Sequential):
     def _with_known_input(self, x: Any, *targets: Any) -> Any:
         if self._known_inputs() is None:
             first = self.layers[0] if self.layers else None
-            takes_any = isinstance(first, Hashing | HashedCrossing | Pipeline)
-            dtype = None if takes_any else getattr(first, "_reads", None)
+            dtype = first.reads.required_dtype if isinstance(first, PreprocessingLayer) else None
             x = for_one_input(x, dtype, f"Sequential {self.name!r}", labels=column_names(targets))
             sample, x = first_batch(x)
             self._parts(without_columns(sample, column_names(targets)))
@@ -143,11 +144,11 @@ class Sequential(RawInput, keras.Sequential):
 
     def _inputs_for(self, x: Any) -> Any:
         first, owner = self.layers[0], f"Sequential {self.name!r}"
-        if not isinstance(first, HashedCrossing):
+        if not (isinstance(first, RuleLayer) and first.reads.several):
             return _input_for(to_column(x, owner), first, None)
         table = x if isinstance(x, dict) else as_table(x)
         if table is None:
-            return [_input_for(to_column(part, owner), first, None) for part in first._features(x)]
+            return [_input_for(to_column(part, owner), first, None) for part in first.split_inputs(x)]
         return [_input_for(to_column(table[name], owner), first, name) for name in table]
 
     def _host_layers(self) -> list[Any]:
