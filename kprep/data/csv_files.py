@@ -26,6 +26,7 @@ class CsvFile:
 
     Attributes:
         names: The columns. As in pandas, a first one with no name is "Unnamed: 0".
+        advice: What to pass if the line taken for the header seems to be a title.
     """
 
     def __init__(self, file: DataFile, options: ReadOptions) -> None:
@@ -58,7 +59,7 @@ class CsvFile:
             self._check_header()
         self.names = [name for name in self._header if name]
         # The head serves only those checks, and a folder may hold many files.
-        self._advice = self._title_advice()
+        self.advice = self._title_advice()
         del self._head
 
     def _rows(self, lines: Any, strict: bool = False) -> Any:
@@ -166,7 +167,7 @@ class CsvFile:
         return self._error(
             f"has {row.expected_columns} columns in its header, {self._header[:4]}, but "
             f"{row.actual_columns} in the row {row.text[:80]!r}",
-            self._advice
+            self.advice
             or f"Mend or remove that row: a value that holds {self.separator!r} needs quotes, with "
             "no space before them. If that is not the separator, pass kprep.read(..., separator=)",
         )

@@ -2,7 +2,6 @@
 
 import collections
 import re
-import unicodedata
 import warnings
 from dataclasses import dataclass
 
@@ -20,6 +19,8 @@ _TIMES = frozenset({"date", "time", "zoned"})
 _OTHER_IDS = 5
 _DATE_NAME = re.compile(r"(?i)(^|[\W_])(date|day|datum)$|^date([\W_]|$)")
 _MOST_SPELLINGS = 1000
+# In place of a learned dtype, for a column that is read and then dropped.
+UNUSED = "unused"
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,14 @@ class FileColumn:
     Args:
         learned: The dtype that a layer or model takes from this column, "number" for any but
             text, or None if the values must show it.
+        tokens: The categories that it knows.
     """
 
-    def __init__(self, name: str, learned: str | None, options: ReadOptions) -> None:
+    def __init__(
+        self, name: str, learned: str | None, options: ReadOptions, tokens: pa.Array | None = None
+    ) -> None:
         self.name, self._learned, self._options = name, learned, options
+        self._tokens = pa.array([], pa.string()) if tokens is None else tokens
         self._stated = options.types.get(name)
         self.kind: pa.DataType = pa.null()
         self._kind_from = ""
@@ -67,7 +72,7 @@ class FileColumn:
     @property
     def is_open(self) -> bool:
         """Whether only more rows can show its type."""
-        is_known = self._stated is not None or self._learned == "string"
+        is_known = self._stated is not None or self._learned in ("string", UNUSED)
         return not (is_known or self._counts or has_values(self.kind))
 
     def survey_typed(self, kind: pa.DataType, path: str) -> None:
@@ -80,12 +85,16 @@ class FileColumn:
     def survey_text(self, text: pa.Array, place: Place, is_quoted: bool) -> None:
         """`is_quoted` is for JSON's strings, which declare that they are not numbers."""
         self._is_quoted = is_quoted
-        if self._stated is not None or self._learned == "string":
+        if self._stated is not None or self._learned == UNUSED:
+            return
+        if self._learned == "string" and self._first is not None:
             return
         tally = pc.value_counts(text_values.bare(self._with_stated_nulls(text)).drop_null())
         values, counts = tally.flatten()
         if self._first is None and len(values):
             self._first = values[: _MOST_SPELLINGS + 1]
+        if self._learned == "string":
+            return
         self._was_numbers |= bool(self._counts) and self._counts.keys() <= _NUMBERS - {"code"}
         for form, pattern in (*self._patterns.items(), ("text", "(?s).*")):
             if not len(values):
@@ -132,7 +141,8 @@ class FileColumn:
         if self._stated is not None:
             is_time = pa.types.is_temporal(self._stated) and isinstance(formats, str)
             return TextType(self._stated, str(formats) if is_time else None)
-        if learned == "string":
+        if learned in ("string", UNUSED):
+            self._warn_of_spellings()
             return TextType(pa.string())
         if isinstance(formats, str) and self._is_mostly({"other date"}):
             return self._formatted(formats)
@@ -144,6 +154,7 @@ class FileColumn:
             return TextType(pa.bool_())
         is_whole = seen <= {"integer", "long"} and self._fits_int64
         if learned is not None:
+            self._warn_of_serial_dates()
             is_integer = "int" in learned or (learned == "number" and is_whole)
             return TextType(pa.int64() if is_integer else pa.float64())
         if not seen:
@@ -189,18 +200,19 @@ class FileColumn:
                 f"holds dates such as {where}",
                 f"{advice(self.name, value, self._options)}, or pass {as_text}",
             )
-        elif self._first is not None and len(self._first) <= _MOST_SPELLINGS:
-            self._warn_of_spellings(text_values.tidy(self._first).to_pylist(), as_text)
+        else:
+            self._warn_of_spellings()
 
-    def _warn_of_spellings(self, values: list[str], as_text: str) -> None:
-        spelling: dict[str, str] = {}
-        for value in values:
-            key = unicodedata.normalize("NFKC", value).casefold().removesuffix(".")
-            # Short codes may differ in case on purpose, and sentences are no categories.
-            if 3 < len(key) < 30 and spelling.setdefault(key, value) != value:
-                fix = f"Spell them alike, or if they differ, pass kprep.read(..., {as_text})"
-                self._warn(f"holds both {spelling[key]!r} and {value!r}", fix)
-                return
+    def _warn_of_spellings(self) -> None:
+        if self._first is None or len(self._first) > _MOST_SPELLINGS:
+            return
+        pair = text_values.respelled(text_values.tidy(self._first), text_values.tidy(self._tokens))
+        if pair is not None:
+            self._warn(
+                f"holds {pair[1]!r}, which is another category than {pair[0]!r}",
+                "Spell them alike, or if they differ, pass "
+                f"kprep.read(..., types={{{self.name!r}: 'string'}})",
+            )
 
     def _warn_of_serial_dates(self) -> None:
         # Days since 1900 that fall between 1982 and 2036.

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from kprep.columns.features import FeatureSpec
 from kprep.data import sources
+from kprep.data.file_columns import UNUSED
 from kprep.data.file_paths import is_path
 from kprep.data.file_tables import Files
 from kprep.data.read import read
@@ -92,7 +93,7 @@ def for_model(x: Any, model: ModelInputs, labels: Sequence[str]) -> Any:
 def for_survey(x: Any, specs: Sequence[FeatureSpec], dropped: Iterable[str]) -> Any:
     """For `from_data`, which reads every column. Those it drops are left as text, unchecked."""
     x = as_files(x, takes_values=False)
-    unread = [FeatureSpec(name, "string", ()) for name in dropped]
+    unread = [FeatureSpec(name, UNUSED, ()) for name in dropped]
     return x.expecting([*unread, *specs]) if isinstance(x, Files) else x
 
 

@@ -35,6 +35,7 @@ class Files:
         selected: The columns to read, or None for all.
         learned: What a layer or model takes from some columns.
         learned_dtype: What it takes from each of the others, if that is known.
+        tokens: The categories that it knows, of all columns.
     """
 
     readers: Sequence[Any]
@@ -42,6 +43,7 @@ class Files:
     selected: Sequence[str] | None = None
     learned: Mapping[str, FeatureSpec] = dataclasses.field(default_factory=dict)
     learned_dtype: str | None = None
+    tokens: pa.Array | None = None
 
     def __repr__(self) -> str:
         more = f" and {len(self.readers) - 1} more" if len(self.readers) > 1 else ""
@@ -75,12 +77,16 @@ class Files:
             dtype: That of every column that has no spec.
             layers: Those that will read it. If they learned untidy text, text is left untidy.
         """
-        is_exact = self.options.exact_text or any(map(_knows_untidy_text, layers))
+        known = [(layer, _tokens_of(layer)) for layer in layers]
+        is_untidy = any(not text_values.tidy(tokens).equals(tokens) for _, tokens in known)
+        is_exact = self.options.exact_text or is_untidy
+        categories = [tokens for layer, tokens in known if not _splits_text(layer)]
         return dataclasses.replace(
             self,
             options=dataclasses.replace(self.options, exact_text=is_exact),
             learned={**self.learned, **{spec.name: spec for spec in specs}},
             learned_dtype=dtype or self.learned_dtype,
+            tokens=pa.concat_arrays(categories) if categories else self.tokens,
         )
 
     @functools.cached_property
@@ -116,7 +122,7 @@ class Files:
         first, columns, inside = self.readers[0], {}, {}
         for name in self.names:
             dtype = self.learned[name].dtype if name in self.learned else self.learned_dtype
-            column = columns[name] = FileColumn(name, dtype, self.options)
+            column = columns[name] = FileColumn(name, dtype, self.options, self.tokens)
             key = _own_name(name, list(first.file.partition))
             if key is None or key in getattr(first, "names", ()):
                 inside[name] = column
@@ -189,6 +195,10 @@ class Files:
         counts = collections.Counter(present)
         own = {name: name if name in counts else _own_name(name, present) for name in names}
         absent = [name for name in names if own[name] is None]
+        if absent and isinstance(reader, CsvFile) and reader.advice:
+            raise ValueError(
+                f"kprep found no column {absent[0]!r} in {reader.file.path}. {reader.advice}."
+            )
         check_columns(absent, present, f"kprep, in {reader.file.path},")
         for name in own.values():
             if counts[name] > 1:
@@ -275,7 +285,10 @@ def _holds_values(reader: ColumnarFile, name: str) -> bool:
     return any(has_values(block.column(0)) for block in reader.blocks([name]))
 
 
-def _knows_untidy_text(layer: Any) -> bool:
+def _splits_text(layer: Any) -> bool:
+    return hasattr(layer, "reads") and layer.reads.one_a_row
+
+
+def _tokens_of(layer: Any) -> pa.Array:
     tokens = layer.get_vocabulary() if hasattr(layer, "get_vocabulary") else ()
-    text = pa.array([t.encode(errors="replace") for t in tokens if isinstance(t, str)], pa.string())
-    return not text_values.tidy(text).equals(text)
+    return pa.array([t.encode(errors="replace") for t in tokens if isinstance(t, str)], pa.string())

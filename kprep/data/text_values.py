@@ -85,6 +85,23 @@ def _tidy_one(text: str) -> str:
     return unicodedata.normalize("NFC", re.sub("\r\n?", "\n", text).replace("\u00a0", " "))
 
 
+def respelled(values: pa.Array, tokens: pa.Array) -> tuple[str, str] | None:
+    """A token or value, and a new value that differs from it only in case, width or a full stop."""
+    new = values.filter(pc.invert(pc.is_in(values, tokens)))
+    # A column of sentences holds no categories.
+    if not len(new) or pc.max(pc.utf8_length(values)).as_py() > 50:
+        return None
+    text = pa.concat_arrays([tokens, new])
+    keys = pc.utf8_rtrim(pc.utf8_lower(pc.utf8_normalize(text, "NFKD")), ".")
+    new_keys = keys[len(tokens) :]
+    firsts = text.take(pc.index_in(new_keys, keys))
+    for key, first, value in zip(*(x.to_pylist() for x in (new_keys, firsts, new)), strict=True):
+        # Short codes may differ in case on purpose.
+        if first != value and len(key) > 3:
+            return first, value
+    return None
+
+
 class BadValue(ValueError):
     """Its one argument is a value that is not of its column's type."""
 

@@ -3,6 +3,7 @@
 import collections
 import os
 import re
+import unicodedata
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,7 +21,9 @@ from kprep.shims import to_column
 from kprep.shims.numpy import known_values
 
 _LINE_END = re.compile(r"\r\n|\r|\n")
-_ZERO_WIDTH = "\u200b\u200e\u200f\u2060\ufeff"
+_BLANK = r"(?:[^\S\n]|[\u200b\u200e\u200f\u2060\ufeff])"
+# At either end of a longer token, or a no-break space within one.
+_UNSEEN = re.compile(rf"(?m)^{_BLANK}.|.{_BLANK}$|.\xa0")
 _AS_TABLE_ROW = re.compile(r'".+"|.+[,;]|.+[,;\t][0-9.]+')
 _INTEGER = re.compile(r"\s*([+-]?[0-9]{1,19})(\.0*)?\s*")
 
@@ -163,22 +166,22 @@ def _read_file(path: str, kind: str, specials: Specials, encoding: str, owner: s
 def _warn_of_stray_marks(vocabulary: Vocabulary, start: int) -> None:
     """They are part of their tokens, which then match nothing that the user has in mind."""
     tokens = vocabulary.tokens[start:]
-    index = next((at for at, token in enumerate(tokens) if _has_unseen_end(token)), None)
-    problem = "starts or ends with a space or a character that does not show"
-    if index is None and len(tokens) > 1 and all(map(_AS_TABLE_ROW.fullmatch, tokens)):
+    text = "\n".join(tokens)
+    if unseen := _UNSEEN.search(text):
+        index = text.count("\n", 0, unseen.start())
+        problem = "has a space or a character that does not show"
+    elif not unicodedata.is_normalized("NFC", text):
+        index = [unicodedata.is_normalized("NFC", token) for token in tokens].index(False)
+        problem = "has an accent stored as a separate character, or another form that is not NFC"
+    elif len(tokens) > 1 and all(map(_AS_TABLE_ROW.fullmatch, tokens)):
         index, problem = 0, "like every line has quotes or a separator, as a spreadsheet saves them"
-    if index is not None:
-        warnings.warn(
-            f"{vocabulary.owner} got {tokens[index][:40]!r} {vocabulary.place(start + index)}, "
-            f"which {problem}. It is part of the token. Remove it, or if it is meant, pass the "
-            "tokens as a list.",
-            stacklevel=2,
-        )
-
-
-def _has_unseen_end(token: str) -> bool:
-    return len(token) > 1 and any(
-        end.isspace() or end in _ZERO_WIDTH for end in (token[0], token[-1])
+    else:
+        return
+    warnings.warn(
+        f"{vocabulary.owner} got {tokens[index][:40]!r} {vocabulary.place(start + index)}, which "
+        f"{problem}. It is part of the token. Mend it, or if it is meant, pass the tokens "
+        "as a list.",
+        stacklevel=2,
     )
 
 

@@ -84,6 +84,7 @@ def test_gives_the_clean_files_table(table_of, name):
         (f"Shops,,,,,\n,,,,,\n{CLEAN}", "skip_rows=2", {"skip_rows": 2}),
         (f"Shops\n{SEMICOLONS.replace(',', '@')}", "skip_rows=", None),
         (f"sep=;\n{SEMICOLONS}", "skip_rows=1", {"skip_rows": 1}),
+        (f"# Exported today\n{CLEAN}", "skip_rows=1", {"skip_rows": 1}),
         (f"Where,,What,,,\n{CLEAN}", "skip_rows=1", {"skip_rows": 1}),
         (BODY, r"header=\[names\]", {"header": list(TABLE)}),
         (f"{CLEAN}Total,,1233.75,1218,,\n", "totals_row=True", {"totals_row": True}),
@@ -172,7 +173,7 @@ def test_stated_types_win(table_of):
 
 
 def test_near_misses_are_pointed_out(table_of):
-    with pytest.warns(UserWarning, match="both 'plain' and 'Plain'"):
+    with pytest.warns(UserWarning, match="'Plain', which is another category than 'plain'"):
         table_of("kind\nplain\nPlain\n")
     with pytest.warns(UserWarning, match="'sale_date'.*serial dates"):
         table_of("sale_date\n45293\n45335\n")

@@ -135,6 +135,23 @@ def test_text_is_left_untidy_for_a_model_that_learned_it_so(tmp_path):
 
 
 @once
+def test_near_misses_of_what_was_learned_are_pointed_out(tmp_path):
+    seen = {"kind": ["plain", "fancy", "Fancy"], "day": FRAME["day"][:3]}
+    space, path = FeatureSpace.from_data(seen, verbose=0), tmp_path / "t.csv"
+    path.write_text("kind,day\nfancy,2024-01-01\nFancy,2024-01-01\nnovel,2024-01-01\n")
+    space.check(path, verbose=0)
+    for row, message in [("PLAIN,2024-01-01", "'PLAIN'.*'plain'"), ("plain,45293", "serial dates")]:
+        path.write_text(f"kind,day\n{row}\n")
+        with pytest.warns(UserWarning, match=message):
+            space.check(path, verbose=0)
+    path.write_text("# Exported today\nkind,day\nplain,2024-01-01\n")
+    with pytest.raises(ValueError, match="no column 'kind'.*skip_rows=1"):
+        space.check(path, verbose=0)
+    path.write_text("n,dropped\n1,plain\n2,PLAIN\n")
+    assert FeatureSpace.from_data(path, {"dropped": None}, verbose=0).input_names == ["n"]
+
+
+@once
 def test_lists_written_into_a_csv_file_are_refused(tmp_path):
     pd.DataFrame({"tags": [["a", "b"], ["c"]]}).to_csv(tmp_path / "t.csv")
     space = FeatureSpace({"tags": FeatureSpace.string_categorical(output_mode="multi_hot")})

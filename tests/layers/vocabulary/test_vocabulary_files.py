@@ -79,6 +79,8 @@ def test_an_error_names_the_line_and_the_cause(tmp_path, layer, data, message):
         ("fig\u200b\nyam\n", 1),
         ("fig\n\u3000yam\n", 2),
         ("fig\n yam\n", 2),
+        ("fig\nnew\u00a0york\n", 2),
+        ("fig\nyam\ncafe\u0301\n", 3),
         ('"fig"\n"yam"\n', 1),
         ("fig;\nyam;\n", 1),
         ("fig\t31\nyam\t7\n", 1),
