@@ -53,7 +53,7 @@ class Reads:
         return None if self.kind == "any" else self.dtype
 
     def convert(self, column: Column) -> tuple[Column, Array | None]:
-        """The column as this kind. XLA cannot raise, so there the second result marks bad values."""
+        """The column as this kind, and for XLA, which cannot raise, marks on its bad values."""
         kind = self.kind
         if self.vectors and column.splits:
             # Arrow holds vectors as lists.
