@@ -196,7 +196,9 @@ def advice(name: str, value: str, options: ReadOptions) -> str:
     found = (form for form, pattern in forms(options).items() if matches(text, pattern)[0].as_py())
     form = next(found, "text")
     if form == "other date":
-        return 'Say how its dates are written, as in kprep.read(..., date_format="%d/%m/%Y")'
+        layouts = [one for one in _DATE_FORMATS if _is_date(value, one)] or ["%d/%m/%Y %H:%M"]
+        choices = " or ".join(f'kprep.read(..., date_format="{one}")' for one in layouts[:2])
+        return f"Say how its dates are written, as in {choices}"
     if form in ("code", "long", "number"):
         kind = "float64" if form == "number" else "string"
         return f"State its type, as in kprep.read(..., types={{{name!r}: {kind!r}}})"
@@ -216,6 +218,16 @@ def advice(name: str, value: str, options: ReadOptions) -> str:
     return f"Say how its numbers are written, with {choices}"
 
 
+def _is_date(value: str, date_format: str) -> bool:
+    try:
+        datetime.strptime(value, date_format)
+    except ValueError:
+        return False
+    return True
+
+
+# These only fill in the advice. None is ever applied unasked.
+_DATE_FORMATS = ("%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%Y/%m/%d", "%d-%m-%Y", "%d %b %Y")
 _NOTATIONS: list[dict[str, Any]] = [
     {"decimal": ","},
     {"thousands": ","},

@@ -164,6 +164,11 @@ def test_a_columns_values_choose_its_type(table_of, values, want):
     assert table_of(written([["x", "y"], *([one, "a"] for one in values)]))["x"].to_pylist() == want
 
 
+def test_the_advice_fits_the_date(table_of):
+    with pytest.warns(UserWarning, match='as in kprep.read\\(..., date_format="%m/%d/%Y"\\), or'):
+        table_of("day\n09/22/1986\n")
+
+
 def test_stated_types_win(table_of):
     types = {"postcode": int, "units": "float32", "price": str, "day": "datetime"}
     table = table_of(CLEAN, types=types, columns=list(types))

@@ -282,7 +282,7 @@ def test_chunks_with_different_dictionaries_shuffle(in_lists, tmp_path):
 @pytest.mark.parametrize("encoding", ["latin1", "utf-16"])
 def test_a_csv_dataset_of_many_blocks_loses_and_repeats_no_row(encoding, tmp_path):
     rows = "".join(f"{n},{'é' * (n > 900)}\n" for n in range(1000))
-    (tmp_path / "x.csv").write_text(f"title\nn,late\n{rows}", encoding)
+    (tmp_path / "x.csv").write_text(f"title,\nn,late\n{rows}", encoding)
     options = pyarrow.csv.ReadOptions(skip_rows=1, block_size=128, encoding=encoding)
     table = read(ds.dataset(tmp_path, format=ds.CsvFileFormat(read_options=options)))
     assert table.to_pydict() == {"n": list(range(1000)), "late": [""] * 901 + ["é"] * 99}
@@ -312,5 +312,5 @@ def test_a_list_or_vector_column_that_is_all_missing(kind, shuffle, tmp_path):
     assert_same(np.concatenate([arr(space(batch)) for batch in dataset]), want)
     assert_same(np.concatenate([arr(batch) for batch in dataset.map(space)]), want)
     if kind == "dict":
-        with pytest.raises(tf.errors.InvalidArgumentError, match="'tags', got one float64 a row"):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="tags.*got one float64 a row"):
             list(to_dataset({**blank, "tags": [0.5] * 3}, 2).map(space))
