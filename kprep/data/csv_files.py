@@ -18,6 +18,8 @@ from kprep.data.file_paths import DataFile
 _SEPARATORS = ",;\t|"
 # The characters below the header that are looked at for a better message.
 _HEAD = 2**16
+# Arrow reads many blocks ahead, so its own stay small. Typing costs less on larger ones.
+_JOINED_BLOCKS = 4
 _TOTAL = re.compile(r"(?i)\s*((grand |sub)?totals?|sum|summe|gesamt|totale|totaal|合计|合計)\W*")
 
 
@@ -112,7 +114,10 @@ class CsvFile:
     def blocks(self, names: Sequence[str]) -> Iterator[pa.Table]:
         """The cells of these columns, with null for an empty one. Empty rows are left out."""
         positions = [self._header.index(name) for name in names]
-        blocks = (block for block in map(self._without_empty_rows, self._parsed()) if len(block))
+        parsed = self._parsed()
+        groups = iter(lambda: list(itertools.islice(parsed, _JOINED_BLOCKS)), [])
+        joined = (self._without_empty_rows(pa.concat_batches(group)) for group in groups)
+        blocks = (block for block in joined if len(block))
         for block, following in itertools.pairwise(itertools.chain(blocks, [None])):
             assert block is not None
             if following is None:

@@ -89,8 +89,9 @@ class FileColumn:
             return
         if self._learned == "string" and self._first is not None:
             return
-        tally = pc.value_counts(text_values.bare(self._with_stated_nulls(text)).drop_null())
-        values, counts = tally.flatten()
+        values, counts = pc.value_counts(text).flatten()
+        values = text_values.bare(self._with_stated_nulls(values))
+        values, counts = values.drop_null(), counts.filter(values.is_valid())
         if self._first is None and len(values):
             self._first = values[: _MOST_SPELLINGS + 1]
         if self._learned == "string":

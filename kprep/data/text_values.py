@@ -74,7 +74,9 @@ def tidy(text: pa.Array) -> pa.Array:
     if not pa.types.is_string(text.type):
         return text
     text = pc.utf8_trim_whitespace(text)
-    is_untidy = pc.match_substring_regex(text, _UNTIDY).fill_null(False)
+    # Unicode's classes are slow to compile and to match.
+    pattern = r"\r" if pc.all(pc.string_is_ascii(text)).as_py() else _UNTIDY
+    is_untidy = pc.match_substring_regex(text, pattern).fill_null(False)
     if not pc.any(is_untidy).as_py():
         return text
     tidied = _mapped(text.filter(is_untidy), _tidy_one, text.type)
@@ -131,6 +133,10 @@ class TextType:
 
     def parse(self, text: pa.Array, options: ReadOptions) -> pa.Array:
         """Raises `BadValue` for the first value that does not fit."""
+        coded = text.dictionary_encode()
+        return self._parse_distinct(coded.dictionary, options).take(coded.indices)
+
+    def _parse_distinct(self, text: pa.Array, options: ReadOptions) -> pa.Array:
         text, kind = bare(text), self.kind
         if self.date_format is not None:
             parsed = _mapped(text, self._formatted_time, pa.timestamp("us"))

@@ -171,10 +171,10 @@ def test_a_type_that_differs_between_files_widens_or_is_named(tmp_path, suffix):
 def test_a_type_that_changes_past_the_survey_is_named(tmp_path, monkeypatch, value, fix):
     monkeypatch.setattr(file_tables, "SURVEYED_BYTES", 1)
     path = tmp_path / "long.csv"
-    path.write_text("n,late\n" + "1234567890123456,\n" * 70_000 + f"{value},7\n")
+    path.write_text("n,late\n" + "1234567890123456,\n" * 300_000 + f"{value},7\n")
     assert kprep.read(path).schema.field("late").type == pa.int64()
     assert sources.row_count(kprep.read(path, columns="n")) is None
-    with pytest.raises(ValueError, match=f"'{value}' in row 70,001 of .*long.csv.*'n'.*{fix}"):
+    with pytest.raises(ValueError, match=f"'{value}' in row 300,001 of .*long.csv.*'n'.*{fix}"):
         rows_of(path)
 
 
