@@ -79,12 +79,19 @@ class CsvFile:
             if not name and any("".join(row[at : at + 1]).strip() for row in body):
                 fix = "Name it, or if the file has no header, pass kprep.read(..., header=[names])"
                 raise self._error(f"has no name for column {at + 1}", self._title_advice() or fix)
-        if len(header) > 1 or self._options.separator or not body:
+        if self._options.separator or not body:
             return
-        for mark in _SEPARATORS.replace(self.separator, ""):
-            counts = collections.Counter(",".join(row).count(mark) for row in body)
+        for mark in _SEPARATORS.replace(self.separator, "").replace(",", ""):
+            counts = collections.Counter("".join(row).count(mark) for row in body)
             count, rows = counts.most_common(1)[0]
-            if count and 2 * rows > len(body) and mark != ",":
+            if not count or 2 * rows <= len(body):
+                continue
+            if "".join(header).count(mark) == count:
+                raise self._error(
+                    f"has both {self.separator!r} and {mark!r} in its header and its rows",
+                    f"Say which separates values, as in kprep.read(..., separator={mark!r})",
+                )
+            if len(header) == 1:
                 raise self._error(
                     f"has one name in its header, {header[0][:40]!r}, and {mark!r} in its rows",
                     "If that line is a title, pass kprep.read(..., skip_rows=) with the number of "

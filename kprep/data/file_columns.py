@@ -191,6 +191,8 @@ class FileColumn:
         elif is_numbers or (self._was_numbers and not seen <= _NUMBERS):
             odd = [form for form in self._examples if form not in _NUMBERS] or ["code"]
             value, where = self._examples["other number" if "other number" in odd else odd[0]]
+            is_first = odd[0] == "text" and " in row 1 of " in where
+            as_text += ". If that row is the header, pass skip_rows=" if is_first else ""
             raise ValueError(
                 f"kprep got {where}, in column {self.name!r}, which seems to hold numbers. "
                 f"{advice(self.name, value, self._options)}. If the column is text, pass {as_text}."

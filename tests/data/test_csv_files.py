@@ -169,6 +169,19 @@ def test_the_advice_fits_the_date(table_of):
         table_of("day\n09/22/1986\n")
 
 
+def test_a_comma_in_a_name_does_not_pass_for_the_separator(table_of):
+    text = "price, EUR;units\n1,5;2\n2,5;3\n"
+    with pytest.raises(ValueError, match="both ',' and ';'.*separator=';'"):
+        table_of(text)
+    table = table_of(text, separator=";", decimal=",")
+    assert table.to_pydict() == {"price, EUR": [1.5, 2.5], "units": [2, 3]}
+
+
+def test_a_title_as_wide_as_the_table_is_named(table_of):
+    with pytest.raises(ValueError, match="'n' in row 1 .*skip_rows="):
+        table_of("Report,May\ncity,n\nOslo,1\nRome,2\n")
+
+
 def test_stated_types_win(table_of):
     types = {"postcode": int, "units": "float32", "price": str, "day": "datetime"}
     table = table_of(CLEAN, types=types, columns=list(types))
