@@ -31,8 +31,8 @@ class ReadOptions:
 
     def __post_init__(self) -> None:
         marks = (",", ".", " ", "'")
-        formats = self.date_format
-        formats = list(formats.values()) if isinstance(formats, Mapping) else [formats or "%"]
+        given = self.date_format
+        formats = list(given.values()) if isinstance(given, Mapping) else [given or "%"]
         rules = {
             "format": (self.format in (None, *FORMATS), f"one of {FORMATS}"),
             "separator": (

@@ -123,6 +123,7 @@ class ColumnarFile:
     ) -> Iterator[pa.Table]:
         """The whole file or one group, in blocks of up to `rows`."""
         groups = self.groups if group is None else [group]
+        batches: Iterable[pa.RecordBatch]
         with self._opened() as reader:
             if self.file.format == "parquet":
                 # A group at a time, as each may have its own dictionaries.
