@@ -56,7 +56,8 @@ def test_a_model_trains_on_a_path_as_on_the_table(path):
 
 
 def test_a_new_file_is_read_with_the_learned_types(tmp_path):
-    model, new = linear(space_of(FRAME)), tmp_path / "new.csv"
+    space, new = space_of(FRAME), tmp_path / "new.csv"
+    model = linear(space)
     # By themselves these postcodes are numbers, these prices have no type, and junk is refused.
     new.write_text(
         'junk,ZIP ,Price,member,day\n1,90210,,TRUE,2024-01-02\n"1,5",10115,,false,2024-01-09\n'
@@ -69,9 +70,9 @@ def test_a_new_file_is_read_with_the_learned_types(tmp_path):
     }
     np.testing.assert_allclose(model.predict(new, verbose=0), model.predict(rows, verbose=0))
     new.write_text("zip,price,member,day\n90210,cheap,true,2024-01-02\n")
-    for _ in range(2):
+    for read in (space.check, model.predict):
         with pytest.raises(ValueError, match="'cheap' in row 1 of .*new.csv.*'price'.*learned"):
-            model.predict(new, verbose=0)
+            read(new, verbose=0)
 
 
 @once
