@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from kprep.kernel.traced_state import TracedState
 from kprep.onnx.dependencies import require_onnx
 from kprep.onnx.importing.files import node_label
 from kprep.onnx.importing.tensors import dtype_name, numpy_type, read_attribute
+
+if TYPE_CHECKING:
+    import onnx
 
 # Takes a node's inputs, with None for those left out, and gives its one output.
 Run: TypeAlias = Callable[..., Array]
@@ -67,11 +70,13 @@ class Node:
 
     Attributes:
         version: The opset in which the operator last changed.
+        is_from_sklearn: Whether skl2onnx wrote the model.
         state: The node's lookup tables, for a SavedModel to find.
     """
 
     version: int
     attributes: dict[str, Any]
+    is_from_sklearn: bool
     state: list[TracedState] = field(default_factory=list)
 
     def get(self, name: str, default: Any = None) -> Any:
@@ -101,7 +106,7 @@ class Node:
         return values
 
 
-def read_node(proto: Any, signature: Signature) -> Node:
+def read_node(proto: "onnx.NodeProto", signature: Signature, is_from_sklearn: bool) -> Node:
     given, parameters = list(proto.input), signature.parameters
     needed = [signature.parameter(position) for position in range(max(len(given), len(parameters)))]
     is_short = any(
@@ -122,7 +127,7 @@ def read_node(proto: Any, signature: Signature) -> Node:
         attributes[name] = read_attribute(attribute, f"The {name} of {node_label(proto)}")
     if absent := sorted(signature.required - set(attributes)):
         raise ValueError(f"It lacks the attributes {absent}. Set them.")
-    return Node(signature.version, attributes)
+    return Node(signature.version, attributes, is_from_sklearn)
 
 
 @functools.cache
