@@ -8,6 +8,7 @@ import keras
 
 from kprep.columns import Column, as_table
 from kprep.columns.features import without_columns
+from kprep.data.file_inputs import for_one_input
 from kprep.layers import FeatureSpace
 from kprep.layers.core.base import PreprocessingLayer, layers_within, register
 from kprep.layers.core.rules import RuleLayer
@@ -141,6 +142,9 @@ class Sequential(RawInput, keras.Sequential):
 
     def _with_known_input(self, x: Any, *targets: Any) -> Any:
         if self._known_inputs() is None:
+            first = self.layers[0] if self.layers else None
+            dtype = first.reads.required_dtype if isinstance(first, PreprocessingLayer) else None
+            x = for_one_input(x, dtype, f"Sequential {self.name!r}", labels=column_names(targets))
             sample, x = first_batch(x)
             self.halves(without_columns(sample, column_names(targets)))
         return x

@@ -13,6 +13,7 @@ from kprep.columns.features import FeatureSpec, check_same_rows, named_columns, 
 from kprep.columns.layout import dense_if_even
 from kprep.columns.numbers import exact_floats, is_float
 from kprep.columns.origin import Origin
+from kprep.data.blank_tensors import blanks_as_declared
 from kprep.kernel.declared import as_fixed_vectors, check_shape
 from kprep.kernel.encode import Ids
 from kprep.kernel.ids import cast_checked, raise_if_missing
@@ -105,6 +106,7 @@ class Preprocess:
         if self._reads_by_name(table):
             # A model's graphs are traced on batches.
             is_batch = not tf.executing_eagerly()
+            data = blanks_as_declared(data, specs, self.owner)
             named, _ = read_features(data, specs, self.owner, to_column, is_batch)
             columns = list(named.values())
         else:

@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from kprep.data import file_inputs
 from kprep.data.batches import is_stream
 from kprep.layers.core.tensors import is_symbolic, tracer_of
 from kprep.model import export
@@ -18,7 +19,7 @@ from kprep.model.batching import ENCODED
 from kprep.model.compiling import Compiling
 from kprep.model.feeds import Feeder
 from kprep.model.saving import Saving
-from kprep.model.targets import is_only_names
+from kprep.model.targets import column_names, is_only_names
 
 
 class RawInput(Compiling, Saving):
@@ -89,6 +90,7 @@ class RawInput(Compiling, Saving):
     ) -> Any:
         """As in Keras, on raw data. `y` and `sample_weight` may also name a column of `x`."""
         x = self._with_known_input(x, y, sample_weight)
+        x = file_inputs.for_model(x, self.halves()[0], column_names((y, sample_weight)))
         passes = epochs - initial_epoch
         options = {"shuffle": bool(shuffle), "class_weight": class_weight, "steps": steps_per_epoch}
         train = self._feeder("train_step", batch_size, passes=passes, **options)
@@ -230,6 +232,8 @@ def _needs_one_step(inputs: Any) -> bool:
 def _validation(feed: Feeder, data: Any, y: Any, weights: Any) -> dict[str, Any]:
     """A table alone has its labels and weights in the columns that the training data names."""
     names_labels = is_only_names(y)
+    if not isinstance(data, tuple):
+        data = file_inputs.for_model(data, feed.preprocess, column_names((y, weights)))
     is_records = isinstance(data, list) and all(isinstance(row, Mapping) for row in data)
     is_packed = isinstance(data, tuple | list) and not (is_records and names_labels)
     parts = data if is_packed else (data,)

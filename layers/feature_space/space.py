@@ -10,6 +10,7 @@ import numpy as np
 
 from kprep.columns import Column
 from kprep.columns.features import read_features
+from kprep.data import file_inputs
 from kprep.data.batches import Batches, VectorMeaning, batches_of
 from kprep.drafts import draft_of
 from kprep.kernel.arguments import check_choice
@@ -171,8 +172,11 @@ class FeatureSpace(FeatureFactories, Adaptable):
         # A space of the overrides alone gathers their states, beside the survey of the rest.
         fixed = cls(given, **{**options, "output_mode": "dict"}) if given else None
         state = fixed.new_state() if fixed else None
-        survey = feature_choice.Survey(overrides)
-        for batch in with_progress(batches_of(table, None, survey.owner), verbose):
+        specs = fixed.plan.specs if fixed else ()
+        table = file_inputs.for_survey(table, specs, overrides.keys() - given.keys())
+        survey = feature_choice.Survey(dict.fromkeys(file_inputs.saved_index(table)) | overrides)
+        batches = batches_of(table, None, survey.owner, columns=file_inputs.all_columns(table))
+        for batch in with_progress(batches, verbose):
             survey.update(batch)
             if fixed and state:
                 state.update(fixed.read_batch(batch, VectorMeaning.COLUMN))
@@ -196,13 +200,15 @@ class FeatureSpace(FeatureFactories, Adaptable):
 
         Args:
             dataset: A table in any form that a call takes; or batches of them from tf.data,
-                grain, a `PyDataset`, a `DataLoader` or a generator; or an Arrow or Ray dataset.
+                grain, a `PyDataset`, a `DataLoader` or a generator; or files, or an Arrow or Ray
+                dataset.
             verbose: 0 for no progress bar. Otherwise one appears after a second.
             steps: The most batches to read.
         """
         super().adapt(dataset, steps, verbose=verbose)
 
     def adapt_batches(self, data: Any, steps: int | None) -> Batches:
+        data = file_inputs.for_features(data, self.plan.specs)
         return batches_of(data, steps, self.owner, columns=self.input_names)
 
     def read_batch(self, batch: Value, vector: VectorMeaning) -> dict[str, Column]:
@@ -269,6 +275,7 @@ class FeatureSpace(FeatureFactories, Adaptable):
         """The summary's figures for `new_data` beside the adapted ones, so that drift shows."""
         self.require_adapted()
         state = self._table_state(())
+        new_data = file_inputs.for_features(new_data, self.plan.specs, self.preprocessors.values())
         for batch in with_progress(self.adapt_batches(new_data, None), verbose):
             state.update(self.read_batch(batch, VectorMeaning.COLUMN))
         if not state.seen:
