@@ -122,15 +122,15 @@ def in_tf_data(layer, x):
     return next(iter(rows.map(lambda *batch: layer(batch if len(batch) > 1 else batch[0]))))
 
 
-def compiled(function):
-    """`function` under the backend's own compiler, whole."""
+def compiled(function, whole=True):
+    """`function` under the backend's own compiler. Only torch's can leave parts out."""
     if BACKEND == "tensorflow":
         return tf.function(function, jit_compile=True)
     if BACKEND == "jax":
         return jax.jit(function)
     torch.compiler.reset()
     # Inductor's code generation is slow, and is covered by the tests that call `fit`.
-    return torch.compile(function, fullgraph=True, backend="aot_eager")
+    return torch.compile(function, fullgraph=whole, backend="aot_eager")
 
 
 @contextlib.contextmanager

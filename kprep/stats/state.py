@@ -1,15 +1,17 @@
 """What all states have in common."""
 
+import math
 from typing import Any, Self
 
 import numpy as np
 
-from kprep.columns import Column, read_column
-from kprep.columns.numbers import check_numbers
+from kprep.columns import CodedStrings, Column, read_column
+from kprep.columns.numbers import check_numbers, is_float
+from kprep.columns.strings import as_text, object_array
 
 
 class State:
-    """Statistics of the values seen so far.
+    """Statistics of the values seen so far. A state of your own writes `add` and `combine`.
 
     Attributes:
         owner: The layer or column to name in an error.
@@ -17,10 +19,18 @@ class State:
         missing: The number of missing values, which are skipped.
     """
 
-    def __init__(self, owner: str) -> None:
-        self.owner = owner
+    def __init__(self, owner: str | None = None) -> None:
+        self.owner = type(self).__name__ if owner is None else owner
         self.seen = 0
         self.missing = 0
+
+    def add(self, values: np.ndarray) -> None:
+        """Takes in the values of a batch that are not missing: flat, and one or more."""
+        raise NotImplementedError(f"{type(self).__name__} needs an add.")
+
+    def combine(self, other: Self) -> None:
+        """Takes in what another state has gathered, and leaves that one as it is."""
+        raise NotImplementedError(f"{type(self).__name__} needs a combine.")
 
     def update(self, data: Any) -> Self:
         """Takes in a batch: a list, a NumPy array, or a pandas, Polars or Arrow column."""
@@ -37,13 +47,30 @@ class State:
         return self
 
     def _update(self, column: Column) -> None:
-        raise NotImplementedError
+        """kprep's own states replace this and `_merge`, to work on whole columns."""
+        values = _present_values(column)
+        if values.size:
+            self.add(values)
+        count = math.prod(column.values.shape)
+        self.seen += count
+        self.missing += count - values.size
 
     def _merge(self, other: Self) -> None:
-        raise NotImplementedError
+        if other.seen > other.missing:
+            self.combine(other)
 
     def _settings(self) -> Any:
-        raise NotImplementedError
+        return None
+
+
+def _present_values(column: Column) -> np.ndarray:
+    values = column.values.decode() if isinstance(column.values, CodedStrings) else column.values
+    values = np.asarray(values, object if column.is_strings else None).ravel()
+    if column.missing is not None:
+        values = values[~column.missing.ravel()]
+    if column.is_strings:
+        return object_array(list(map(as_text, values)))
+    return values[~np.isnan(values)] if is_float(values.dtype) else values
 
 
 def as_float64(column: Column) -> np.ndarray:

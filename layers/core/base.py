@@ -21,10 +21,16 @@ register = keras.saving.register_keras_serializable(package="kprep")
 
 @dataclass(frozen=True)
 class Example:
-    """A new layer, and input that it takes. A layer that has to learn adapts to that first."""
+    """A new layer, and input that it takes. A layer that has to learn adapts to that first.
+
+    Attributes:
+        inputs: A list with an item for each row; or a tuple or a dict of such lists.
+        labels: One for each row, if the layer's `adapt` needs them.
+    """
 
     layer: "PreprocessingLayer"
     inputs: Value
+    labels: Sequence[object] | None = None
 
 
 def follows_plan(call: F) -> F:

@@ -1,0 +1,45 @@
+"""Every layer in one `kprep.Model`, which is then saved and opened."""
+
+import keras
+import pytest
+
+import kprep
+
+from catalogue import (
+    assert_agree,
+    columns_of,
+    for_cases,
+    map_columns,
+    named_outputs,
+    selected_cases,
+    symbolic_inputs,
+    with_last_axis,
+)
+
+ROWS = range(12)
+
+
+@pytest.fixture(scope="module")
+def predictions(request, tmp_path_factory):
+    """By case, what its layer gives alone, and then in each of the models."""
+    inputs, outputs, table, alone = {}, {}, {}, {}
+    for case in selected_cases(request):
+        layer, symbolic, rows = case.new_layer(), symbolic_inputs(case), case.rows(ROWS)
+        alone[case] = named_outputs(layer(map_columns(with_last_axis, rows)))
+        for x, column in zip(columns_of(symbolic), columns_of(rows), strict=True):
+            inputs[x.name], table[x.name] = x, column
+        outputs |= {f"{case} {name}": x for name, x in named_outputs(layer(symbolic)).items()}
+    model, path = kprep.Model(inputs, outputs), tmp_path_factory.mktemp("model") / "model.keras"
+    model.save(path)
+    results = [model(table), keras.saving.load_model(path).predict(table, verbose=0)]
+    return {
+        case: [want, *({name: got[f"{case} {name}"] for name in want} for got in results)]
+        for case, want in alone.items()
+    }
+
+
+@for_cases()
+def test_model_agrees_before_and_after_saving(case, predictions):
+    want, called, predicted_after_loading = predictions[case]
+    assert_agree(called, want)
+    assert_agree(predicted_after_loading, want)
