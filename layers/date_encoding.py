@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from kprep.columns import Column, Shape
+from kprep.columns.times import warn_of_fine_ticks
 from kprep.kernel.arguments import check_choice
 from kprep.kernel.dates import EARLIEST, LATEST, PART_LABELS, date_part
 from kprep.kernel.ids import drop_where
@@ -77,6 +78,8 @@ class DateEncoding(Discretization):
             "Pass dates, or divide finer ticks down to seconds."
         )
         seconds = ops.raise_if((seconds < EARLIEST) | (seconds > LATEST), seconds, message, seconds)
+        if not self.parts:
+            warn_of_fine_ticks(column, self.bin_boundaries or ())
         ids = [super().rule_on_columns(Column(seconds, column.owner, column.missing)).values]
         start = super().num_ids
         for part in self.parts:

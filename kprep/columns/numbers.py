@@ -1,10 +1,14 @@
 """NumPy arrays made and cast without surprises."""
 
+import contextlib
 import ctypes
 import math
-from typing import Any
+import warnings
+from collections.abc import Callable, Sequence
+from decimal import Decimal
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 # TensorFlow and XLA share only buffers that start on such a boundary.
 ALIGNMENT = 64
@@ -16,12 +20,12 @@ def empty_aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return np.ndarray(shape, dtype, memory, -address_of(memory) % ALIGNMENT)
 
 
-def address_of(array: Any) -> int:
+def address_of(array: np.ndarray) -> int:
     """Where a writable, contiguous array starts. Quicker than `array.ctypes`."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
 
 
-def splits_of(lengths: Any) -> np.ndarray:
+def splits_of(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
     """Row splits for rows of the given lengths."""
     splits = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=splits[1:])
@@ -40,7 +44,7 @@ def check_numbers(dtype: np.dtype | None, owner: str) -> None:
         raise TypeError(f"{owner} got {got}, but takes numbers. Convert them first.")
 
 
-def cast_exact(values: np.ndarray, dtype: Any, owner: str) -> np.ndarray:
+def cast_exact(values: np.ndarray, dtype: DTypeLike, owner: str) -> np.ndarray:
     """Casts `values`. A float dtype may round them; any other change is refused."""
     dtype = np.dtype(dtype)
     if values.dtype == dtype:
@@ -60,7 +64,7 @@ def cast_exact(values: np.ndarray, dtype: Any, owner: str) -> np.ndarray:
             changed = cast != values
             if is_float(values.dtype) and dtype.kind != "b":
                 # The largest integer rounds up to this float, so the two compare as equal.
-                changed |= values.astype(np.float64) >= float(np.iinfo(dtype).max + 1)
+                changed |= values.astype(np.float64) >= float(np.iinfo(dtype.name).max + 1)
     if changed.any():
         raise ValueError(
             f"{owner} got {values[changed].flat[0]}, which {dtype} cannot hold. "
@@ -79,4 +83,29 @@ def exact_floats(values: np.ndarray, owner: str) -> np.ndarray:
                     f"{owner} got floats beside the integer {value}, which float64 would round. "
                     "Pass only integers or only floats."
                 )
+    return floats
+
+
+def exact_decimals(
+    floats: np.ndarray, originals: Callable[[], Sequence[Decimal]], owner: str
+) -> np.ndarray:
+    """Decimals as `floats`, or as integers if all are whole and float64 could round some.
+
+    `originals` gives the decimals themselves, and is called only for such wide values.
+    """
+    if not 2**53 <= np.abs(floats).max(initial=0) < math.inf or (floats % 1).any():
+        return floats
+    decimals = originals()
+    whole = list(map(int, decimals))
+    if whole != list(decimals):
+        return floats
+    for dtype in (np.int64, np.uint64):
+        with contextlib.suppress(OverflowError):
+            return np.array(whole, dtype)
+    if len(np.unique(floats)) < len(set(whole)):
+        warnings.warn(
+            f"{owner} got whole decimals that 64 bits cannot hold, and some are equal as floats. "
+            "If they are ids, pass them as strings.",
+            stacklevel=2,
+        )
     return floats

@@ -7,6 +7,7 @@ import keras
 from kprep.layers.core.base import PreprocessingLayer, plan_of
 from kprep.layers.core.rules import RuleLayer
 from kprep.model.host_layers import only_moves_values
+from kprep.model.parts import HasHalves
 from kprep.model.preprocess import Preprocess, core_dtype
 from kprep.model.recording import (
     LayerCall,
@@ -39,8 +40,8 @@ def split(model: keras.Model) -> tuple[Preprocess, keras.Model]:
     >>> tuple(core(preprocess(["Oslo", "Rome"])).shape)
     (2, 3)
     """
-    if hasattr(model, "_parts"):
-        return model._parts()
+    if isinstance(model, HasHalves):
+        return model.halves()
     ends = symbolic_ends(model)
     if ends is None:
         raise ValueError(

@@ -1,7 +1,7 @@
 """What all states have in common."""
 
 import math
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class State:
         """Takes in what another state has gathered, and leaves that one as it is."""
         raise NotImplementedError(f"{type(self).__name__} needs a combine.")
 
-    def update(self, data: Any) -> Self:
+    def update(self, data: object) -> Self:
         """Takes in a batch: a list, a NumPy array, or a pandas, Polars or Arrow column."""
         self._update(read_column(data, self.owner))
         return self
@@ -59,7 +59,8 @@ class State:
         if other.seen > other.missing:
             self.combine(other)
 
-    def _settings(self) -> Any:
+    def _settings(self) -> object:
+        """The arguments on which two states must agree to be merged."""
         return None
 
 

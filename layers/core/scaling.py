@@ -1,5 +1,6 @@
 """The base of the layers that map numbers to numbers, and keep their gradient."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import keras
 import numpy as np
 
 from kprep.columns import Array, Column, Shape
+from kprep.columns.layout import map_rows
 from kprep.kernel.ops import Ops, dtype_name, ops_for
 from kprep.kernel.scale import as_vectors, working_dtype
 from kprep.layers.core.base import follows_plan
@@ -59,6 +61,13 @@ class ScalingLayer(NumberLayer):
             raise sparse_refusal(column.owner)
         if not self.built:
             self.build(column.shape)
+        # Factors may differ by row, and then each row must stay in its place.
+        may_skip_rows = column.missing is not None and column.is_in_numpy and len(column.shape) == 2
+        if may_skip_rows and math.prod(self.factor_shape(column.shape)[:-1]) == 1:
+            return map_rows(lambda rows: self.as_output(self._scaled_column(rows)), column)
+        return self._scaled_column(column)
+
+    def _scaled_column(self, column: Column) -> Column:
         ops = ops_for(column.values)
         dtype = working_dtype(dtype_name(ops.dtype(column.values)), self.dtype)
         x = as_floats(column, dtype)
