@@ -1,5 +1,6 @@
 """The part of a model that runs on the host, ahead of the compiled step."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
@@ -20,6 +21,7 @@ from kprep.kernel.ids import cast_checked, raise_if_missing
 from kprep.kernel.ops import NUMPY, numpy_dtype, ops_for
 from kprep.kernel.padding import fit_to_length
 from kprep.layers.core.base import PreprocessingLayer, layers_within, plan_of
+from kprep.layers.core.rules import RuleLayer
 from kprep.layers.core.tensors import BACKEND, keeps_64_bits
 from kprep.model.host_layers import Move, known_or_traced
 from kprep.model.recording import LayerCall, Nest, Placeholder, Recording, values_in
@@ -123,7 +125,20 @@ class Preprocess:
                 columns = [self.origin.lined_up(columns[0])]
             columns = [spec.conform(column) for spec, column in zip(specs, columns, strict=True)]
             check_same_rows({s.name: c for s, c in zip(specs, columns, strict=True)}, self.owner)
+        for place, layer in self._first_readers:
+            plan_of(layer).warn_of_other_kind(specs[place], columns[place])
         return [_checked(spec, column) for spec, column in zip(specs, columns, strict=True)]
+
+    @functools.cached_property
+    def _first_readers(self) -> list[tuple[int, RuleLayer]]:
+        """Each layer that reads an input as it comes, with that input's place."""
+        places = {value: place for place, value in enumerate(self._inputs)}
+        return [
+            (places[value], step.operation)
+            for step in self.steps
+            for value in step.reads
+            if value in places and isinstance(step.operation, RuleLayer)
+        ]
 
     def _reads_by_name(self, table: Any) -> bool:
         if not self.is_named:

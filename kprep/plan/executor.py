@@ -42,6 +42,7 @@ class Executor:
     def read_feature(
         self, table: Features, output: Output, spec: FeatureSpec, column: Value
     ) -> Value:
+        output.plan.warn_of_other_kind(spec, column)
         if len(column.shape) != 2 and (output.encoding or table.is_joined or table.layer.sparse):
             raise ValueError(
                 f"{column.owner} got shape {column.shape}. Give a value or a list a row."

@@ -1,11 +1,13 @@
 """The plans of one layer, and of a chain of them."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 
 from kprep.columns import Array, Column, Shape
+from kprep.columns.features import FeatureSpec
 from kprep.columns.numbers import is_float
 from kprep.columns.origin import Origin
 from kprep.kernel.encode import Ids
@@ -72,6 +74,20 @@ class Plan:
     def needs_tensors(self) -> bool:
         """Whether any part is a layer that can only be called on the backend's tensors."""
         return any([part.needs_tensors for part in self.parts()])  # noqa: C419  For torch.compile.
+
+    def warn_of_other_kind(self, spec: FeatureSpec, column: Column) -> None:
+        """A layer that takes anything, as hashing does, cannot tell that "0041" has become 41."""
+        is_other = "int" in spec.dtype if column.is_strings else spec.dtype == "string"
+        if not is_other or column.is_blank:
+            return
+        reads = getattr(self.flattened()[0].layer, "reads", None)
+        if reads is not None and reads.kind == "any":
+            got, wanted = ("strings", "integers") if column.is_strings else ("numbers", "strings")
+            warnings.warn(
+                f'{column.owner} takes {wanted}, but got {got}. "0041" and 41 are encoded '
+                f"differently, so read the column as {wanted}.",
+                stacklevel=2,
+            )
 
     @property
     def label(self) -> str:

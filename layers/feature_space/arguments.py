@@ -1,10 +1,14 @@
 """The features and crosses of a `FeatureSpace`, from the forms in which it is given them."""
 
+import copy
+import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import keras
 
 from kprep.kernel.arguments import check_choice
+from kprep.layers.feature_space.chain import has_to_learn
 from kprep.layers.feature_space.features import Cross, Feature
 
 _PLAIN = (
@@ -16,10 +20,15 @@ _PLAIN = (
     "text",
     "datetime",
 )
+# The features that a space holds already.
+_taken: weakref.WeakSet[Feature] = weakref.WeakSet()
 
 
 def as_feature(space: keras.Layer, name: str, given: Any) -> Feature:
+    if isinstance(given, Feature):
+        return _own(given)
     if isinstance(given, dict):
+        # What a saved model shared stays shared.
         given = keras.saving.deserialize_keras_object(given)
     if isinstance(given, Feature):
         return given
@@ -31,6 +40,20 @@ def as_feature(space: keras.Layer, name: str, given: Any) -> Feature:
     }
     check_choice(space.owner, f"features[{name!r}]", given, tuple(sizes))
     return getattr(space, given)(*sizes[given], name=name)
+
+
+def _own(feature: Feature) -> Feature:
+    """A feature that is used again gets a layer of its own, or one adapt would undo another."""
+    if feature in _taken and has_to_learn(feature.preprocessor):
+        layer, feature = feature.preprocessor, copy.copy(feature)
+        feature.preprocessor = type(layer).from_config(layer.get_config())
+    _taken.add(feature)
+    return feature
+
+
+def release(features: Iterable[Feature]) -> None:
+    """Lets the next space have these features as they are."""
+    _taken.difference_update(features)
 
 
 def as_cross(space: keras.Layer, given: Any) -> Cross:

@@ -23,7 +23,7 @@ from kprep.layers.core.tensors import BACKEND, Symbolic, deliver, tracer_of
 from kprep.layers.feature_space import choice as feature_choice
 from kprep.layers.feature_space import learning
 from kprep.layers.feature_space import profiles as feature_profiles
-from kprep.layers.feature_space.arguments import as_cross, as_feature
+from kprep.layers.feature_space.arguments import as_cross, as_feature, release
 from kprep.layers.feature_space.chain import has_to_learn, layers_of
 from kprep.layers.feature_space.features import Cross, Feature, FeatureFactories
 from kprep.layers.feature_space.outputs import column_names, plan_for
@@ -151,6 +151,7 @@ class FeatureSpace(FeatureFactories, Adaptable):
                 state.update(fixed.read_batch(batch, VectorMeaning.COLUMN))
         features, states = survey.choices()
         if fixed and isinstance(state, TableState):
+            release(fixed.features.values())
             features, states = features | dict(fixed.features), states | state.states
         ordered = {name: features[name] for name in [*survey.names, *added] if name in features}
         space = cls(ordered, crosses=crosses, **options)
