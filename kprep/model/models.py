@@ -1,7 +1,5 @@
 """`kprep.Model` and `kprep.Sequential`."""
 
-import inspect
-import warnings
 from typing import Any
 
 import keras
@@ -13,6 +11,7 @@ from kprep.layers import FeatureSpace
 from kprep.layers.core.base import PreprocessingLayer, layers_within, register
 from kprep.layers.core.rules import RuleLayer
 from kprep.layers.core.stored import ORIGIN_KEY
+from kprep.model.cloning import clone_being_made
 from kprep.model.configs import with_calls_escaped
 from kprep.model.cut import split_graph
 from kprep.model.feeds import first_batch, try_first_row
@@ -74,16 +73,17 @@ class Sequential(RawInput, keras.Sequential):
         for layer in layers or ():
             self.add(layer)
 
-    @keras.Sequential.layers.getter
-    def layers(self) -> list[keras.Layer]:
-        if _is_being_cloned():
-            warnings.warn(
-                f"clone_model turns Sequential {self.name!r} into a plain keras.Sequential, which "
-                "takes no raw data. Use kprep.Sequential.from_config(model.get_config()), or "
-                "build it as a kprep.Model.",
-                stacklevel=4,
-            )
-        return list(super().layers)
+    @property
+    def compiled(self) -> bool:
+        clone = clone_being_made(self)
+        if clone is not None:
+            clone.__class__ = Sequential
+            clone._parts = Parts(clone)
+        return bool(vars(self).get("compiled"))
+
+    @compiled.setter
+    def compiled(self, value: bool) -> None:
+        vars(self)["compiled"] = value
 
     def add(self, layer: Any, rebuild: bool = True) -> None:
         count = len(self.layers)
@@ -205,15 +205,6 @@ class Sequential(RawInput, keras.Sequential):
         model._parts.restore(config)
         model._build_if_known()
         return model
-
-
-def _is_being_cloned() -> bool:
-    """Keras builds its own class from a Sequential's layers, and has no hook that tells of it."""
-    frame = inspect.currentframe()
-    # Past the property, and Keras's helper that reads it.
-    for _ in range(3):
-        frame = frame and frame.f_back
-    return frame is not None and frame.f_code is keras.models.clone_model.__code__
 
 
 def _input_for(column: Column, layer: Any, name: str | None) -> Any:

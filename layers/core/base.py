@@ -11,8 +11,15 @@ import tensorflow as tf
 
 from kprep.columns.origin import Origin
 from kprep.layers.core import stored
-from kprep.layers.core.tensors import BACKEND, NESTS, call_with_tensors, is_symbolic, shape_of
-from kprep.layers.core.usage import Usage
+from kprep.layers.core.tensors import (
+    BACKEND,
+    NESTS,
+    call_with_tensors,
+    holds_tensors,
+    is_symbolic,
+    shape_of,
+)
+from kprep.layers.core.usage import Usage, if_training
 from kprep.plan import Opaque, Plan, Reads, Value
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -110,8 +117,8 @@ class PreprocessingLayer(keras.layers.Layer):
         if is_symbolic(inputs):
             self.usage.is_in_model = True
             return super().__call__(inputs, *args, **kwargs)
-        if kwargs.get("training") is True:
-            self.note_training()
+        if not BACKEND.is_compiling() and self.usage.awaits_training and holds_tensors(inputs):
+            if_training(notify=self.note_training, training=kwargs.get("training"))
         if self._needs_keras_call(inputs, kwargs):
             return super().__call__(inputs, *args, **kwargs)
         if not self.built and not BACKEND.is_compiling():
@@ -125,7 +132,6 @@ class PreprocessingLayer(keras.layers.Layer):
 
     _invoke_without_autograph = tf.autograph.experimental.do_not_convert(_invoke)
 
-    @BACKEND.run_while_tracing
     def note_training(self) -> None:
         """Tells this layer, and those inside it, that weights are learning from their output."""
         for layer in layers_within(self):

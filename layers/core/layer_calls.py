@@ -8,7 +8,14 @@ from kprep.columns import Column
 from kprep.columns.features import FeatureSpec, could_be_record
 from kprep.kernel.encode import Ids
 from kprep.layers.category_encoding import CategoryEncoding
-from kprep.layers.core.tensors import BACKEND, ExactTensor, deliver, is_symbolic, unlinked
+from kprep.layers.core.tensors import (
+    BACKEND,
+    ExactTensor,
+    deliver,
+    holds_tensors,
+    is_symbolic,
+    unlinked,
+)
 from kprep.plan import ON_COLUMNS, Executor, Features, Output, Plan, Value
 
 
@@ -23,20 +30,13 @@ class ChainCalls(Executor):
         # Later layers get their masks from the tensors.
         mask, self._mask = self._mask, None
         # A backend's own tensor may be traced or carry a gradient, which a column would lose.
-        if not (plan.needs_tensors or _holds_tensors(inputs) or BACKEND.is_compiling()):
+        if not (plan.needs_tensors or holds_tensors(inputs) or BACKEND.is_compiling()):
             return ON_COLUMNS.run(plan, inputs)
         layer = plan.layer
         takes_mask = mask is not None and "mask" in inspect.signature(layer.call).parameters
         if isinstance(inputs, Column | Ids | dict):
             inputs = deliver(inputs)
         return layer(inputs, training=self._training, **({"mask": mask} if takes_mask else {}))
-
-
-def _holds_tensors(inputs: Value) -> bool:
-    if isinstance(inputs, dict):
-        return any(map(_holds_tensors, inputs.values()))
-    first = inputs[0] if isinstance(inputs, list | tuple) and inputs else inputs
-    return bool(keras.ops.is_tensor(first))
 
 
 class FeatureCalls(Executor):

@@ -33,6 +33,13 @@ def is_symbolic(inputs: Value) -> bool:
     return bool(inputs) and isinstance(inputs[0], keras.KerasTensor)
 
 
+def holds_tensors(inputs: Value) -> bool:
+    if isinstance(inputs, dict):
+        return any(map(holds_tensors, inputs.values()))
+    first = inputs[0] if isinstance(inputs, list | tuple) and inputs else inputs
+    return bool(keras.ops.is_tensor(first))
+
+
 def unlinked(x: Symbolic) -> Symbolic:
     """A copy, so that an inner layer that is called on it does not join the caller's graph."""
     return type(x)(x.shape, x.dtype, sparse=x.sparse, ragged=x.ragged)

@@ -1,7 +1,10 @@
 """Whether trained weights depend on a layer's ids."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
+
+import keras
 
 
 @dataclass
@@ -15,6 +18,10 @@ class Usage:
     is_in_model: bool = False
     is_trained: bool = False
 
+    @property
+    def awaits_training(self) -> bool:
+        return self.is_in_model and not self.is_trained
+
     def note_weights(self) -> None:
         self.is_trained = self.is_trained or self.is_in_model
 
@@ -25,3 +32,15 @@ class Usage:
                 f"weights still follow the old ids, so its predictions will be wrong. {fix}",
                 stacklevel=2,
             )
+
+
+class _TrainingSensor(keras.layers.Layer):
+    """Keras tells `training` only to layers that go through its own call, which ours skip."""
+
+    def call(self, *, notify: Callable[[], None], training: bool | None = None) -> None:
+        if training is True:
+            notify()
+
+
+# Calls `notify` if the Keras model that is running now is training.
+if_training = _TrainingSensor(name="kprep_training_sensor")

@@ -155,13 +155,15 @@ def test_a_clone_takes_raw_data():
     assert (arr(clone(TABLE)) == arr(model(TABLE))).all()
 
 
-@pytest.mark.once
-def test_cloning_a_sequential_names_the_way_that_keeps_its_class():
-    model = embedded("ab")
-    with pytest.warns(UserWarning, match="plain keras.Sequential") as caught:
-        keras.models.clone_model(model)
-    assert [warning.filename for warning in caught] == [__file__]
-    clone = kprep.Sequential.from_config(model.get_config())
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_clone_of_a_sequential_takes_raw_data(is_compiled):
+    model = kprep.Sequential([keras.Input((), dtype="string"), *embedded("ab").layers])
+    if is_compiled:
+        model.compile("sgd", "mse")
+    clone = keras.models.clone_model(model)
+    assert (type(clone), clone.compiled) == (kprep.Sequential, is_compiled)
+    if is_compiled:
+        assert clone.fit(["a", "b"], [0.0, 1.0], verbose=0).history["loss"][0] > 0
     clone.set_weights(model.get_weights())
     assert (arr(clone(["b", None])) == arr(model(["b", None]))).all()
 

@@ -180,3 +180,18 @@ def test_weights_of_another_kind_of_layer_are_refused(saved, loading):
     ready(saved)[0].save_own_variables(store)
     with pytest.raises(ValueError, match="another kind of layer"):
         LAYERS[loading][0]().load_own_variables(store)
+
+
+@pytest.mark.parametrize(
+    ("name", "extra", "message"),
+    [
+        ("strings", {"integers": np.int64([1])}, "another kind of layer"),
+        ("integers", {"lengths": np.int64([1])}, "another kind of layer"),
+        ("integers", {"idf_weights": np.float32([np.nan])}, "finite idf weights"),
+    ],
+)
+def test_arrays_that_a_lookup_has_no_use_for_are_checked_too(name, extra, message):
+    store = {}
+    stored.write_arrays(store, ready(name)[0].learned_arrays() | extra)
+    with pytest.raises(ValueError, match=message):
+        LAYERS[name][0]().load_own_variables(store)

@@ -47,4 +47,4 @@ def test_real_categories_raise_no_doubt():
         "tags": [[f"t{k}"] for k in range(200)],
     }
     summary = FeatureSpace.from_data(table, verbose=0).summary()
-    assert {summary[name]["encoding"] for name in table} == {"category"}
+    assert {summary[name]["encoding"] for name in table} == {"category", "category list"}
