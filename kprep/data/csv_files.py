@@ -176,6 +176,12 @@ class CsvFile:
                 raise
 
     def _uneven_error(self, row: Any) -> ValueError:
+        if row.expected_columns == 1 and re.fullmatch(r"\s*[+-]?[\d.]+,\d+\s*", row.text):
+            return self._error(
+                f"has one name in its header, {self._header[0][:40]!r}, and the row {row.text!r}",
+                'If that is one number, pass kprep.read(..., separator=";", decimal=","). If it is '
+                "two, name both columns, or pass skip_rows= for a title",
+            )
         return self._error(
             f"has {row.expected_columns} columns in its header, {self._header[:4]}, but "
             f"{row.actual_columns} in the row {row.text[:80]!r}",

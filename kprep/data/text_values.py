@@ -24,6 +24,8 @@ ZONE = r"(Z| UTC| ?[+-]\d\d(:?\d\d)?)"
 _SPACES = " \u00a0\u202f"
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _LOOSE_NUMBER = rf"(\p{{Nd}}+([.,'’{_SPACES}]\p{{Nd}}{{3}})*([.,．]\p{{Nd}}+)?)"
+# What a word processor makes of these marks.
+_TYPESET = {"'": "[‘’]", '"': "[“”]", "-": "[‐–—]"}
 _UNTIDY = r"[\r\x{a0}\pM\x{1100}-\x{11ff}]"
 
 
@@ -88,13 +90,18 @@ def _tidy_one(text: str) -> str:
 
 
 def respelled(values: pa.Array, tokens: pa.Array) -> tuple[str, str] | None:
-    """A token or value, and a new value that differs from it only in case, width or a full stop."""
+    """A token or value, and a new value that is another spelling of it.
+
+    They differ only in case, width, a full stop, or the style of their quotes and dashes.
+    """
     new = values.filter(pc.invert(pc.is_in(values, tokens)))
     # A column of sentences holds no categories.
     if not len(new) or pc.max(pc.utf8_length(values)).as_py() > 50:
         return None
     text = pa.concat_arrays([tokens, new])
     keys = pc.utf8_rtrim(pc.utf8_lower(pc.utf8_normalize(text, "NFKD")), ".")
+    for plain, typeset in _TYPESET.items():
+        keys = pc.replace_substring_regex(keys, typeset, plain)
     new_keys = keys[len(tokens) :]
     firsts = text.take(pc.index_in(new_keys, keys))
     for key, first, value in zip(*(x.to_pylist() for x in (new_keys, firsts, new)), strict=True):

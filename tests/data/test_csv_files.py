@@ -177,6 +177,14 @@ def test_a_comma_in_a_name_does_not_pass_for_the_separator(table_of):
     assert table.to_pydict() == {"price, EUR": [1.5, 2.5], "units": [2, 3]}
 
 
+def test_a_lone_column_of_decimal_commas_is_named(table_of):
+    with pytest.raises(ValueError, match='separator=";", decimal=","'):
+        table_of("price\n1,5\n2\n")
+    assert table_of("price\n1,5\n2\n", separator=";", decimal=",").to_pydict() == {
+        "price": [1.5, 2]
+    }
+
+
 def test_a_title_as_wide_as_the_table_is_named(table_of):
     with pytest.raises(ValueError, match="'n' in row 1 .*skip_rows="):
         table_of("Report,May\ncity,n\nOslo,1\nRome,2\n")
@@ -193,6 +201,8 @@ def test_stated_types_win(table_of):
 def test_near_misses_are_pointed_out(table_of):
     with pytest.warns(UserWarning, match="'Plain', which is another category than 'plain'"):
         table_of("kind\nplain\nPlain\n")
+    with pytest.warns(UserWarning, match="it’s well–known', which is another category"):
+        table_of("kind\nit's well-known\nit’s well–known\n")
     with pytest.warns(UserWarning, match="'sale_date'.*serial dates"):
         table_of("sale_date\n45293\n45335\n")
 
