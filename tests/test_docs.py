@@ -57,12 +57,12 @@ def test_the_api_page_has_every_public_name_with_its_real_arguments():
     rows = dict(
         re.findall(r"^\| `([\w.]+)(\(.*?\))?` \|", (ROOT / "docs/api.md").read_text(), re.M)
     )
-    modules = {name: getattr(kprep, name) for name in ("onnx", "ray", "stats")}
+    modules = {name: getattr(kprep, name) for name in ("onnx", "protocol", "ray", "stats")}
     public = set(kprep.__all__) - {"layers", *modules}
     public |= {f"{name}.{one}" for name, module in modules.items() for one in module.__all__}
     assert public <= set(rows)
     for name, arguments in rows.items():
-        if name != "limits":
+        if name not in ("config", "limits", "protocol.Ops"):
             found = operator.attrgetter(name)(kprep)
             signature = inspect.signature(found.__init__ if inspect.isclass(found) else found)
             parameters = [p for p in signature.parameters.values() if p.name != "self"]

@@ -112,5 +112,18 @@ def test_limits_refuse_before_anything_is_allocated():
     assert json.loads(printed.splitlines()[-1]) == [2, 2, 4]
 
 
+@pytest.mark.once
+def test_the_outputs_in_a_dict_count_together(monkeypatch):
+    space = kprep.FeatureSpace(dict.fromkeys("ab", "integer_hashed"), "dict", hashing_dim=100)
+
+    def encode(ids):
+        return space({"a": ids, "b": ids})
+
+    monkeypatch.setattr(kprep.limits, "dense_bytes", 2 * len(IDS) * 100 * 4)
+    assert arr(encode(IDS)["b"]).shape == in_graph(encode, IDS)["b"].shape == (4, 100)
+    monkeypatch.setattr(kprep.limits, "dense_bytes", kprep.limits.dense_bytes - 1)
+    assert limit_named_by(encode, IDS) == limit_named_by(in_graph, encode, IDS) == "dense_bytes"
+
+
 if __name__ == "__main__":
     print(try_limits())

@@ -61,6 +61,11 @@ class Reads:
             return as_numbers(column), None
         if kind == "times" and _is_known(column.values):
             column = as_seconds(column)
+        elif kind == "times" and column.is_strings:
+            raise TypeError(
+                f"{column.owner} got strings in a graph, which cannot read them as times. Pass "
+                "integer seconds since 1970, or call the layer ahead of the graph."
+            )
         return as_integers(column)
 
 

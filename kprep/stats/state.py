@@ -1,6 +1,7 @@
 """What all states have in common."""
 
 import math
+from collections.abc import Callable
 from typing import Self
 
 import numpy as np
@@ -17,7 +18,12 @@ class State:
         owner: The layer or column to name in an error.
         seen: The number of values, missing ones included.
         missing: The number of missing values, which are skipped.
+        convert: Turns a batch into what the state's layer reads, ahead of `add`.
     """
+
+    # So that a subclass's own `__init__` need not call this one's.
+    owner, seen, missing = "State", 0, 0
+    convert: Callable[[Column], Column] | None = None
 
     def __init__(self, owner: str | None = None) -> None:
         self.owner = type(self).__name__ if owner is None else owner
@@ -48,6 +54,7 @@ class State:
 
     def _update(self, column: Column) -> None:
         """kprep's own states replace this and `_merge`, to work on whole columns."""
+        column = column if self.convert is None else self.convert(column)
         values = _present_values(column)
         if values.size:
             self.add(values)

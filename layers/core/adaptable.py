@@ -1,6 +1,7 @@
 """`adapt` and saving, for the layers that learn from data."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -14,9 +15,11 @@ from numpy.typing import ArrayLike
 from kprep.columns import Array, Column
 from kprep.columns.features import take_rows
 from kprep.data.batches import Batches, VectorMeaning, batches_of
+from kprep.kernel.ops import TENSORFLOW, ops_for
 from kprep.layers.core import stored
 from kprep.layers.core.base import Config, PreprocessingLayer
-from kprep.plan import Value
+from kprep.layers.core.numbers import values_for_rule
+from kprep.plan import Reads, Value
 from kprep.shims import to_column
 from kprep.stats.state import State
 
@@ -82,10 +85,14 @@ class Adaptable(PreprocessingLayer):
     def learned_for(self, values: Array) -> dict[str, Array]:
         if self._learned is None:
             raise ValueError(f"{self.owner} has learned nothing yet. Call adapt first.")
-        return {
+        arrays = {
             name: self.traced_state.array_for(values, name, lambda n=name: self.learned_arrays()[n])
             for name in self._learned.arrays
         }
+        if ops_for(values) is not TENSORFLOW:
+            return arrays
+        # TensorFlow would cast a NumPy operand to the other's dtype, and so cut 2.5 to 2.
+        return {name: tf.convert_to_tensor(array) for name, array in arrays.items()}
 
     def why_fixed(self) -> str | None:
         """The argument that leaves nothing to learn, if one was given."""
@@ -101,7 +108,10 @@ class Adaptable(PreprocessingLayer):
                 f"{self.owner} was given {argument}, so there is nothing to adapt. Create it "
                 "without, to learn from data."
             )
-        return self.new_state()
+        state = self.new_state()
+        if type(state).add is not State.add:
+            state.owner, state.convert = self.owner, functools.partial(_as_read, self.reads)
+        return state
 
     def adapt(self, data: Any, steps: int | None = None, *, verbose: int = 1) -> None:
         """Learns from `data` in one pass, in place of what was learned before.
@@ -211,6 +221,12 @@ class Adaptable(PreprocessingLayer):
                 self.restore(arrays)
             except KeyError as error:
                 raise stored.of_another_kind(self.owner, arrays) from error
+
+
+def _as_read(reads: Reads, column: Column) -> Column:
+    """The column as a rule would get it."""
+    column, _ = reads.convert(column)
+    return column.with_values(*values_for_rule(reads, [column]), column.missing)
 
 
 def with_progress(batches: Batches, verbose: int) -> Iterator[Value]:

@@ -12,6 +12,7 @@ from kprep.kernel.ids import DROPPED, REDUCING_MODES, drop_where
 from kprep.kernel.layout import encoded_shape
 from kprep.kernel.ops import numpy_dtype, ops_for
 from kprep.layers.core.base import Config
+from kprep.layers.core.numbers import values_for_rule
 from kprep.layers.core.rules import RuleLayer
 from kprep.layers.core.tensors import BACKEND, ExactTensor, Symbolic
 
@@ -53,7 +54,8 @@ class EncodingLayer(RuleLayer):
     def rule_on_columns(self, *columns: Column) -> Column:
         column = columns[0]
         ops = ops_for(column.values)
-        ids = self.rule(ops, *(x.values for x in columns), **self.learned_for(column.values))
+        values = values_for_rule(self.reads, columns)
+        ids = self.rule(ops, *values, **self.learned_for(column.values))
         ids = ops.cast(ids, np.int64)
         for x in columns:
             ids = drop_where(x.missing, ids)

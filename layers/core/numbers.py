@@ -7,6 +7,7 @@ import numpy as np
 
 from kprep.columns import Array, Column, Shape
 from kprep.columns.numbers import is_float
+from kprep.kernel.declared import with_same_rows
 from kprep.kernel.layout import encoded_shape, is_single_column
 from kprep.kernel.ops import NUMPY, from_engine, numpy_dtype, ops_for
 from kprep.layers.core.rules import RuleLayer
@@ -31,7 +32,7 @@ class NumberLayer(RuleLayer):
     def rule_on_columns(self, *columns: Column) -> Column:
         column = columns[0]
         ops, has_numbers = ops_for(column.values), self.reads.kind == "numbers"
-        values = [as_floats(x, "float64") if has_numbers else x.values for x in columns]
+        values = values_for_rule(self.reads, columns)
         result = self.rule(ops, *values, **self.learned_for(column.values))
         result = ops.cast(result, np.float64)
         for x in columns:
@@ -68,6 +69,37 @@ class NumberLayer(RuleLayer):
     def output_spec_for(self, inputs: list[Symbolic]) -> Symbolic:
         shape = self.output_shape_for([x.shape for x in inputs])
         return ExactTensor(shape, self.output_dtype, ragged=inputs[0].ragged)
+
+
+def values_for_rule(reads: Reads, columns: Sequence[Column]) -> list[Array]:
+    """Each column's values, in one dtype for each kind, so that all engines compute alike."""
+    if len(columns) > 1:
+        columns = _lined_up(columns)
+    if reads.kind == "numbers":
+        return [as_floats(column, "float64") for column in columns]
+    if reads.kind in ("integers", "times"):
+        return list(map(_as_int64, columns))
+    return [column.values for column in columns]
+
+
+def _lined_up(columns: Sequence[Column]) -> list[Column]:
+    """Refuses inputs that would broadcast, and so pair one row's value with another's."""
+    owner, shapes = columns[0].owner, [column.shape for column in columns]
+    are_alike = len(set(map(len, shapes))) == 1 and all(
+        len(set(sizes) - {None}) <= 1 for sizes in zip(*shapes, strict=True)
+    )
+    if not (are_alike and all(column.is_dense for column in columns)):
+        raise ValueError(f"{owner} got inputs of shapes {shapes}. Give them one dense shape.")
+    return with_same_rows(columns, owner) if shapes[0] else list(columns)
+
+
+def _as_int64(column: Column) -> Array:
+    ops = ops_for(column.values)
+    values = ops.cast(column.values, np.int64)
+    if ops.dtype(column.values) != np.uint64:
+        return values
+    message = f"{column.owner} got {{}}, which is past int64. Pass smaller integers."
+    return ops.raise_if(values < 0, column.values, message, then=values)
 
 
 def as_floats(column: Column, dtype: str) -> Array:

@@ -222,7 +222,7 @@ class FeatureSpace(FeatureFactories, Adaptable):
             own = states[spec.name] = {}
             if spec.name in learners:
                 own["learn"] = (
-                    layer.new_state() if isinstance(layer, Adaptable) else Collected(owner)
+                    layer.checked_new_state() if isinstance(layer, Adaptable) else Collected(owner)
                 )
             if not feature_profiles.can_report(own.get("learn")):
                 report = layer.report_state() if isinstance(layer, RuleLayer) else None

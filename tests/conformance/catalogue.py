@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import random
 import re
 from dataclasses import dataclass
 
@@ -54,12 +55,15 @@ class Case:
 
     def new_layer(self):
         """Adapted and built, for a test that changes it, as a symbolic call does."""
-        example = self.new_example()
-        if self.learns:
-            labels = {} if example.labels is None else {"labels": example.labels}
-            example.layer.adapt(self.inputs, **labels)
-        example.layer(self.inputs)
-        return example.layer
+        # Keras seeds its initializers from this, so each copy gets the same weights.
+        random.seed(0)
+        layer, labels = self.new_example().layer, self.example.labels
+        if labels is not None and isinstance(self.inputs, dict):
+            layer.adapt({**self.inputs, "label": labels}, label="label")
+        elif self.learns:
+            layer.adapt(self.inputs, **({} if labels is None else {"labels": labels}))
+        layer(self.inputs)
+        return layer
 
     @functools.cached_property
     def layer(self):
@@ -90,6 +94,16 @@ class Case:
             isinstance(x, tf.Tensor) and x.dtype != tf.string and not np.any(np.abs(x) >= 2**31)
             for x in columns_of(self.tf_tensors)
         )
+
+    @property
+    def gives_strings(self):
+        outputs = named_outputs(self.layer(self.inputs)).values()
+        return any(as_array(x).dtype == object for x in outputs)
+
+    @property
+    def has_dates_as_text(self):
+        firsts = [present(column)[0] for column in columns_of(self.inputs)]
+        return any(re.match(r"\d{4}-\d\d-\d\d", x) for x in firsts if isinstance(x, str))
 
     def refusal(self, *contexts):
         """The reason that the layer, or one inside it, declares for any of these contexts."""

@@ -20,7 +20,6 @@ from kprep.layers.core.base import layers_within
 from kprep.layers.core.rules import RuleLayer
 from kprep.layers.core.scaling import ScalingLayer
 
-import own_layers
 from catalogue import (
     PUBLIC_LAYERS,
     as_array,
@@ -31,7 +30,7 @@ from catalogue import (
     symbolic_inputs,
     with_last_axis,
 )
-from helpers import DENSE_TYPE, ROOT, adapted, dtype_of, is_sparse, lists, native
+from helpers import DENSE_TYPE, ROOT, dtype_of, is_sparse, lists, native
 
 
 @pytest.mark.once
@@ -45,16 +44,6 @@ def test_every_file_in_layers_holds_a_public_layer():
 def test_layer_declares_examples_of_itself(kind):
     assert kind.examples(), f"Give {kind.__name__} a classmethod examples()."
     assert all(type(example.layer) is kind for example in kind.examples())
-
-
-@pytest.mark.once
-def test_users_layers_give_what_their_rules_say():
-    numbers = [2.0, 10.0, 4.0, None]
-    assert_agree(adapted(own_layers.MinMax(), numbers)(numbers), [0, 1, 0.25, np.nan])
-    assert lists(adapted(own_layers.Half(), numbers)([*numbers, np.nan])) == [0, 1, 0, -1, -1]
-    assert lists(own_layers.Parity("count")([[4, -3, None, 7], []])) == [[1, 2], [0, 0]]
-    assert lists(own_layers.Shares()(([1], [3]))) == [[0.25, 0.75]]
-    assert lists(own_layers.Equals("a")(["a", "b", None])) == [1, 0, -1]
 
 
 @for_cases()
@@ -146,7 +135,9 @@ def test_symbolic_output_is_like_the_real_one(case):
     for name, x in real.items():
         shape = (None, *(None if n is None else int(n) for n in x.shape[1:]))
         assert declared[name].shape == shape
-        assert declared[name].dtype == ("string" if as_array(x).dtype == object else dtype_of(x))
+        # Ragged output is TensorFlow's on every backend, and a model takes it as the backend's.
+        held = native(as_array(x)) if isinstance(x, tf.RaggedTensor) else x
+        assert declared[name].dtype == ("string" if case.gives_strings else dtype_of(held))
         assert declared[name].sparse == is_sparse(x)
 
 

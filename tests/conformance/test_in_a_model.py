@@ -38,7 +38,14 @@ def predictions(request, tmp_path_factory):
     }
 
 
-@for_cases()
+@for_cases(lambda case: case.gives_strings)
+def test_model_refuses_to_give_strings(case):
+    layer, symbolic = case.new_layer(), symbolic_inputs(case)
+    with pytest.raises(ValueError, match=f"{layer.name}' gives it strings"):
+        kprep.Model(symbolic, layer(symbolic))
+
+
+@for_cases(lambda case: not case.gives_strings)
 def test_model_agrees_before_and_after_saving(case, predictions):
     want, called, predicted_after_loading = predictions[case]
     assert_agree(called, want)

@@ -54,8 +54,9 @@ def test_a_cross_names_rows_that_differ(last):
 @pytest.mark.once
 @pytest.mark.parametrize("kind", ["float", "integer_hashed"])
 @pytest.mark.parametrize("first", ["float", "integer_hashed"])
-def test_a_space_names_rows_that_differ(first, kind):
-    space = kprep.FeatureSpace({"a": first, "b": kind, "c": kind})
+@pytest.mark.parametrize("mode", ["concat", "dict"])
+def test_a_space_names_rows_that_differ(mode, first, kind):
+    space = kprep.FeatureSpace({"a": first, "b": kind, "c": kind}, mode)
     with pytest.raises(tf.errors.InvalidArgumentError, match="number of rows"):
         in_graph(lambda *parts: space(dict(zip("abc", parts, strict=True))), IDS, IDS, IDS[:3])
 
