@@ -42,5 +42,6 @@ class _TrainingSensor(keras.layers.Layer):
             notify()
 
 
-# Calls `notify` if the Keras model that is running now is training.
-if_training = _TrainingSensor(name="kprep_training_sensor")
+# Calls `notify` if the Keras model that is running now is training. It has a name and a dtype
+# of its own, so that importing kprep leaves Keras's defaults for those unsettled.
+if_training = _TrainingSensor(name="kprep_training_sensor", dtype="float32")
