@@ -118,7 +118,7 @@ class PreprocessingLayer(keras.layers.Layer):
             self.usage.is_in_model = True
             return super().__call__(inputs, *args, **kwargs)
         if not BACKEND.is_compiling() and self.usage.awaits_training and holds_tensors(inputs):
-            if_training(notify=self.note_training, training=kwargs.get("training"))
+            if_training(notify=self.note_training)
         if self._needs_keras_call(inputs, kwargs):
             return super().__call__(inputs, *args, **kwargs)
         if not self.built and not BACKEND.is_compiling():

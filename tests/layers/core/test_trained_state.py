@@ -7,7 +7,7 @@ import pytest
 import kprep
 from kprep import FeatureSpace
 
-from helpers import adapted, assert_same
+from helpers import adapted, arr, assert_same
 
 
 def test_feature_that_is_used_again_learns_apart():
@@ -42,6 +42,15 @@ def test_adapting_again_warns_once_a_model_is_trained_or_loaded(kind, tmp_path):
     for layer in (films, keras.saving.load_model(tmp_path / "m.keras").get_layer("films")):
         with pytest.warns(UserWarning, match="'films'.* 2 of its 3 tokens"):
             layer.adapt([7, 7, 7, 9, 9, 1], verbose=0)
+
+
+def test_dropout_still_trains_beside_a_layer_that_watches_for_training():
+    x = keras.Input((1,), dtype="int32")
+    hot = kprep.CategoryEncoding(2, "one_hot")(x)
+    model = keras.Model(x, keras.layers.Dropout(0.5)(hot))
+    ones = keras.ops.ones((64, 1), "int32")
+    assert set(arr(model(ones, training=True))[:, 1]) == {0, 2}
+    assert set(arr(model(ones))[:, 1]) == {1}
 
 
 def test_adapting_a_trained_space_again_names_each_layer():

@@ -246,7 +246,8 @@ CHOICES = {
 
 def test_from_data_picks_by_type_and_statistics():
     table = mixed_table()
-    space = FeatureSpace.from_data(table)
+    with pytest.warns(UserWarning, match="'(session|barcode)'.*nearly every row"):
+        space = FeatureSpace.from_data(table)
     assert {
         name: (row["encoding"], row["width"]) for name, row in space.summary().items()
     } == CHOICES
@@ -255,7 +256,8 @@ def test_from_data_picks_by_type_and_statistics():
     assert np.isfinite(want).all()
     close(space(table.iloc[7]), want[7])
     close(space(table[:50].to_dict("records")), want)
-    streamed = FeatureSpace.from_data(table[start : start + 700] for start in range(0, 3000, 700))
+    with pytest.warns(UserWarning, match="'(session|barcode)'.*nearly every row"):
+        streamed = FeatureSpace.from_data(table[at : at + 700] for at in range(0, 3000, 700))
     close(streamed(pa.Table.from_pandas(table[:50])), want)
     close(pickle.loads(pickle.dumps(space))(table[:50]), want)
 
