@@ -1,29 +1,37 @@
 """Keras 3 preprocessing layers, under the names that they have in `keras.layers`."""
 
 from kprep.layers.category_encoding import CategoryEncoding
+from kprep.layers.count_encoding import CountEncoding
 from kprep.layers.date_encoding import DateEncoding
 from kprep.layers.discretization import Discretization
 from kprep.layers.feature_space import FeatureSpace
 from kprep.layers.hashed_crossing import HashedCrossing
 from kprep.layers.hashing import Hashing
 from kprep.layers.integer_lookup import IntegerLookup
+from kprep.layers.ngram_hashing import NgramHashing
 from kprep.layers.normalization import Normalization
+from kprep.layers.piecewise_linear_encoding import PiecewiseLinearEncoding
 from kprep.layers.pipeline import Pipeline
 from kprep.layers.rescaling import Rescaling
+from kprep.layers.robust_scaling import RobustScaling
 from kprep.layers.string_lookup import StringLookup
 from kprep.layers.text_vectorization import TextVectorization
 
 __all__ = [
     "CategoryEncoding",
+    "CountEncoding",
     "DateEncoding",
     "Discretization",
     "FeatureSpace",
     "HashedCrossing",
     "Hashing",
     "IntegerLookup",
+    "NgramHashing",
     "Normalization",
+    "PiecewiseLinearEncoding",
     "Pipeline",
     "Rescaling",
+    "RobustScaling",
     "StringLookup",
     "TextVectorization",
 ]

@@ -100,6 +100,6 @@ class Features(Plan):
         """Tells the layers that a graph or a model now depends on their number of ids."""
         for output in self.outputs:
             layer = output.plan.flattened()[-1].layer
-            is_vector = output.encoding or getattr(layer, "output_mode", "int") != "int"
+            is_vector = output.encoding or getattr(layer, "output_mode", None) != "int"
             if is_vector and hasattr(layer, "hold_width"):
                 layer.hold_width()

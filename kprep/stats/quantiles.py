@@ -117,6 +117,19 @@ class DurationQuantiles(Quantiles):
         return whole
 
 
+def cut_points(state: Quantiles, parts: int) -> np.ndarray:
+    """The finite values' quantiles at 0, 1 / `parts` and so on up to 1, as NumPy interpolates."""
+    values, weights = state.weighted()
+    values, ranks = values[np.isfinite(values)], np.cumsum(weights[np.isfinite(values)])
+    if not len(values):
+        raise ValueError(f"{state.owner} got no finite number to adapt to. Pass data that has one.")
+    # In integers, so that a cut that falls on a value is that value exactly.
+    steps, (whole, rest) = np.arange(parts + 1), divmod(int(ranks[-1]) - 1, parts)
+    places, shares = steps * whole + steps * rest // parts, steps * rest % parts / parts
+    low, high = (values[np.searchsorted(ranks, places + up, "right")] for up in (0, shares > 0))
+    return np.where(low == high, low, low * (1 - shares) + high * shares)
+
+
 def _tallied(column: Column) -> Weighted:
     values = column.values
     if (

@@ -1,5 +1,6 @@
 """The base of the layers that give numbers."""
 
+import math
 from collections.abc import Sequence
 
 import keras
@@ -12,6 +13,7 @@ from kprep.kernel.ops import NUMPY, from_engine, numpy_dtype, ops_for
 from kprep.layers.core.rules import RuleLayer
 from kprep.layers.core.tensors import BACKEND, ExactTensor, Symbolic
 from kprep.plan import Reads
+from kprep.settings import limits
 
 
 class NumberLayer(RuleLayer):
@@ -32,6 +34,8 @@ class NumberLayer(RuleLayer):
         column = columns[0]
         ops, has_numbers = ops_for(column.values), self.reads.kind == "numbers"
         values = [as_floats(x, "float64") if has_numbers else x.values for x in columns]
+        if self.width is not None:
+            values[0] = self._within_limit(values[0], self.width, column.owner)
         result = self.rule(ops, *values, **self.learned_for(column.values))
         result = ops.cast(result, np.float64)
         for x in columns:
@@ -44,6 +48,17 @@ class NumberLayer(RuleLayer):
             elif not column.shape:
                 result = result[None]
         return column.with_values(result)
+
+    def _within_limit(self, values: Array, width: int, owner: str) -> Array:
+        ops = ops_for(values)
+        count = math.prod(ops.shape(values))
+        most = limits.dense_bytes // numpy_dtype(self.output_dtype).itemsize // max(width, 1)
+        message = (
+            f"{owner} would make {{}} rows of {width:,} numbers, more than the "
+            f"{limits.dense_bytes:,} bytes of kprep.limits.dense_bytes. Use smaller batches, or "
+            "raise that limit."
+        )
+        return ops.raise_if_too_large(count > most, count, message, then=values)
 
     def as_output(self, result: Column) -> Column:
         if result.is_sparse:

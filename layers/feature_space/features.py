@@ -9,13 +9,17 @@ import keras
 from kprep.columns.features import FeatureSpec
 from kprep.kernel.arguments import check_choice, checked_size
 from kprep.layers.core.base import Config, register
+from kprep.layers.count_encoding import CountEncoding
 from kprep.layers.date_encoding import DateEncoding
 from kprep.layers.discretization import Discretization
 from kprep.layers.feature_space.chain import FeatureChain
 from kprep.layers.hashing import Hashing
 from kprep.layers.integer_lookup import IntegerLookup
+from kprep.layers.ngram_hashing import NgramHashing
 from kprep.layers.normalization import Normalization
+from kprep.layers.piecewise_linear_encoding import PiecewiseLinearEncoding
 from kprep.layers.rescaling import Rescaling
+from kprep.layers.robust_scaling import RobustScaling
 from kprep.layers.string_lookup import StringLookup
 from kprep.layers.text_vectorization import TextVectorization
 
@@ -205,6 +209,38 @@ class FeatureFactories:
             num_bins = None
         layer = Discretization(bin_boundaries, num_bins, missing=missing, name=_named(name))
         return Feature("float64", layer, output_mode)
+
+    @classmethod
+    def float_piecewise(
+        cls,
+        num_bins: int = 48,
+        edges: Any = None,
+        name: str | None = None,
+        *,
+        missing: str = "flag",
+    ) -> Feature:
+        """A number as a thermometer over bins, as `PiecewiseLinearEncoding` gives it."""
+        layer = PiecewiseLinearEncoding(edges, num_bins, missing=missing, name=_named(name))
+        return Feature("float64", layer, "float")
+
+    @classmethod
+    def float_robust(cls, name: str | None = None, *, size: int = 1) -> Feature:
+        """A number, or a vector of `size` of them, in [-3, 3]. A missing one gives 0."""
+        return Feature("float64", RobustScaling(name=_named(name)), "float", (size,))
+
+    @classmethod
+    def count_encoded(
+        cls, dtype: str = "string", measure: str = "log", name: str | None = None
+    ) -> Feature:
+        """How common a string or a number is, as `CountEncoding` gives it."""
+        return Feature(dtype, CountEncoding(measure, name=_named(name)), "float")
+
+    @classmethod
+    def string_ngrams(
+        cls, num_bins: int = 1024, ngram_size: int = 3, name: str | None = None
+    ) -> Feature:
+        """A string's hashed character n-grams, as `NgramHashing` gives them."""
+        return Feature("string", NgramHashing(num_bins, ngram_size, name=_named(name)), "float")
 
     @classmethod
     def integer_categorical(

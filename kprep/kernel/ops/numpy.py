@@ -1,5 +1,6 @@
 """The engine for known values. One eager TensorFlow op costs as much as a small batch's work."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -7,9 +8,11 @@ import tensorflow as tf
 from numpy.typing import DTypeLike
 
 from kprep.columns import Array, CodedStrings, empty_aligned
-from kprep.columns.strings import as_bytes, as_text
+from kprep.columns.numbers import splits_of
+from kprep.columns.strings import as_bytes, as_text, object_array
 from kprep.kernel.ops.protocol import Ops, Salt, Size, raise_if_known
 from kprep.kernel.ops.tensorflow import TENSORFLOW
+from kprep.shims.numpy import known_values
 from kprep.shims.tensorflow import string_tensor, view
 from kprep.threads import for_each_block
 
@@ -115,6 +118,22 @@ class NumpyOps(Ops):
         is_among = {as_bytes(string), as_text(string)}.__contains__
         marks = np.fromiter(map(is_among, strings.ravel().tolist()), bool, strings.size)
         return marks.reshape(strings.shape)
+
+    @staticmethod
+    def flatten_strings(strings: Array) -> Array:
+        return known_values(strings).ravel()
+
+    @staticmethod
+    def code_points(strings: Array) -> tuple[Array, Array]:
+        texts = [as_bytes(x).decode(errors="replace") for x in known_values(strings).flat]
+        points = np.frombuffer("".join(texts).encode("utf-32-le"), "<u4").astype(np.int64)
+        return points, splits_of(np.fromiter(map(len, texts), np.int64, len(texts)))
+
+    def spell(
+        self, points: Array, splits: Array, source: Array, origins: Array, added: np.ndarray
+    ) -> Array:
+        text = points.astype("<u4").tobytes().decode("utf-32-le")
+        return object_array([text[a:b] for a, b in itertools.pairwise(splits.tolist())])
 
     def if_any(self, marks: Array | None) -> Array | None:
         return marks if marks is not None and np.count_nonzero(marks) else None

@@ -76,6 +76,10 @@ class Ops:
     hash_strings: Callable[[Array, int, Salt], Array]
     fingerprint_strings: Callable[[Array], Array]
     equals_string: Callable[[Array, str | bytes], Array]
+    # Strings of any shape as a vector.
+    flatten_strings: Callable[[Array], Array]
+    # The int64 code points of strings end to end, and their splits. Bad UTF-8 gives U+FFFD.
+    code_points: Callable[[Array], tuple[Array, Array]]
 
     # Whether a result can stay sparse.
     has_sparse = True
@@ -120,6 +124,16 @@ class Ops:
         if rows is None:
             rows = self.range(self.shape(ids)[0])[:, None]
         return self.reshape(self.where(ids < 0, np.int64(-1), rows * depth + ids), [-1])
+
+    def spell(
+        self, points: Array, splits: Array, source: Array, origins: Array, added: np.ndarray
+    ) -> Array:
+        """Undoes `code_points`.
+
+        The last three are for ONNX, which can only copy characters: each point is the one at its
+        place `origins` among those of the strings `source`, or else is one of `added`.
+        """
+        raise NotImplementedError
 
     def is_eager(self) -> bool:
         """Whether results are computed at once, and not added to a graph."""

@@ -127,6 +127,23 @@ class TensorFlowOps(Ops):
     def equals_string(strings: Array, string: str | bytes) -> Array:
         return strings == as_bytes(string)
 
+    @staticmethod
+    def flatten_strings(strings: Array) -> Array:
+        return tf.reshape(strings, [-1])
+
+    @staticmethod
+    def code_points(strings: Array) -> tuple[Array, Array]:
+        flat = tf.reshape(strings, [-1])
+        splits, points = tf.raw_ops.UnicodeDecode(input=flat, input_encoding="UTF-8")
+        return tf.cast(points, tf.int64), splits
+
+    def spell(
+        self, points: Array, splits: Array, source: Array, origins: Array, added: np.ndarray
+    ) -> Array:
+        return tf.raw_ops.UnicodeEncode(
+            input_values=tf.cast(points, tf.int32), input_splits=splits, output_encoding="UTF-8"
+        )
+
     def is_eager(self) -> bool:
         return tf.executing_eagerly()
 

@@ -31,11 +31,17 @@ def string_hashes(strings: GraphTensor, salt: Salt) -> GraphTensor:
     return ops.reshape(hashed[:-1], ops.shape(strings))
 
 
-class _Bytes:
-    """The UTF-8 of a vector of strings, end to end."""
+class SplitStrings:
+    """The characters of a vector of strings, end to end. There must be at least one.
+
+    Attributes:
+        counts: The number in each string.
+        widths: The number of bytes in each.
+        utf8: Those bytes as a little-endian number.
+    """
 
     def __init__(self, strings: GraphTensor) -> None:
-        ops = self.ops = strings.ops
+        ops = strings.ops
         options: dict[str, Array] = {
             "mark": 0,
             "mincharnum": 1,
@@ -48,8 +54,19 @@ class _Bytes:
         widths = ops.tensor(1)
         for pattern in _WIDER:
             widths = widths + characters.apply("RegexFullMatch", dtype=bool, pattern=pattern)
+        self.characters, self.counts = characters, ops.count_true(is_character)
+        self.widths, self.utf8 = widths, _utf8(characters, widths)
+
+
+class _Bytes:
+    """The UTF-8 of a vector of strings, end to end."""
+
+    def __init__(self, strings: GraphTensor) -> None:
+        ops = self.ops = strings.ops
+        split = SplitStrings(strings)
+        counts, widths = split.counts, split.widths
         shifts = np.arange(0, 32, 8, dtype=U)
-        spread = ops.shift_right(_utf8(characters, widths)[:, None], shifts) & 0xFF
+        spread = ops.shift_right(split.utf8[:, None], shifts) & 0xFF
         is_byte = widths[:, None] > np.arange(4)
         stream = ops.select(ops.reshape(spread, [-1]), ops.reshape(is_byte, [-1]))
 
@@ -58,7 +75,6 @@ class _Bytes:
         for size in (1, 2, 4):
             words = words[:-size] | ops.shift_left(words[size:], 8 * size)
         self._words = words
-        counts = ops.count_true(is_character)
         offsets = ops.concat([[0], ops.cumsum(widths)], 0) + _BLOCK
         last = ops.cumsum(counts)
         self.start, self.end = ops.gather(offsets, last - counts), ops.gather(offsets, last)

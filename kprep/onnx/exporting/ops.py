@@ -10,6 +10,7 @@ from kprep.columns import Array, Column, Shape
 from kprep.columns.strings import as_text, object_array
 from kprep.kernel.ops.protocol import Ops, Salt, Searchable, Size, raise_if_known
 from kprep.kernel.tables import NOT_FOUND
+from kprep.onnx.exporting import characters
 from kprep.onnx.exporting.builder import ML, STRING, GraphBuilder, is_text, tensor_proto
 from kprep.onnx.exporting.hashes import string_hashes
 from kprep.onnx.exporting.tensor import GraphTensor, broadcast_shape, common_dtype, wide_dtype
@@ -233,6 +234,17 @@ class GraphOps(Ops):
         if not is_text(string):
             return self.zeros_like(strings, bool)
         return self.tensor(strings) == as_text(string)
+
+    def flatten_strings(self, strings: Array) -> GraphTensor:
+        return self.reshape(strings, [-1])
+
+    def code_points(self, strings: Array) -> tuple[GraphTensor, GraphTensor]:
+        return characters.code_points(self.tensor(strings))
+
+    def spell(
+        self, points: Array, splits: Array, source: Array, origins: Array, added: np.ndarray
+    ) -> GraphTensor:
+        return characters.spelled(points, splits, source, origins, added)
 
     def find(self, vocabulary: Searchable, values: Array) -> GraphTensor:
         values = self.tensor(values)
