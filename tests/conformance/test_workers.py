@@ -52,10 +52,9 @@ def from_a_fork(request):
 @for_cases()
 def test_forked_worker_agrees(case, from_a_fork):
     got, want = from_a_fork[case]
-    with case.refused_if_declared("worker"):
-        if isinstance(got, Exception):
-            raise got
-        assert_agree(got, want)
+    if isinstance(got, Exception):
+        raise got
+    assert_agree(got, want)
 
 
 @pytest.fixture(scope="module")
@@ -73,22 +72,27 @@ def column_argument(case):
     return list(named_columns(case.inputs)) if isinstance(case.inputs, tuple) else "input"
 
 
+def moving_on_to(table):
+    """Adds a batch's outputs to the pickled list in "done", and gives the next case's input."""
+
+    def step(batch):
+        done = [*pickle.loads(batch["done"][0].as_py()), batch.drop_columns("done")]
+        return table.append_column("done", [[pickle.dumps(done)] * len(table)])
+
+    return step
+
+
 @pytest.fixture(scope="module")
 def from_ray(request, ray):
-    """Each case's encoded table, from one run."""
-    cases, datasets = selected_cases(request), []
-    for number, case in enumerate(cases):
-
-        def packed(table, number=number):
-            return pa.table({"case": [number], "table": [pickle.dumps(table)]})
-
-        rows = ray.data.from_arrow(pa.table(named_columns(case.inputs)))
-        encoded = kprep.ray.transform(
-            case.layer, rows, column=column_argument(case), output="output"
-        )
-        datasets.append(encoded.map_batches(packed, batch_size=None, batch_format="pyarrow"))
-    rows = datasets[0].union(*datasets[1:]).take_all()
-    return {cases[row["case"]]: pickle.loads(row["table"]) for row in rows}
+    """Each case's encoded table. They form one chain, which Ray runs as one task."""
+    cases, options = selected_cases(request), {"batch_size": 4096, "batch_format": "pyarrow"}
+    rows = ray.data.from_arrow(pa.table({"done": [pickle.dumps([])]}))
+    for case in cases:
+        rows = rows.map_batches(moving_on_to(pa.table(named_columns(case.inputs))), **options)
+        column = column_argument(case)
+        rows = kprep.ray.transform(case.layer, rows, "done", column=column, output="output")
+    (row,) = rows.map_batches(moving_on_to(pa.table({"last": [0]})), **options).take_all()
+    return dict(zip(cases, pickle.loads(row["done"])[1:], strict=True))
 
 
 def from_arrow(table, name, like):
