@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from kprep.data import file_inputs
 from kprep.data.batches import is_stream
 from kprep.layers.core.tensors import is_symbolic, tracer_of
 from kprep.model import export
@@ -18,7 +19,7 @@ from kprep.model.batching import ENCODED
 from kprep.model.compiling import Compiling
 from kprep.model.feeds import Feeder
 from kprep.model.saving import Saving
-from kprep.model.targets import is_only_names
+from kprep.model.targets import column_names, is_only_names
 
 
 class RawInput(Compiling, Saving):
@@ -43,11 +44,15 @@ class RawInput(Compiling, Saving):
         if is_symbolic(inputs) or _needs_one_step(inputs):
             return super().call(inputs, training=training, mask=mask)
         preprocess, core = self.halves(inputs)
+        if training is True:
+            preprocess.note_training()
         return core(preprocess(inputs), training=training)
 
     def _feeder(self, step: str, batch_size: int | None = None, **options: Any) -> Feeder:
         """`step` is the name of the method that will get the batches."""
         preprocess, _ = self.halves()
+        if step == "train_step":
+            preprocess.note_training()
         return Feeder(
             preprocess,
             self._parts.core_shapes,
@@ -85,6 +90,7 @@ class RawInput(Compiling, Saving):
     ) -> Any:
         """As in Keras, on raw data. `y` and `sample_weight` may also name a column of `x`."""
         x = self._with_known_input(x, y, sample_weight)
+        x = file_inputs.for_model(x, self.halves()[0], column_names((y, sample_weight)))
         passes = epochs - initial_epoch
         options = {"shuffle": bool(shuffle), "class_weight": class_weight, "steps": steps_per_epoch}
         train = self._feeder("train_step", batch_size, passes=passes, **options)
@@ -92,6 +98,8 @@ class RawInput(Compiling, Saving):
         held_out = self._feeder("test_step", held_out_size, passes=passes, steps=validation_steps)
         data = validation = None
         if validation_data is not None:
+            # Training data first, as it settles the order of a table's columns.
+            data = train.arguments(x, y, sample_weight)
             validation = _validation(held_out, validation_data, y, sample_weight)
         elif validation_split:
             if is_stream(x) or not 0 < validation_split < 1:
@@ -224,6 +232,8 @@ def _needs_one_step(inputs: Any) -> bool:
 def _validation(feed: Feeder, data: Any, y: Any, weights: Any) -> dict[str, Any]:
     """A table alone has its labels and weights in the columns that the training data names."""
     names_labels = is_only_names(y)
+    if not isinstance(data, tuple):
+        data = file_inputs.for_model(data, feed.preprocess, column_names((y, weights)))
     is_records = isinstance(data, list) and all(isinstance(row, Mapping) for row in data)
     is_packed = isinstance(data, tuple | list) and not (is_records and names_labels)
     parts = data if is_packed else (data,)

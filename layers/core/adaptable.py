@@ -1,6 +1,7 @@
 """`adapt` and saving, for the layers that learn from data."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,10 +14,14 @@ from numpy.typing import ArrayLike
 
 from kprep.columns import Array, Column
 from kprep.columns.features import take_rows
+from kprep.columns.origin import Origin
+from kprep.data import file_inputs
 from kprep.data.batches import Batches, VectorMeaning, batches_of
+from kprep.kernel.ops import TENSORFLOW, ops_for
 from kprep.layers.core import stored
 from kprep.layers.core.base import Config, PreprocessingLayer
-from kprep.plan import Value
+from kprep.layers.core.numbers import values_for_rule
+from kprep.plan import Reads, Value
 from kprep.shims import to_column
 from kprep.stats.state import State
 
@@ -82,10 +87,14 @@ class Adaptable(PreprocessingLayer):
     def learned_for(self, values: Array) -> dict[str, Array]:
         if self._learned is None:
             raise ValueError(f"{self.owner} has learned nothing yet. Call adapt first.")
-        return {
+        arrays = {
             name: self.traced_state.array_for(values, name, lambda n=name: self.learned_arrays()[n])
             for name in self._learned.arrays
         }
+        if ops_for(values) is not TENSORFLOW:
+            return arrays
+        # TensorFlow would cast a NumPy operand to the other's dtype, and so cut 2.5 to 2.
+        return {name: tf.convert_to_tensor(array) for name, array in arrays.items()}
 
     def why_fixed(self) -> str | None:
         """The argument that leaves nothing to learn, if one was given."""
@@ -101,7 +110,10 @@ class Adaptable(PreprocessingLayer):
                 f"{self.owner} was given {argument}, so there is nothing to adapt. Create it "
                 "without, to learn from data."
             )
-        return self.new_state()
+        state = self.new_state()
+        if type(state).add is not State.add:
+            state.owner, state.convert = self.owner, functools.partial(_as_read, self.reads)
+        return state
 
     def adapt(self, data: Any, steps: int | None = None, *, verbose: int = 1) -> None:
         """Learns from `data` in one pass, in place of what was learned before.
@@ -110,8 +122,8 @@ class Adaptable(PreprocessingLayer):
 
         Args:
             data: A list, array, tensor, or pandas, Polars or Arrow column; or batches of them
-                from tf.data, grain, a `PyDataset`, a torch `DataLoader` or a generator. Of an
-                `(x, y)` batch, `x` is used.
+                from tf.data, grain, a `PyDataset`, a torch `DataLoader` or a generator; or files.
+                Of an `(x, y)` batch, `x` is used.
             steps: The most batches to read.
             verbose: 0 for no progress bar. Otherwise one appears after a second.
         """
@@ -123,6 +135,7 @@ class Adaptable(PreprocessingLayer):
         self.reset_state()
 
     def adapt_batches(self, data: Any, steps: int | None) -> Batches:
+        data = file_inputs.for_one_input(data, self.reads.required_dtype, self.owner)
         batches = batches_of(data, steps, self.owner, self.lists_hold_batches)
         step = self.rows_a_step
         if step is None or not isinstance(batches.elements, list):
@@ -148,7 +161,13 @@ class Adaptable(PreprocessingLayer):
                 f"{state.owner} got {'only missing values' if state.seen else 'no data'} to adapt "
                 "to. Pass data that holds values, and a generator that is not used up."
             )
-        return self.prepare(state)
+        step = self.prepare(state)
+
+        def take_on() -> None:
+            step()
+            self.origin = state.origin
+
+        return take_on
 
     def update_state(self, data: Any) -> None:
         """Gathers one batch, to be learned from by `finalize_state`."""
@@ -169,26 +188,36 @@ class Adaptable(PreprocessingLayer):
         self._gathered = None
 
     def shared_config(self) -> Config:
-        if self._learned is None:
-            return super().shared_config()
-        return {**super().shared_config(), _LEARNED_KEY: stored.as_json(self._learned.arrays)}
+        config = super().shared_config()
+        if self._learned is not None:
+            config[_LEARNED_KEY] = stored.as_json(self._learned.arrays)
+        if self.origin:
+            config[stored.ORIGIN_KEY] = self.origin.to_json()
+        return config
 
     @classmethod
     def from_checked_config(cls, config: Config) -> Self:
-        layer = super().from_checked_config({k: x for k, x in config.items() if k != _LEARNED_KEY})
+        shared = (_LEARNED_KEY, stored.ORIGIN_KEY)
+        layer = super().from_checked_config({k: x for k, x in config.items() if k not in shared})
         if _LEARNED_KEY in config:
             layer.restore(stored.from_json(config[_LEARNED_KEY], cls.stored_forms, layer.owner))
+        if stored.ORIGIN_KEY in config:
+            layer.origin = Origin.from_json(config[stored.ORIGIN_KEY])
         return layer
 
     def load_keras_variables(self, store: stored.Store) -> None:
         """Reads what Keras's own layer of this name saves."""
 
     def save_own_variables(self, store: stored.Store) -> None:
-        stored.write_arrays(store, self.learned_arrays())
+        arrays = dict(self.learned_arrays())
+        if self.origin:
+            arrays[stored.ORIGIN_KEY] = np.frombuffer(self.origin.to_json().encode(), np.uint8)
+        stored.write_arrays(store, arrays)
 
     def load_own_variables(self, store: stored.Store) -> None:
         with self.remembering_failure(store, is_empty=not store.keys()):
             self._load_variables(store)
+        self.usage.note_weights()
 
     @contextlib.contextmanager
     def remembering_failure(self, source: object, is_empty: bool) -> Iterator[None]:
@@ -207,10 +236,20 @@ class Adaptable(PreprocessingLayer):
         if arrays is None:
             self.load_keras_variables(store)
         elif arrays:
+            text = arrays.pop(stored.ORIGIN_KEY, None)
+            with stored.reading(self.owner):
+                origin = Origin() if text is None else Origin.from_json(text.tobytes())
             try:
                 self.restore(arrays)
             except KeyError as error:
                 raise stored.of_another_kind(self.owner, arrays) from error
+            self.origin = origin
+
+
+def _as_read(reads: Reads, column: Column) -> Column:
+    """The column as a rule would get it."""
+    column, _ = reads.convert(column)
+    return column.with_values(*values_for_rule(reads, [column]), column.missing)
 
 
 def with_progress(batches: Batches, verbose: int) -> Iterator[Value]:

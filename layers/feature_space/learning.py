@@ -33,7 +33,9 @@ def _feature_states(feature_layer: keras.Layer, learns: bool, owner: str) -> Sta
     *earlier, layer = up_to_reported(feature_layer)
     states: States = {}
     if learns and has_to_learn(layer):
-        states["learn"] = layer.new_state() if isinstance(layer, Adaptable) else Collected(owner)
+        states["learn"] = (
+            layer.checked_new_state() if isinstance(layer, Adaptable) else Collected(owner)
+        )
     if not can_report(states.get("learn")):
         report = layer.report_state() if isinstance(layer, RuleLayer) else None
         states |= {} if report is None else {"report": report}
@@ -41,7 +43,7 @@ def _feature_states(feature_layer: keras.Layer, learns: bool, owner: str) -> Sta
         state.owner = owner
     for layer in reversed(earlier):
         if learns and has_to_learn(layer):
-            states = {LATER: AfterLearner(layer.new_state(), states, owner)}
+            states = {LATER: AfterLearner(layer.checked_new_state(), states, owner)}
         else:
             states = {LATER: AfterFixedLayer(layer, states, owner)}
     return states

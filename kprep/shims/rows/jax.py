@@ -14,6 +14,9 @@ from kprep.shims.rows import RowAccess
 Read = Callable[[int, Tensor], Tensor | None]
 # Takes the weights and the way to read tables. Gives a loss, and whatever else.
 Loss = Callable[[list[Tensor], Read], tuple[Tensor, Any]]
+# Keeps the two runs of a loss apart in jax's caches. Or the second would reuse the first's trace of
+# a remat or a scan, with the weights of that run, which have no gradient.
+_is_finding_ids = jax.make_user_context(False)
 
 
 class RowGradient(NamedTuple):
@@ -86,7 +89,8 @@ def _reads_of(loss: Loss, weights: Sequence[Tensor]) -> list[tuple[int, Tensor]]
     def note(place: int, ids: Tensor) -> None:
         reads.append((place, ids))
 
-    loss(list(weights), _only_in_this_trace(note))
+    with _is_finding_ids(True):
+        loss(list(weights), _only_in_this_trace(note))
     return reads
 
 
