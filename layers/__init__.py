@@ -3,6 +3,7 @@
 from kprep.layers.category_encoding import CategoryEncoding
 from kprep.layers.date_encoding import DateEncoding
 from kprep.layers.discretization import Discretization
+from kprep.layers.embedding_bag import EmbeddingBag
 from kprep.layers.feature_space import FeatureSpace
 from kprep.layers.hashed_crossing import HashedCrossing
 from kprep.layers.hashing import Hashing
@@ -17,6 +18,7 @@ __all__ = [
     "CategoryEncoding",
     "DateEncoding",
     "Discretization",
+    "EmbeddingBag",
     "FeatureSpace",
     "HashedCrossing",
     "Hashing",

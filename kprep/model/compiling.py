@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from kprep.layers.core.base import PreprocessingLayer, layers_within
+from kprep.layers.embedding.table import Table
 from kprep.model import jax_state
 from kprep.model.configs import escaped
 from kprep.model.jax_predict import JaxPredictor
@@ -21,6 +22,10 @@ _MOST_COPIED_FOR_A_STEP = 2**20
 
 def _is_jax() -> bool:
     return bool(keras.backend.backend() == "jax")
+
+
+def _can_raise(layer: keras.Layer) -> bool:
+    return isinstance(layer, PreprocessingLayer) and not isinstance(layer, Table)
 
 
 class Compiling(HasHalves):
@@ -104,7 +109,7 @@ class Compiling(HasHalves):
         if keras.distribution.distribution() is not None:
             # No one process may hold the whole of a variable.
             most = 0
-        elif any(isinstance(x, PreprocessingLayer) for x in layers_within(self._parts.core)):
+        elif any(map(_can_raise, layers_within(self._parts.core))):
             # One bad row can fail such a step.
             most = math.inf
         return self._parts.jax_state.lent(most)

@@ -6,6 +6,8 @@ import keras
 
 from kprep.layers.core.base import PreprocessingLayer, plan_of
 from kprep.layers.core.rules import RuleLayer
+from kprep.layers.embedding.table import Table
+from kprep.model.embeddings import with_bags_laid_out
 from kprep.model.host_layers import only_moves_values
 from kprep.model.parts import HasHalves
 from kprep.model.preprocess import Preprocess, core_dtype
@@ -53,7 +55,7 @@ def split(model: keras.Model) -> tuple[Preprocess, keras.Model]:
 
 def split_graph(inputs: Nest, outputs: Nest, name: str) -> tuple[Preprocess, keras.Model]:
     graph = record(inputs, outputs)
-    host, rest = _partition(graph)
+    host, rest = with_bags_laid_out(*_partition(graph))
     _refuse_uncuttable(graph, rest)
     made_later = {value for step in rest for value in step.writes}
     wanted = [value for step in rest for value in step.reads] + values_in(graph.outputs)
@@ -72,7 +74,11 @@ def _partition(graph: Recording) -> tuple[list[LayerCall], list[LayerCall]]:
     suited = []
     for step in reversed(graph.steps):
         operation = step.operation
-        if isinstance(operation, PreprocessingLayer):
+        if isinstance(operation, Table):
+            # Even a frozen one, which may be trained later. The host lays out its lists.
+            leads_to_ours.update(step.reads)
+            is_suited = False
+        elif isinstance(operation, PreprocessingLayer):
             is_suited = (
                 not operation.trainable_weights
                 and len(step.args) == 1
@@ -106,7 +112,7 @@ def _refuse_uncuttable(graph: Recording, rest: list[LayerCall]) -> None:
                 "the host. Give strings to kprep's layers first: StringLookup, Hashing, "
                 "TextVectorization or FeatureSpace."
             )
-        if not isinstance(layer, PreprocessingLayer):
+        if not isinstance(layer, PreprocessingLayer) or isinstance(layer, Table):
             continue
         is_wide = isinstance(layer, RuleLayer) and layer.needs_64_bits()
         before = next((makers[value] for value in step.reads if value in makers), None)

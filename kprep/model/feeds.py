@@ -15,8 +15,9 @@ from kprep.columns import Column
 from kprep.columns.features import without_columns
 from kprep.data.batches import is_loader, is_py_dataset, is_stream, length_of, parts_of
 from kprep.data.sources import check_batch_size, is_table_source, row_count, table_batches
+from kprep.kernel.bags import round_length
 from kprep.model.batching import ENCODED, Batch, Stream, noting_failure, prefetched
-from kprep.model.padding import CoreShapes, longest_rows, padded_to, round_length
+from kprep.model.padding import CoreShapes, longest_rows, padded_to
 from kprep.model.preprocess import Preprocess
 from kprep.model.py_datasets import PyDatasetReader, stopped_early
 from kprep.model.targets import (

@@ -8,7 +8,7 @@ import keras
 
 from kprep.columns import Column, as_table
 from kprep.columns.features import without_columns
-from kprep.layers import FeatureSpace
+from kprep.layers import EmbeddingBag, FeatureSpace
 from kprep.layers.core.base import PreprocessingLayer, layers_within, register
 from kprep.layers.core.rules import RuleLayer
 from kprep.model.configs import with_calls_escaped
@@ -148,7 +148,8 @@ class Sequential(RawInput, keras.Sequential):
     def _inputs_for(self, x: Any) -> Any:
         first, owner = self.layers[0], f"Sequential {self.name!r}"
         if not (isinstance(first, RuleLayer) and first.reads.several):
-            return _input_for(to_column(x, owner), first, None)
+            is_pooled = any(isinstance(layer, EmbeddingBag) for layer in self.layers)
+            return _input_for(to_column(x, owner), first, None, is_pooled)
         table = x if isinstance(x, dict) else as_table(x)
         if table is None:
             return [
@@ -161,7 +162,7 @@ class Sequential(RawInput, keras.Sequential):
             return super()._host_layers()
         leading: list[Any] = []
         for layer in self.layers:
-            if not isinstance(layer, PreprocessingLayer):
+            if not isinstance(layer, PreprocessingLayer) or isinstance(layer, EmbeddingBag):
                 break
             leading += layers_within(layer)
         return leading
@@ -212,11 +213,12 @@ def _is_being_cloned() -> bool:
     return frame is not None and frame.f_code is keras.models.clone_model.__code__
 
 
-def _input_for(column: Column, layer: Any, name: str | None) -> Any:
+def _input_for(column: Column, layer: Any, name: str | None, is_pooled: bool = False) -> Any:
     """An Input as wide as any of the column's kind, with the length of its lists left open."""
     shape = column.shape[1:] or (1,)
     is_ours = isinstance(layer, PreprocessingLayer)
-    if getattr(layer, "output_mode", None) in ("multi_hot", "count", "tf_idf") and shape[-1] != 1:
+    is_pooled |= getattr(layer, "output_mode", None) in ("multi_hot", "count", "tf_idf")
+    if is_pooled and shape[-1] != 1:
         shape = (*shape[:-1], None)
     if column.is_strings:
         dtype = "string"

@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 
 from kprep.columns import Column, Shape
 from kprep.columns.column import CodedStrings
+from kprep.layers.embedding.table import Table
 from kprep.model.recording import LayerCall, record, values_in
 
-_SHORTEST = 8
 # The most bytes need not make the most words, so several long texts are tried.
 _LONGEST_ROWS = 8
 _LOPSIDED = 4
@@ -35,12 +35,14 @@ class CoreShapes:
         if not self.takes_any_length or self.gives_each_step:
             return False
         graph = record(self._core.input, self._core.output)
-        ids = {value for value in values_in(graph.inputs) if None in value.shape[1:]}
+        steps = [step for step in graph.steps if not _reads_grids(step)]
+        read = {value for step in steps for value in step.reads}
+        ids = {value for value in values_in(graph.inputs) if None in value.shape[1:]} & read
         if not all(len(value.shape) == 2 and "int" in value.dtype for value in ids):
             return False
         # For each value that holds padding, whether a mask marks it.
         padded = dict.fromkeys(ids, False)
-        for step in graph.steps:
+        for step in steps:
             if padded.keys().isdisjoint(step.reads):
                 continue
             if len(step.reads) > 1 or not _keeps_padding_apart(step, padded[step.reads[0]]):
@@ -48,6 +50,11 @@ class CoreShapes:
             is_masked = getattr(step.operation, "mask_zero", padded[step.reads[0]])
             padded |= {value: is_masked for value in step.writes if None in value.shape[1:]}
         return True
+
+
+def _reads_grids(step: LayerCall) -> bool:
+    """Whether it is a table that the host has laid lists out for, where 0 is no id."""
+    return isinstance(step.operation, Table) and step.kwargs.get("is_grid", False)
 
 
 def _keeps_padding_apart(step: LayerCall, is_masked: bool) -> bool:
@@ -84,11 +91,6 @@ def _row_sizes(column: Column) -> np.ndarray | None:
     else:
         sizes = np.fromiter(map(len, strings.flat), np.int64).reshape(strings.shape)
     return np.asarray(sizes.reshape(len(sizes), -1).max(axis=1, initial=0))
-
-
-def round_length(length: int) -> int:
-    """One of a few lengths, as jax compiles a step again for each new one."""
-    return max(_SHORTEST, 1 << (length - 1).bit_length())
 
 
 def padded_to(column: Column, length: int) -> Column:

@@ -12,6 +12,7 @@ from kprep.columns import Column
 from kprep.layers import FeatureSpace, Pipeline
 from kprep.layers.core.base import PreprocessingLayer, layers_within, plan_of
 from kprep.layers.core.scaling import ScalingLayer
+from kprep.layers.embedding.table import Table
 from kprep.model.preprocess import Preprocess, core_dtype
 from kprep.onnx.dependencies import require_onnx
 from kprep.onnx.exporting.builder import OPSETS
@@ -42,7 +43,7 @@ class ModelCore:
             for name in _NOT_FOR_KERAS:
                 if isinstance(layer, getattr(keras.layers, name)):
                     raise NotExportable(label, f"it is Keras's own. Use kprep.{name}.")
-            is_plain = isinstance(layer, ScalingLayer | Pipeline | FeatureSpace)
+            is_plain = isinstance(layer, ScalingLayer | Pipeline | FeatureSpace | Table)
             if isinstance(layer, PreprocessingLayer) and not is_plain:
                 raise NotExportable(
                     label,

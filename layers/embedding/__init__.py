@@ -1,0 +1,1 @@
+"""What `EmbeddingBag` and the embeddings of a `FeatureSpace` share."""
