@@ -7,6 +7,7 @@ from kprep import layers, onnx, protocol, ray, stats
 from kprep import old_paths as _old_paths  # noqa: F401
 from kprep.data.convert import from_tf, to_tf
 from kprep.data.datasets import to_dataset
+from kprep.data.read import read
 from kprep.data.schemas import schema_specs
 from kprep.kernel.api import encode
 from kprep.layers import *  # noqa: F403
@@ -28,6 +29,7 @@ __all__ = [
     "onnx",
     "protocol",
     "ray",
+    "read",
     "schema_specs",
     "split",
     "stats",

@@ -1,5 +1,6 @@
 """The part of a model that runs on the host, ahead of the compiled step."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
@@ -12,12 +13,15 @@ from kprep.columns import Column, Table
 from kprep.columns.features import FeatureSpec, check_same_rows, named_columns, read_features
 from kprep.columns.layout import dense_if_even
 from kprep.columns.numbers import exact_floats, is_float
+from kprep.columns.origin import Origin
+from kprep.data.blank_tensors import blanks_as_declared
 from kprep.kernel.declared import as_fixed_vectors, check_shape
 from kprep.kernel.encode import Ids
 from kprep.kernel.ids import cast_checked, raise_if_missing
 from kprep.kernel.ops import NUMPY, numpy_dtype, ops_for
 from kprep.kernel.padding import fit_to_length
 from kprep.layers.core.base import PreprocessingLayer, layers_within, plan_of
+from kprep.layers.core.rules import RuleLayer
 from kprep.layers.core.tensors import BACKEND, keeps_64_bits
 from kprep.model.host_layers import Move, known_or_traced
 from kprep.model.recording import LayerCall, Nest, Placeholder, Recording, values_in
@@ -38,7 +42,12 @@ class Preprocess:
     them by the names of the core's inputs.
 
     Only calling it is public. Its other members serve `kprep.Model` and export, and may change.
+
+    Attributes:
+        origin: The names of the columns that it was first trained on as one matrix.
     """
+
+    origin = Origin()
 
     def __init__(
         self, graph: Recording, steps: list[LayerCall], outputs: dict[str, Placeholder], owner: str
@@ -79,6 +88,11 @@ class Preprocess:
         tensors = [from_column(column, BACKEND.name) for column in self.encode(self.read(inputs))]
         return self.pack(tensors)
 
+    def note_training(self) -> None:
+        for step in self.steps:
+            if isinstance(step.operation, PreprocessingLayer):
+                step.operation.note_training()
+
     def pack(self, tensors: list[Tensor]) -> Nest:
         """The core's input, from a tensor for each output."""
         return tensors[0] if len(tensors) == 1 else dict(zip(self.outputs, tensors, strict=True))
@@ -87,13 +101,14 @@ class Preprocess:
         """The model's input, from a part for each spec."""
         return keras.tree.pack_sequence_as(self._structure, parts)
 
-    def read(self, data: Any) -> list[Column]:
+    def read(self, data: Any, is_training: bool = False) -> list[Column]:
         """A column for each raw input."""
         specs = self.specs
         table = data if isinstance(data, Mapping) else named_columns(data, self.owner)
         if self._reads_by_name(table):
             # A model's graphs are traced on batches.
             is_batch = not tf.executing_eagerly()
+            data = blanks_as_declared(data, specs, self.owner)
             named, _ = read_features(data, specs, self.owner, to_column, is_batch)
             columns = list(named.values())
         else:
@@ -101,11 +116,29 @@ class Preprocess:
                 # As a matrix, a column of missing lists would be one of missing items.
                 data = table.fetch(0)
             columns = [
-                spec.conform(to_column(part, f"{self.owner}, input {spec.name!r},"))
+                to_column(part, f"{self.owner}, input {spec.name!r},")
                 for spec, part in zip(specs, self._parts(data), strict=True)
             ]
+            if len(columns) == 1:
+                if is_training:
+                    self.origin = self.origin.with_names_of(columns[0])
+                columns = [self.origin.lined_up(columns[0])]
+            columns = [spec.conform(column) for spec, column in zip(specs, columns, strict=True)]
             check_same_rows({s.name: c for s, c in zip(specs, columns, strict=True)}, self.owner)
+        for place, layer in self._first_readers:
+            plan_of(layer).warn_of_other_kind(specs[place], columns[place])
         return [_checked(spec, column) for spec, column in zip(specs, columns, strict=True)]
+
+    @functools.cached_property
+    def _first_readers(self) -> list[tuple[int, RuleLayer]]:
+        """Each layer that reads an input as it comes, with that input's place."""
+        places = {value: place for place, value in enumerate(self._inputs)}
+        return [
+            (places[value], step.operation)
+            for step in self.steps
+            for value in step.reads
+            if value in places and isinstance(step.operation, RuleLayer)
+        ]
 
     def _reads_by_name(self, table: Any) -> bool:
         if not self.is_named:
