@@ -4,6 +4,7 @@ from kprep.layers.category_encoding import CategoryEncoding
 from kprep.layers.count_encoding import CountEncoding
 from kprep.layers.date_encoding import DateEncoding
 from kprep.layers.discretization import Discretization
+from kprep.layers.embedding_bag import EmbeddingBag
 from kprep.layers.feature_space import FeatureSpace
 from kprep.layers.hashed_crossing import HashedCrossing
 from kprep.layers.hashing import Hashing
@@ -22,6 +23,7 @@ __all__ = [
     "CountEncoding",
     "DateEncoding",
     "Discretization",
+    "EmbeddingBag",
     "FeatureSpace",
     "HashedCrossing",
     "Hashing",
