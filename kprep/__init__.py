@@ -11,7 +11,7 @@ from kprep.data.read import read
 from kprep.data.schemas import schema_specs
 from kprep.kernel.api import encode
 from kprep.layers import *  # noqa: F403
-from kprep.model import Model, Sequential, load_model, split
+from kprep.model import Model, Sequential, extend, load_model, split
 from kprep.settings import config, limits
 from kprep.shims import tensor_spec
 
@@ -22,6 +22,7 @@ __all__ = [
     "Sequential",
     "config",
     "encode",
+    "extend",
     "from_tf",
     "layers",
     "limits",

@@ -92,3 +92,7 @@ class HasHalves(_Base):
     def _host_layers(self) -> list[Any]:
         self.halves()
         return self._parts.host_layers
+
+
+def parts_of(model: HasHalves) -> Parts:
+    return model._parts

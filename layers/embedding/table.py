@@ -12,6 +12,7 @@ from kprep.columns import Shape
 from kprep.kernel.arguments import checked_size
 from kprep.kernel.ops import numpy_dtype
 from kprep.layers.core.base import PreprocessingLayer
+from kprep.layers.core.row_reads import take_rows
 from kprep.layers.core.tensors import BACKEND, call_with_tensors
 from kprep.plan import Opaque, Reads, Value
 from kprep.shims import Tensor
@@ -23,11 +24,10 @@ MOST_ROWS = 2**31 - 1
 
 def read_rows(table: keras.Variable, ids: Tensor) -> Tensor:
     """The row of each id, and zeros for -1. Every read that training follows is this one."""
-    return _rows_at(keras.ops, table, ids)
+    return _without_padding(keras.ops, take_rows(table, keras.ops.maximum(ids, 0)), ids)
 
 
-def _rows_at(xp: ModuleType, table: Tensor, ids: Tensor) -> Tensor:
-    rows = xp.take(table, xp.maximum(ids, 0), axis=0)
+def _without_padding(xp: ModuleType, rows: Tensor, ids: Tensor) -> Tensor:
     return xp.where(xp.expand_dims(ids >= 0, -1), rows, xp.zeros_like(rows))
 
 
@@ -107,7 +107,7 @@ class Table(PreprocessingLayer):
         return keras.ops.cast(result, self.output_dtype)
 
     def _in_numpy(self, combiner: str | None, ids: np.ndarray, weights: Tensor = None) -> Tensor:
-        rows = _rows_at(np, self.embeddings.numpy(), ids)
+        rows = _without_padding(np, self.embeddings.numpy()[np.maximum(ids, 0)], ids)
         rows = rows if rows.itemsize > 2 else rows.astype(np.float32)
         result = self.combined(np, rows, ids, weights, combiner)
         return result.astype(numpy_dtype(self.output_dtype))

@@ -1,7 +1,7 @@
 """The methods of a model that take and use an `embedding_optimizer`."""
 
-import functools
 import inspect
+import types
 import warnings
 from typing import Any
 
@@ -44,8 +44,8 @@ class RowUpdates(HasHalves):
         # On the instance, so that the class still shows whether a subclass has its own step.
         is_stock = type(self).train_step is keras.Model.train_step
         if BACKEND.name == "jax" and is_stock and embedding_optimizer is not None:
-            vars(self)["train_step"] = functools.partial(jax_step.train_step, self)
-        elif getattr(vars(self).get("train_step"), "func", None) is jax_step.train_step:
+            vars(self)["train_step"] = types.MethodType(jax_step.train_step, self)
+        elif getattr(vars(self).get("train_step"), "__func__", None) is jax_step.train_step:
             del vars(self)["train_step"]
 
     def _options_for_rows(self, options: dict[str, Any], for_tables: Any) -> dict[str, Any]:

@@ -7,9 +7,10 @@ import tensorflow as tf
 
 from kprep.layers.core.row_reads import current_reader, take_rows
 from kprep.layers.core.tensors import BACKEND
+from kprep.layers.embedding.table import Table
 from kprep.shims import Tensor
 
-TABLE_LAYERS = (keras.layers.Embedding,)
+TABLE_LAYERS = (keras.layers.Embedding, Table)
 
 
 def all_layers(root: keras.Layer) -> list[keras.Layer]:
