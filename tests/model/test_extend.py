@@ -144,7 +144,7 @@ CHAINS = {
     "masked": lambda: [
         kprep.TextVectorization(),
         layers.Embedding(4, 2, mask_zero=True),
-        layers.SimpleRNN(2),
+        layers.GRU(2),
     ],
     "bag": lambda: [kprep.TextVectorization(), kprep.EmbeddingBag(4, 2, "mean", mask_zero=True)],
     "one_hot_steps": lambda: [
