@@ -101,6 +101,11 @@ class Case:
         return any(as_array(x).dtype == object for x in outputs)
 
     @property
+    def gives_lists(self):
+        outputs = named_outputs(self.layer(self.inputs)).values()
+        return any(isinstance(x, tf.RaggedTensor) for x in outputs)
+
+    @property
     def has_dates_as_text(self):
         firsts = [present(column)[0] for column in columns_of(self.inputs)]
         return any(re.match(r"\d{4}-\d\d-\d\d", x) for x in firsts if isinstance(x, str))

@@ -122,6 +122,9 @@ def test_a_row_does_not_depend_on_its_batch(case):
         for name, x in whole.items():
             if isinstance(x, tf.RaggedTensor):
                 np.testing.assert_equal(lists(part[name]), lists(x[rows]))
+            elif isinstance(part[name], tf.RaggedTensor):
+                # Arrow's lists stay lists, and none of them shows no width.
+                assert_agree(part[name].to_tensor(shape=[None, *x.shape[1:]]), as_array(x)[rows])
             else:
                 assert_agree(part[name], as_array(x)[rows])
 
@@ -141,17 +144,21 @@ def test_symbolic_output_is_like_the_real_one(case):
         assert declared[name].sparse == is_sparse(x)
 
 
+def as_json(config):
+    return json.loads(json.dumps(keras.saving.serialize_keras_object(config)))
+
+
 @pytest.mark.once(on="torch")
 @for_cases()
 def test_copies_agree(case):
     layer = case.layer
-    config = json.loads(json.dumps(keras.saving.serialize_keras_object(layer)))
+    config = as_json(layer)
     copies = [pickle.loads(pickle.dumps(layer)), copy.deepcopy(layer)]
     if not layer.weights:
         copies.append(keras.saving.deserialize_keras_object(config))
     for other in copies:
         assert_agree(other(case.inputs), layer(case.inputs))
-        assert other.get_config() == layer.get_config()
+        assert as_json(other.get_config()) == as_json(layer.get_config())
 
 
 @pytest.mark.once(on="jax")

@@ -70,6 +70,6 @@ def test_compiled_step_agrees(case, from_one_step):
 @for_cases(lambda case: any(x.dtype == tf.string for x in columns_of(case.tf_tensors)))
 def test_xla_refuses_strings_by_name(case):
     with pytest.raises(
-        TypeError, match="' (.* )?(works on strings|got strings in a graph|cannot run in)"
+        TypeError, match="',? (.* )?(works on strings|got strings in a graph|cannot run in)"
     ):
         compiled(lambda x: case.layer(x))(case.tf_tensors)

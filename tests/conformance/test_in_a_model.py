@@ -19,6 +19,11 @@ from catalogue import (
 ROWS = range(12)
 
 
+def through_dense(x):
+    """Sparse output is there to feed a `Dense`. On torch, Keras's `predict` cannot give it."""
+    return keras.layers.Dense(x.shape[-1], use_bias=False, kernel_initializer="identity")(x)
+
+
 @pytest.fixture(scope="module")
 def predictions(request, tmp_path_factory):
     """By case, what its layer gives alone, and then in each of the models."""
@@ -28,7 +33,8 @@ def predictions(request, tmp_path_factory):
         alone[case] = named_outputs(layer(map_columns(with_last_axis, rows)))
         for x, column in zip(columns_of(symbolic), columns_of(rows), strict=True):
             inputs[x.name], table[x.name] = x, column
-        outputs |= {f"{case} {name}": x for name, x in named_outputs(layer(symbolic)).items()}
+        for name, x in named_outputs(layer(symbolic)).items():
+            outputs[f"{case} {name}"] = through_dense(x) if x.sparse else x
     model, path = kprep.Model(inputs, outputs), tmp_path_factory.mktemp("model") / "model.keras"
     model.save(path)
     results = [model(table), keras.saving.load_model(path).predict(table, verbose=0)]
@@ -45,7 +51,14 @@ def test_model_refuses_to_give_strings(case):
         kprep.Model(symbolic, layer(symbolic))
 
 
-@for_cases(lambda case: not case.gives_strings)
+@for_cases(lambda case: case.gives_lists and not case.gives_strings)
+def test_model_refuses_to_give_lists(case):
+    layer, symbolic = case.new_layer(), symbolic_inputs(case)
+    with pytest.raises(ValueError, match=f"{layer.name}' gives lists of unequal length"):
+        kprep.Model(symbolic, layer(symbolic))(case.inputs)
+
+
+@for_cases(lambda case: not (case.gives_strings or case.gives_lists))
 def test_model_agrees_before_and_after_saving(case, predictions):
     want, called, predicted_after_loading = predictions[case]
     assert_agree(called, want)

@@ -52,10 +52,9 @@ def from_a_fork(request):
 @for_cases()
 def test_forked_worker_agrees(case, from_a_fork):
     got, want = from_a_fork[case]
-    with case.refused_if_declared("worker"):
-        if isinstance(got, Exception):
-            raise got
-        assert_agree(got, want)
+    if isinstance(got, Exception):
+        raise got
+    assert_agree(got, want)
 
 
 @pytest.fixture(scope="module")
