@@ -7,7 +7,7 @@ BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test lint bench $(addprefix test-,$(BACKENDS))
+.PHONY: demo test lint docs bench $(addprefix test-,$(BACKENDS))
 
 demo: .venv/installed
 	$(BIN)/python examples/flights.py
@@ -26,11 +26,15 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv/installed
+	$(BIN)/mkdocs build --strict
+
 bench: .venv/installed
 	@for backend in $(BACKENDS); do \
 		KERAS_BACKEND=$$backend $(BIN)/python -m benchmarks $(ARGS) || exit; done
 
 .venv/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+	@echo "Installing three backends into .venv, which takes a few minutes."
+	$(BIN)/python -m pip install -r requirements-dev.txt
 	touch $@

@@ -10,7 +10,7 @@ import kprep
 from helpers import ROOT, python_path, run_python
 
 pytestmark = pytest.mark.once(on="torch")
-SOURCES = ["pyproject.toml", "README.md", "kprep", "layers"]
+SOURCES = ["pyproject.toml", "README.md", "LICENSE", "kprep", "layers"]
 
 
 def modules_under(folder):
@@ -41,6 +41,7 @@ def test_a_wheel_and_a_git_url_install_the_whole_package(tmp_path):
         run_python("-m", "pip", "install", *options, origin, cwd=tmp_path)
         assert modules_under(tmp_path / name / "kprep") == want
         assert not (tmp_path / name / "layers").exists()
+        assert list((tmp_path / name).glob("kprep-*.dist-info/licenses/LICENSE"))
 
     script = "import kprep; print(kprep.layers.__file__, kprep.Hashing(3)(['A']).numpy())"
     printed = run_python(
