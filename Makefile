@@ -5,7 +5,8 @@ JOBS ?= 3
 BIN := .venv/bin
 
 export ORT_DISABLE_TELEMETRY := 1
-export TF_CPP_MIN_LOG_LEVEL ?= 2
+# Or TensorFlow reports a CUDA error on every machine that has no GPU.
+export TF_CPP_MIN_LOG_LEVEL ?= 3
 
 .PHONY: demo test lint docs bench $(addprefix test-,$(BACKENDS))
 
