@@ -105,8 +105,7 @@ def respelled(values: pa.Array, tokens: pa.Array) -> tuple[str, str] | None:
     new_keys = keys[len(tokens) :]
     firsts = text.take(pc.index_in(new_keys, keys))
     for key, first, value in zip(*(x.to_pylist() for x in (new_keys, firsts, new)), strict=True):
-        # Short codes may differ in case on purpose.
-        if first != value and len(key) > 3:
+        if first != value and key:
             return first, value
     return None
 

@@ -203,6 +203,10 @@ def test_near_misses_are_pointed_out(table_of):
         table_of("kind\nplain\nPlain\n")
     with pytest.warns(UserWarning, match="it’s well–known', which is another category"):
         table_of("kind\nit's well-known\nit’s well–known\n")
+    for code in ("hhs", "HHS.", "\uff28\uff28\uff33"):
+        with pytest.warns(UserWarning, match=f"'{code}', which is another category than 'HHS'"):
+            table_of(f"office\nHHS\n{code}\n")
+    assert len(table_of("unit\nmm\nMm\n", types={"unit": "string"})) == 2
     with pytest.warns(UserWarning, match="'sale_date'.*serial dates"):
         table_of("sale_date\n45293\n45335\n")
 
