@@ -1,7 +1,5 @@
 """`kprep.Model` and `kprep.Sequential`."""
 
-import inspect
-import warnings
 from typing import Any
 
 import keras
@@ -12,6 +10,8 @@ from kprep.data.file_inputs import for_one_input
 from kprep.layers import FeatureSpace
 from kprep.layers.core.base import PreprocessingLayer, layers_within, register
 from kprep.layers.core.rules import RuleLayer
+from kprep.layers.core.stored import ORIGIN_KEY
+from kprep.model.cloning import clone_being_made
 from kprep.model.configs import with_calls_escaped
 from kprep.model.cut import split_graph
 from kprep.model.feeds import first_batch, try_first_row
@@ -47,12 +47,11 @@ class Model(RawInput, keras.Model):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
-        config = dict(config)
-        saved_on = config.pop(SAVED_ON, None)
-        if "layers" in config:
-            config["layers"] = list(map(with_calls_escaped, config["layers"]))
-        model = super().from_config(config, custom_objects)
-        model._parts.saved_on = saved_on
+        plain = {key: x for key, x in config.items() if key not in (SAVED_ON, ORIGIN_KEY)}
+        if "layers" in plain:
+            plain["layers"] = list(map(with_calls_escaped, plain["layers"]))
+        model = super().from_config(plain, custom_objects)
+        model._parts.restore(config)
         return model
 
 
@@ -74,16 +73,17 @@ class Sequential(RawInput, keras.Sequential):
         for layer in layers or ():
             self.add(layer)
 
-    @keras.Sequential.layers.getter
-    def layers(self) -> list[keras.Layer]:
-        if _is_being_cloned():
-            warnings.warn(
-                f"clone_model turns Sequential {self.name!r} into a plain keras.Sequential, which "
-                "takes no raw data. Use kprep.Sequential.from_config(model.get_config()), or "
-                "build it as a kprep.Model.",
-                stacklevel=4,
-            )
-        return list(super().layers)
+    @property
+    def compiled(self) -> bool:
+        clone = clone_being_made(self)
+        if clone is not None:
+            clone.__class__ = Sequential
+            clone._parts = Parts(clone)
+        return bool(vars(self).get("compiled"))
+
+    @compiled.setter
+    def compiled(self, value: bool) -> None:
+        vars(self)["compiled"] = value
 
     def add(self, layer: Any, rebuild: bool = True) -> None:
         count = len(self.layers)
@@ -202,18 +202,9 @@ class Sequential(RawInput, keras.Sequential):
             for name, shape, dtype in config.get("learned_inputs", ())
         ]
         model._parts.inputs = inputs[0] if len(inputs) == 1 else inputs or None
-        model._parts.saved_on = config.get(SAVED_ON)
+        model._parts.restore(config)
         model._build_if_known()
         return model
-
-
-def _is_being_cloned() -> bool:
-    """Keras builds its own class from a Sequential's layers, and has no hook that tells of it."""
-    frame = inspect.currentframe()
-    # Past the property, and Keras's helper that reads it.
-    for _ in range(3):
-        frame = frame and frame.f_back
-    return frame is not None and frame.f_code is keras.models.clone_model.__code__
 
 
 def _input_for(column: Column, layer: Any, name: str | None) -> Any:

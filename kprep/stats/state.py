@@ -1,26 +1,45 @@
 """What all states have in common."""
 
+import math
+from collections.abc import Callable
 from typing import Self
 
 import numpy as np
 
-from kprep.columns import Column, read_column
-from kprep.columns.numbers import check_numbers
+from kprep.columns import CodedStrings, Column, read_column
+from kprep.columns.numbers import check_numbers, is_float
+from kprep.columns.origin import Origin
+from kprep.columns.strings import as_text, object_array
 
 
 class State:
-    """Statistics of the values seen so far.
+    """Statistics of the values seen so far. A state of your own writes `add` and `combine`.
 
     Attributes:
         owner: The layer or column to name in an error.
         seen: The number of values, missing ones included.
         missing: The number of missing values, which are skipped.
+        origin: The column names or time zones of the data, where they matter to the state.
+        convert: Turns a batch into what the state's layer reads, ahead of `add`.
     """
 
-    def __init__(self, owner: str) -> None:
-        self.owner = owner
+    # So that a subclass's own `__init__` need not call this one's.
+    owner, seen, missing = "State", 0, 0
+    origin = Origin()
+    convert: Callable[[Column], Column] | None = None
+
+    def __init__(self, owner: str | None = None) -> None:
+        self.owner = type(self).__name__ if owner is None else owner
         self.seen = 0
         self.missing = 0
+
+    def add(self, values: np.ndarray) -> None:
+        """Takes in the values of a batch that are not missing: flat, and one or more."""
+        raise NotImplementedError(f"{type(self).__name__} needs an add.")
+
+    def combine(self, other: Self) -> None:
+        """Takes in what another state has gathered, and leaves that one as it is."""
+        raise NotImplementedError(f"{type(self).__name__} needs a combine.")
 
     def update(self, data: object) -> Self:
         """Takes in a batch: a list, a NumPy array, or a pandas, Polars or Arrow column."""
@@ -31,20 +50,40 @@ class State:
         """Takes in another state of the same kind, and leaves that one as it is."""
         if type(other) is not type(self) or other._settings() != self._settings():
             raise ValueError(f"{self.owner} can merge only states made with the same arguments.")
+        origin = self.origin.merged(other.origin, self.owner)
         self._merge(other)
+        self.origin = origin
         self.seen += other.seen
         self.missing += other.missing
         return self
 
     def _update(self, column: Column) -> None:
-        raise NotImplementedError
+        """kprep's own states replace this and `_merge`, to work on whole columns."""
+        column = column if self.convert is None else self.convert(column)
+        values = _present_values(column)
+        if values.size:
+            self.add(values)
+        count = math.prod(column.values.shape)
+        self.seen += count
+        self.missing += count - values.size
 
     def _merge(self, other: Self) -> None:
-        raise NotImplementedError
+        if other.seen > other.missing:
+            self.combine(other)
 
     def _settings(self) -> object:
         """The arguments on which two states must agree to be merged."""
-        raise NotImplementedError
+        return None
+
+
+def _present_values(column: Column) -> np.ndarray:
+    values = column.values.decode() if isinstance(column.values, CodedStrings) else column.values
+    values = np.asarray(values, object if column.is_strings else None).ravel()
+    if column.missing is not None:
+        values = values[~column.missing.ravel()]
+    if column.is_strings:
+        return object_array(list(map(as_text, values)))
+    return values[~np.isnan(values)] if is_float(values.dtype) else values
 
 
 def as_float64(column: Column) -> np.ndarray:
