@@ -46,7 +46,9 @@ class NgramHashing(EncodingLayer):
         self.num_bins = checked_size(self.owner, "num_bins", num_bins)
         self.ngram_size = checked_size(self.owner, "ngram_size", ngram_size)
         if self.ngram_size > _LONGEST_NGRAM:
-            raise ValueError(f"{self.owner} got ngram_size={ngram_size}. Pass {_LONGEST_NGRAM} or less.")
+            raise ValueError(
+                f"{self.owner} got ngram_size={ngram_size}. Pass {_LONGEST_NGRAM} or less."
+            )
         if not is_float(numpy_dtype(self.dtype)):
             raise ValueError(f"{self.owner} got dtype={self.dtype!r}. Pass a dtype of floats.")
         self.supports_jit = False

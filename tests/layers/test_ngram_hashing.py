@@ -8,7 +8,17 @@ import kprep
 
 from helpers import arr, in_graph
 
-TEXTS = ["London", "LONDN", "a", "aaaaaa", "北京市朝阳区", "北京市海淀区", "Straße 😀", "strasse", "a\0"]
+TEXTS = [
+    "London",
+    "LONDN",
+    "a",
+    "aaaaaa",
+    "北京市朝阳区",
+    "北京市海淀区",
+    "Straße 😀",
+    "strasse",
+    "a\0",
+]
 
 
 @pytest.mark.parametrize("size", [1, 3, 5])
@@ -34,9 +44,12 @@ def test_bins_never_change_as_saved_models_depend_on_them():
 
 
 def test_bins_fill_evenly():
-    words = [f"{a}{b}{c}" for a in "abcdefghijklmnop" for b in range(16) for c in "北京市朝阳区海淀"]
-    sizes = arr(kprep.NgramHashing(64, 5)(words)).sum(0)
-    assert 12 < sizes.min() and sizes.max() < 56
+    words = [
+        f"{a}{b}{c}" for a in "abcdefghijklmnop" for b in range(16) for c in "北京市朝阳区海淀"
+    ]
+    # Each word is one n-gram, so a bin gets 32 of them, give or take 5.6.
+    sizes = arr(kprep.NgramHashing(64, 6)(words)).sum(0)
+    assert sizes.min() > 12 and sizes.max() < 56
 
 
 def test_every_form_of_input_agrees():
