@@ -3,12 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from kprep.columns import Column, Shape
 from kprep.columns.times import warn_of_fine_ticks
 from kprep.kernel.arguments import check_choice
-from kprep.kernel.dates import EARLIEST, LATEST, PART_LABELS, date_part
+from kprep.kernel.dates import (
+    EARLIEST,
+    LATEST,
+    PART_LABELS,
+    PROBE_TIMES,
+    checked_seconds,
+    date_part,
+)
 from kprep.kernel.ids import drop_where
 from kprep.kernel.layout import is_single_column
 from kprep.kernel.ops import ops_for
@@ -31,7 +36,7 @@ class DateEncoding(Discretization):
 
     Args:
         num_bins: The number of periods, each with a like share of the rows.
-        parts: Any of "month", "weekday" and "hour".
+        parts: Any of "month", "day", "day_of_year", "weekday" and "hour".
         output_mode: "multi_hot", or "int" for the ids, with -1 for a missing time's parts.
 
     >>> layer = kprep.DateEncoding(num_bins=2, parts=["weekday"])
@@ -72,14 +77,10 @@ class DateEncoding(Discretization):
         if not column.is_dense:
             raise ValueError(f"{self.owner} got lists or a sparse tensor. Pass one time a row.")
         ops = ops_for(column.values)
-        seconds = ops.cast(column.values, np.int64)
-        message = (
-            f"{self.owner} got {{}}, which as seconds since 1970 is outside the years 1 to 9999. "
-            "Pass dates, or divide finer ticks down to seconds."
-        )
-        seconds = ops.raise_if((seconds < EARLIEST) | (seconds > LATEST), seconds, message, seconds)
         if not self.parts:
             warn_of_fine_ticks(column, self.bin_boundaries or ())
+        column = checked_seconds(column)
+        seconds = column.values
         ids = [super().rule_on_columns(Column(seconds, column.owner, column.missing)).values]
         start = super().num_ids
         for part in self.parts:
@@ -95,11 +96,8 @@ class DateEncoding(Discretization):
         return [*periods, "missing", *(name for part in self.parts for name in PART_LABELS[part])]
 
     def probe_values(self) -> tuple[Sequence[float], Sequence[float]]:
-        # The days around the ends of February 1900 and 2000, and the middle of each month of 1969.
-        days = [*range(-25_510, -25_506), *range(11_014, 11_019), *range(-350, 0, 30)]
-        times = [day * 86_400 + shift for day in days for shift in (-1, 0)]
         usual, edges = super().probe_values()
-        return [*usual, *times], [*edges, EARLIEST, LATEST]
+        return [*usual, *PROBE_TIMES], [*edges, EARLIEST, LATEST]
 
     @classmethod
     def examples(cls) -> Sequence[Example]:

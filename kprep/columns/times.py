@@ -11,6 +11,8 @@ import pyarrow.compute as pc
 
 from kprep.columns.column import CodedStrings, Column
 
+# A missing time among integers, as NumPy's NaT is held.
+NOT_A_TIME = np.int64(-(2**63))
 # Arrow follows a zone's listed changes, which end here, and not its rule for the years after.
 _LAST_LISTED = np.datetime64("2037-12-31")
 # The last that Python's dates hold in every zone.

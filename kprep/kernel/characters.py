@@ -90,11 +90,18 @@ class Characters:
         """For each character, the value of its string."""
         return self.ops.gather(by_row, self.rows)
 
-    def at(self, places: Array, is_inside: Array, outside: int) -> Array:
-        """The code points at `places`, or `outside` where those are not inside a string."""
-        ops = self.ops
-        padded = ops.concat([np.array([outside], np.int64), self.points], 0)
-        return ops.gather(padded, ops.where(is_inside, places + 1, np.int64(0)))
+    def at(self, places: Array, is_inside: Array) -> Array:
+        """The code points at `places`, or -1 where those are not inside a string."""
+        return self.ops.gather(self._padded, self.ops.where(is_inside, places + 1, np.int64(0)))
+
+    @cached_property
+    def _padded(self) -> Array:
+        return self.ops.concat([np.full(1, -1, np.int64), self.points], 0)
+
+    @cached_property
+    def is_first(self) -> Array:
+        """Marks the first character of each string."""
+        return self.places == self.of_row(self.splits)
 
     def count(self, marks: Array) -> Array:
         """For each string, the number of its characters that are marked."""

@@ -23,7 +23,8 @@ def ngram_bins(strings: Array, size: int, num_bins: int, owner: str) -> Column:
     hashed = ops.zeros_like(first, U) + K2
     for offset in range(size):
         places = first + offset
-        points = text.at(places, (places >= start) & (places < end), SPACE)
+        points = text.at(places, (places >= start) & (places < end))
+        points = ops.where(points < 0, np.int64(SPACE), points)
         hashed = (hashed ^ ops.cast(points, U)) * K1
         hashed = hashed ^ ops.shift_right(hashed, U(32))
     return Column(ops.bitcast(ops.modulo(hashed, num_bins), np.int64), owner, splits=(splits,))

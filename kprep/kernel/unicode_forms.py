@@ -72,7 +72,7 @@ def composed(text: Characters) -> Characters:
     """Decomposed characters, with their marks in order and joined to them where Unicode can."""
     ops, table = text.ops, compositions()
     classes = table.classes[text.points]
-    runs = ops.cumsum(ops.cast((classes == 0) | _is_first(text), np.int64))
+    runs = ops.cumsum(ops.cast((classes == 0) | text.is_first, np.int64))
     order = ops.argsort(runs * _MARK_CLASSES + classes)
     text = Characters(ops.gather(text.points, order), text.splits, ops.gather(text.origins, order))
     for _ in range(_MOST_MARKS):
@@ -80,14 +80,10 @@ def composed(text: Characters) -> Characters:
     return text
 
 
-def _is_first(text: Characters) -> np.ndarray:
-    return text.places == text.of_row(text.splits)
-
-
 def _joined_once(text: Characters, table: Compositions) -> Characters:
     """Joins to each base character the first one after it that can be."""
     ops, zero = text.ops, np.zeros(1, np.int64)
-    classes, is_first = table.classes[text.points], _is_first(text)
+    classes, is_first = table.classes[text.points], text.is_first
     is_base = (classes == 0) | is_first
     # The place of the last base before each character.
     bases = ops.concat([zero, ops.select(text.places, is_base)], 0)

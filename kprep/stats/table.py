@@ -7,7 +7,7 @@ import numpy as np
 
 from kprep.columns import Column
 from kprep.columns.features import FeatureSpec, read_features
-from kprep.columns.times import as_seconds, warn_of_merged_durations
+from kprep.columns.times import NOT_A_TIME, as_seconds, warn_of_merged_durations
 from kprep.stats.counts import TokenCounts
 from kprep.stats.quantiles import Quantiles
 from kprep.stats.state import State
@@ -60,7 +60,10 @@ class TimeQuantiles(Quantiles):
 
     def _update(self, column: Column) -> None:
         warn_of_merged_durations(column)
-        super()._update(as_seconds(column))
+        column = as_seconds(column)
+        if column.missing is None and (gaps := column.values == NOT_A_TIME).any():
+            column = column.with_values(column.values, gaps)
+        super()._update(column)
 
 
 class Collected(State):

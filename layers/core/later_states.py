@@ -1,5 +1,6 @@
 """States that gather, in one pass, from what a layer gives to the layers after it."""
 
+import copy
 from collections.abc import Callable
 from typing import Self, TypeAlias
 
@@ -7,6 +8,7 @@ import keras
 
 from kprep.layers.core.adaptable import Adaptable
 from kprep.layers.core.base import plan_of
+from kprep.layers.core.parsing import ParsingLayer
 from kprep.plan import ON_COLUMNS, Apply, Value, as_columns
 from kprep.stats.state import State
 
@@ -66,11 +68,46 @@ class AfterLearner(LaterStates):
 
     def settle(self, layer: Adaptable) -> tuple[list[Step], States]:
         # A copy learns first, so that a later failure leaves the layer as it was.
-        copy = type(layer).from_config(layer.get_config())
-        copy.learn_from(self._own)
+        trial = type(layer).from_config(layer.get_config())
+        trial.learn_from(self._own)
         while self._batches:
-            _pass_on(copy, self._batches.pop(0), self.later, self.owner)
+            _pass_on(trial, self._batches.pop(0), self.later, self.owner)
         return [layer.checked_step(self._own)], self.later
+
+
+class AfterParser(LaterStates):
+    """For a layer that learns a format. It keeps no batch, but states for each format still open."""
+
+    def __init__(self, layer: ParsingLayer, later: States, owner: str) -> None:
+        super().__init__(later, owner)
+        self._layer, self._survey = layer, layer.new_state()
+        self._survey.owner = owner
+        # Empty until a value comes. Before then all formats agree, and `later` serves for them.
+        self._by_format: dict[str, States] = {}
+
+    def update(self, data: Value) -> Self:
+        self._survey.update(data)
+        for layout, states in self._narrowed().items():
+            _pass_on(self._layer.with_format(layout), data, states, self.owner)
+        return self
+
+    def _merge(self, other: Self) -> None:
+        self._survey.merge(other._survey)
+        for layout, states in self._narrowed().items():
+            for role, state in states.items():
+                state.merge(other._by_format.get(layout, other.later)[role])
+
+    def _narrowed(self) -> dict[str, States]:
+        survey, held = self._survey, self._by_format
+        if survey.seen == survey.missing:
+            return {survey.formats[0]: self.later}
+        self._by_format = {
+            x: held[x] if held else copy.deepcopy(self.later) for x in survey.formats
+        }
+        return self._by_format
+
+    def settle(self, layer: ParsingLayer) -> tuple[list[Step], States]:
+        return [layer.checked_step(self._survey)], self._by_format[self._survey.formats[0]]
 
 
 def _pass_on(layer: keras.Layer, data: Value, later: States, owner: str) -> None:

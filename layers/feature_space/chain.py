@@ -7,6 +7,7 @@ import keras
 
 from kprep.layers.core.adaptable import Adaptable
 from kprep.layers.core.base import register
+from kprep.layers.core.parsing import ParsingLayer
 from kprep.layers.pipeline import Pipeline
 
 
@@ -39,7 +40,8 @@ def layers_of(layer: keras.Layer) -> list[keras.Layer]:
 def up_to_reported(layer: keras.Layer) -> list[keras.Layer]:
     """A feature's layers as far as the last that learns, whose input the summary describes."""
     layers = layers_of(layer)
-    ends = [place + 1 for place, one in enumerate(layers) if has_to_learn(one)]
+    # What a parser gives says more than its text does, so the layer after it counts too.
+    ends = [n + 1 + isinstance(x, ParsingLayer) for n, x in enumerate(layers) if has_to_learn(x)]
     return layers[: max(ends, default=len(layers))]
 
 

@@ -8,11 +8,13 @@ import keras
 
 from kprep.columns.features import FeatureSpec
 from kprep.kernel.arguments import check_choice, checked_size
-from kprep.layers.core.base import Config, register
+from kprep.layers.core.base import Config, PreprocessingLayer, register
 from kprep.layers.count_encoding import CountEncoding
+from kprep.layers.cyclic_date_encoding import CyclicDateEncoding
+from kprep.layers.date_difference import DateDifference
 from kprep.layers.date_encoding import DateEncoding
 from kprep.layers.discretization import Discretization
-from kprep.layers.feature_space.chain import FeatureChain
+from kprep.layers.feature_space.chain import FeatureChain, layers_of
 from kprep.layers.hashing import Hashing
 from kprep.layers.integer_lookup import IntegerLookup
 from kprep.layers.ngram_hashing import NgramHashing
@@ -81,6 +83,24 @@ class Feature:
         """
         feature = copy.copy(self)
         feature.columns = _column_names(columns)
+        return feature
+
+    def after(self, *layers: keras.Layer) -> Self:
+        """This feature for what `layers` make of its column, as when that must first be parsed.
+
+        >>> make = kprep.FeatureSpace
+        >>> space = make({"price": make.float_rescaled(2).after(kprep.NumberParsing())})
+        >>> space.adapt({"price": ["1.200,50"]})
+        >>> keras.ops.convert_to_numpy(space({"price": "2,5"})).tolist()
+        [5.0]
+        """
+        feature = copy.copy(self)
+        feature.preprocessor = FeatureChain([*layers, *layers_of(self.preprocessor)])
+        reads = [layer.reads for layer in layers if isinstance(layer, PreprocessingLayer)]
+        if reads and reads[0].kind != "any":
+            feature.dtype = "float64" if reads[0].kind == "numbers" else reads[0].dtype
+        if any(one.one_a_row for one in reads):
+            feature.shape = (1,)
         return feature
 
     def specs(self, name: str) -> list[FeatureSpec]:
@@ -305,6 +325,18 @@ class FeatureFactories:
     ) -> Feature:
         """A time's period and calendar parts, as `DateEncoding` gives them."""
         return Feature("int64", DateEncoding(num_bins, parts, name=_named(name)), "float")
+
+    @classmethod
+    def datetime_cyclic(
+        cls, parts: Sequence[str] = ("day_of_year", "weekday", "hour"), name: str | None = None
+    ) -> Feature:
+        """A time's parts on circles, as `CyclicDateEncoding` gives them."""
+        return Feature("int64", CyclicDateEncoding(parts, name=_named(name)), "float")
+
+    @classmethod
+    def date_difference(cls, end: str, start: str, name: str | None = None) -> Feature:
+        """The time from the column `start` to the column `end`, scaled as by `float_robust`."""
+        return cls.float_robust(name).after(DateDifference()).reading(end, start)
 
     @classmethod
     def float(cls, name: str | None = None) -> Feature:

@@ -7,7 +7,15 @@ import keras
 import numpy as np
 
 from kprep.layers.core.adaptable import Adaptable
-from kprep.layers.core.later_states import AfterFixedLayer, AfterLearner, LaterStates, States, Step
+from kprep.layers.core.later_states import (
+    AfterFixedLayer,
+    AfterLearner,
+    AfterParser,
+    LaterStates,
+    States,
+    Step,
+)
+from kprep.layers.core.parsing import ParsingLayer
 from kprep.layers.core.rules import RuleLayer
 from kprep.layers.core.tensors import with_nan
 from kprep.layers.feature_space.chain import has_to_learn, up_to_reported
@@ -40,10 +48,12 @@ def _feature_states(feature_layer: keras.Layer, learns: bool, owner: str) -> Sta
     for state in states.values():
         state.owner = owner
     for layer in reversed(earlier):
-        if learns and has_to_learn(layer):
-            states = {LATER: AfterLearner(layer.new_state(), states, owner)}
-        else:
+        if not (learns and has_to_learn(layer)):
             states = {LATER: AfterFixedLayer(layer, states, owner)}
+        elif isinstance(layer, ParsingLayer):
+            states = {LATER: AfterParser(layer, states, owner)}
+        else:
+            states = {LATER: AfterLearner(layer.new_state(), states, owner)}
     return states
 
 
@@ -64,9 +74,9 @@ def learning_steps(table: Features, state: TableState) -> list[Step]:
         if has_to_learn(feature.layer):
             earlier, layer, states = _settled(feature.layer, state.states[feature.name])
             steps += earlier
-            if isinstance(states["learn"], Collected):
+            if isinstance(states.get("learn"), Collected):
                 foreign.append((layer, states["learn"].columns))
-            else:
+            elif "learn" in states:
                 steps.append(layer.checked_step(states["learn"]))
     for layer, columns in foreign:
         layer.adapt(np.concatenate([known_values(with_nan(c).values) for c in columns]))

@@ -1,0 +1,80 @@
+"""`DateDifference`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kprep.columns import Array, Column
+from kprep.columns.times import as_seconds
+from kprep.kernel.arguments import check_choice
+from kprep.kernel.dates import DAY, PROBE_TIMES, checked_seconds
+from kprep.kernel.ops import Ops
+from kprep.layers.core.base import Example, register
+from kprep.layers.core.numbers import NumberLayer
+from kprep.plan import Reads
+from kprep.shims import to_column
+
+_SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": DAY, "weeks": 7 * DAY}
+
+
+@register
+class DateDifference(NumberLayer):
+    """Gives the time from one date to another: `layer((end, start))` is `end - start`.
+
+    It takes what `DateEncoding` takes, each on its own wall clock. A missing time gives NaN.
+
+    Args:
+        unit: "seconds", "minutes", "hours", "days" or "weeks".
+        origin: A date that is every row's start. The layer then takes one input.
+        floor: Whether to round down to whole units.
+
+    >>> ends, starts = ["2024-03-01", None], ["2024-02-27T12:00", "2024-01-01"]
+    >>> keras.ops.convert_to_numpy(kprep.DateDifference()((ends, starts))).tolist()
+    [2.5, nan]
+    """
+
+    encoding_name = "difference"
+
+    def __init__(
+        self, unit: str = "days", origin: Any = None, *, floor: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        check_choice(self.owner, "unit", unit, tuple(_SECONDS))
+        self.unit, self.floor = unit, bool(floor)
+        self.reads = Reads("times", several=origin is None)
+        self._start = 0 if origin is None else _seconds_of(origin, self.owner)
+        self.origin = None if origin is None else str(np.datetime64(self._start, "s"))
+
+    def split_inputs(self, inputs: Any) -> list[Any]:
+        parts = super().split_inputs(inputs)
+        if len(parts) > 2:
+            raise ValueError(
+                f"{self.owner} got {len(parts)} inputs. Call it on (end, start), or give it an origin."
+            )
+        return parts
+
+    def rule_on_columns(self, *columns: Column) -> Column:
+        return super().rule_on_columns(*map(checked_seconds, columns))
+
+    def rule(self, ops: Ops, values: Array, /, *start: Array) -> Array:  # type: ignore[override]
+        seconds, unit = values - (start[0] if start else self._start), _SECONDS[self.unit]
+        return seconds // unit if self.floor else ops.cast(seconds, np.float64) / unit
+
+    def probe_values(self) -> tuple[Sequence[int], Sequence[int]]:
+        return PROBE_TIMES, [self._start]
+
+    @classmethod
+    def examples(cls) -> Sequence[Example]:
+        return [
+            Example(cls("hours"), ([3600, None, 0, 9], [-1800, 5, 1_700_000_000, None])),
+            Example(cls(origin="2024-01-01", floor=True), ["2023-12-31T23:00", None, "2024-03-01"]),
+        ]
+
+
+def _seconds_of(origin: Any, owner: str) -> int:
+    column = as_seconds(to_column([origin], owner))
+    is_time = column.shape == (1,) and column.values.dtype.kind == "i"
+    if not is_time or checked_seconds(column).missing is not None:
+        raise ValueError(f'{owner} got origin={origin!r}. Pass one date, as in "2024-12-31".')
+    return int(column.values[0])
