@@ -50,7 +50,7 @@ class DateDifference(NumberLayer):
         parts = super().split_inputs(inputs)
         if len(parts) > 2:
             raise ValueError(
-                f"{self.owner} got {len(parts)} inputs. Call it on (end, start), or give it an origin."
+                f"{self.owner} got {len(parts)} inputs. Call it on two, as in (end, start)."
             )
         return parts
 

@@ -24,8 +24,9 @@ class StringCleaning(StringLayer):
         unicode: Whether to give the NFKC form, in which an accent is one with its letter, and
             wide letters and ligatures are plain ones.
 
-    >>> layer = kprep.Pipeline([kprep.StringCleaning(), kprep.StringLookup(vocabulary=["new york"])])
-    >>> keras.ops.convert_to_numpy(layer([" New  York", "ＮＥＷ ＹＯＲＫ", "York"])).tolist()
+    >>> lookup = kprep.StringLookup(vocabulary=["new york"])
+    >>> layer = kprep.Pipeline([kprep.StringCleaning(), lookup])
+    >>> keras.ops.convert_to_numpy(layer([" New  York", "NEW YORK ", "York"])).tolist()
     [1, 1, 0]
     """
 

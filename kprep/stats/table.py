@@ -60,6 +60,7 @@ class TimeQuantiles(Quantiles):
 
     def _update(self, column: Column) -> None:
         warn_of_merged_durations(column)
+        self.origin = self.origin.with_zones_of(column)
         column = as_seconds(column)
         if column.missing is None and (gaps := column.values == NOT_A_TIME).any():
             column = column.with_values(column.values, gaps)

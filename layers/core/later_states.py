@@ -76,7 +76,7 @@ class AfterLearner(LaterStates):
 
 
 class AfterParser(LaterStates):
-    """For a layer that learns a format. It keeps no batch, but states for each format still open."""
+    """For a layer that learns a format. It keeps no batch, but states for each open format."""
 
     def __init__(self, layer: ParsingLayer, later: States, owner: str) -> None:
         super().__init__(later, owner)
