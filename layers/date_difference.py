@@ -26,7 +26,7 @@ class DateDifference(NumberLayer):
 
     Args:
         unit: "seconds", "minutes", "hours", "days" or "weeks".
-        origin: A date that is every row's start. The layer then takes one input.
+        since: A date that is every row's start. The layer then takes one input.
         floor: Whether to round down to whole units.
 
     >>> ends, starts = ["2024-03-01", None], ["2024-02-27T12:00", "2024-01-01"]
@@ -37,14 +37,14 @@ class DateDifference(NumberLayer):
     encoding_name = "difference"
 
     def __init__(
-        self, unit: str = "days", origin: Any = None, *, floor: bool = False, **kwargs: Any
+        self, unit: str = "days", since: Any = None, *, floor: bool = False, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
         check_choice(self.owner, "unit", unit, tuple(_SECONDS))
         self.unit, self.floor = unit, bool(floor)
-        self.reads = Reads("times", several=origin is None)
-        self._start = 0 if origin is None else _seconds_of(origin, self.owner)
-        self.origin = None if origin is None else str(np.datetime64(self._start, "s"))
+        self.reads = Reads("times", several=since is None)
+        self._start = 0 if since is None else _seconds_of(since, self.owner)
+        self.since = None if since is None else str(np.datetime64(self._start, "s"))
 
     def split_inputs(self, inputs: Any) -> list[Any]:
         parts = super().split_inputs(inputs)
@@ -68,13 +68,13 @@ class DateDifference(NumberLayer):
     def examples(cls) -> Sequence[Example]:
         return [
             Example(cls("hours"), ([3600, None, 0, 9], [-1800, 5, 1_700_000_000, None])),
-            Example(cls(origin="2024-01-01", floor=True), ["2023-12-31T23:00", None, "2024-03-01"]),
+            Example(cls(since="2024-01-01", floor=True), ["2023-12-31T23:00", None, "2024-03-01"]),
         ]
 
 
-def _seconds_of(origin: Any, owner: str) -> int:
-    column = as_seconds(to_column([origin], owner))
+def _seconds_of(since: Any, owner: str) -> int:
+    column = as_seconds(to_column([since], owner))
     is_time = column.shape == (1,) and column.values.dtype.kind == "i"
     if not is_time or checked_seconds(column).missing is not None:
-        raise ValueError(f'{owner} got origin={origin!r}. Pass one date, as in "2024-12-31".')
+        raise ValueError(f'{owner} got since={since!r}. Pass one date, as in "2024-12-31".')
     return int(column.values[0])

@@ -38,7 +38,7 @@ def test_nat_among_integers_is_a_missing_time():
     times = np.array(["NaT", "2024-01-01", "2025-01-01"], "M8[s]")
     periods = adapted(kprep.DateEncoding(2), times.view(np.int64))
     assert periods.bin_boundaries == adapted(kprep.DateEncoding(2), times).bin_boundaries
-    for layer in periods, kprep.CyclicDateEncoding(), kprep.DateDifference(origin="2024-06-01"):
+    for layer in periods, kprep.CyclicDateEncoding(), kprep.DateDifference(since="2024-06-01"):
         np.testing.assert_array_equal(in_graph(layer, times.view(np.int64)), arr(layer(times)))
 
 
@@ -46,7 +46,7 @@ def test_differences_are_pandas():
     starts = TIMES[::-1].reset_index(drop=True).where(TIMES.index % 5 > 0)
     hours = (TIMES - starts) / pd.Timedelta(hours=1)
     np.testing.assert_allclose(arr(kprep.DateDifference("hours")((TIMES, starts))), hours, 1e-6)
-    days = kprep.DateDifference(origin=pd.Timestamp("2000-01-01"), floor=True)(TIMES)
+    days = kprep.DateDifference(since=pd.Timestamp("2000-01-01"), floor=True)(TIMES)
     assert lists(days) == (TIMES - pd.Timestamp("2000-01-01")).dt.days.tolist()
 
 
@@ -68,4 +68,4 @@ def test_bad_input_is_refused():
     with pytest.raises(ValueError, match="one dense shape"):
         kprep.DateDifference()(([1, 2], [2]))
     with pytest.raises(ValueError, match="Pass one date"):
-        kprep.DateDifference(origin="")
+        kprep.DateDifference(since="")
