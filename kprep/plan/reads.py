@@ -47,6 +47,11 @@ class Reads:
         check_choice("Reads", "kind", self.kind, tuple(_USUAL_DTYPES))
         object.__setattr__(self, "dtype", self.dtype or _USUAL_DTYPES[self.kind])
 
+    @property
+    def required_dtype(self) -> str | None:
+        """The dtype to read a file as, or None if its values may choose."""
+        return None if self.kind == "any" else self.dtype
+
     def convert(self, column: Column) -> tuple[Column, Array | None]:
         """The column as this kind, and for XLA, which cannot raise, marks on its bad values."""
         kind = self.kind

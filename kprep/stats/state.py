@@ -8,6 +8,7 @@ import numpy as np
 
 from kprep.columns import CodedStrings, Column, read_column
 from kprep.columns.numbers import check_numbers, is_float
+from kprep.columns.origin import Origin
 from kprep.columns.strings import as_text, object_array
 
 
@@ -18,11 +19,13 @@ class State:
         owner: The layer or column to name in an error.
         seen: The number of values, missing ones included.
         missing: The number of missing values, which are skipped.
+        origin: The column names or time zones of the data, where they matter to the state.
         convert: Turns a batch into what the state's layer reads, ahead of `add`.
     """
 
     # So that a subclass's own `__init__` need not call this one's.
     owner, seen, missing = "State", 0, 0
+    origin = Origin()
     convert: Callable[[Column], Column] | None = None
 
     def __init__(self, owner: str | None = None) -> None:
@@ -47,7 +50,9 @@ class State:
         """Takes in another state of the same kind, and leaves that one as it is."""
         if type(other) is not type(self) or other._settings() != self._settings():
             raise ValueError(f"{self.owner} can merge only states made with the same arguments.")
+        origin = self.origin.merged(other.origin, self.owner)
         self._merge(other)
+        self.origin = origin
         self.seen += other.seen
         self.missing += other.missing
         return self
