@@ -22,7 +22,8 @@ _SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": DAY, "weeks": 7 
 class DateDifference(NumberLayer):
     """Gives the time from one date to another: `layer((end, start))` is `end - start`.
 
-    It takes what `DateEncoding` takes, each on its own wall clock. A missing time gives NaN.
+    It takes what `DateEncoding` takes, and reads the wall clock: pass times in UTC where a change
+    to summer time must not count. A missing time gives NaN.
 
     Args:
         unit: "seconds", "minutes", "hours", "days" or "weeks".
@@ -55,6 +56,12 @@ class DateDifference(NumberLayer):
         return parts
 
     def rule_on_columns(self, *columns: Column) -> Column:
+        zones = [column.time_zone for column in columns if not column.is_blank]
+        if len(set(zones)) > 1:
+            raise ValueError(
+                f"{columns[0].owner} got times in the zones {zones}, whose clocks differ. Convert "
+                'both to one, as with dt.tz_convert("UTC").'
+            )
         return super().rule_on_columns(*map(checked_seconds, columns))
 
     def rule(self, ops: Ops, values: Array, /, *start: Array) -> Array:  # type: ignore[override]

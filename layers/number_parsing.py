@@ -17,10 +17,10 @@ from kprep.layers.core.tensors import BACKEND
 
 @register
 class NumberParsing(ParsingLayer):
-    """Turns numbers that are written as text into float64, with NaN for blank text.
+    """Turns numbers that are written as text into floats, with NaN for blank text.
 
     A number may have spaces around it, a sign, an exponent, and thousands that are grouped by a
-    comma or point, a space or an apostrophe.
+    comma or point, a space or an apostrophe. Ahead of a feature's layer, it gives float64.
 
     Args:
         decimal: The decimal mark, "." or ",". By default `adapt` finds the one that reads every
@@ -39,8 +39,7 @@ class NumberParsing(ParsingLayer):
     def __init__(
         self, decimal: str | None = None, *, invalid: str = "error", **kwargs: Any
     ) -> None:
-        # So that the layer after it gets every digit.
-        super().__init__(decimal, invalid, **{"dtype": "float64", **kwargs})
+        super().__init__(decimal, invalid, **kwargs)
         check_choice(self.owner, "decimal", decimal, (*DECIMAL_MARKS, None))
         check_choice(self.owner, "dtype", self.dtype, ("float32", "float64"))
 

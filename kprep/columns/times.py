@@ -109,7 +109,9 @@ def as_seconds(column: Column) -> Column:
         return column
     missing = np.isnat(values)
     seconds = values.astype(f"{values.dtype.kind}8[s]").view(np.int64)
-    return column.with_values(np.where(missing, 0, seconds), missing if missing.any() else None)
+    result = column.with_values(np.where(missing, 0, seconds), missing if missing.any() else None)
+    result.time_zone = column.time_zone
+    return result
 
 
 def _warn_of_dates_in_digits(column: Column) -> None:

@@ -21,7 +21,8 @@ class ColumnQuantiles(Quantiles):
         return self._several or [self]
 
     def _update(self, column: Column) -> None:
-        column = as_fixed_rows(column, None)
+        self.origin = self.origin.with_names_of(column)
+        column = as_fixed_rows(self.origin.lined_up(column), None)
         if not column.is_blank:
             if not column.is_dense:
                 raise ValueError(

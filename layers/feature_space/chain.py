@@ -8,6 +8,7 @@ import keras
 from kprep.layers.core.adaptable import Adaptable
 from kprep.layers.core.base import register
 from kprep.layers.core.parsing import ParsingLayer
+from kprep.layers.number_parsing import NumberParsing
 from kprep.layers.pipeline import Pipeline
 
 
@@ -19,6 +20,10 @@ class FeatureChain(Pipeline):
         self, layers: Sequence[keras.Layer], name: str | None = None, **kwargs: Any
     ) -> None:
         super().__init__(layers, name, **kwargs)
+        for layer in self.layers[:-1]:
+            if isinstance(layer, NumberParsing):
+                # So that the next layer gets every digit, as it does from a column of numbers.
+                layer.dtype_policy = "float64"
         for layer in self.layers:
             if has_to_learn(layer) and not isinstance(layer, Adaptable):
                 raise TypeError(

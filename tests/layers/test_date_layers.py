@@ -69,3 +69,6 @@ def test_bad_input_is_refused():
         kprep.DateDifference()(([1, 2], [2]))
     with pytest.raises(ValueError, match="Pass one date"):
         kprep.DateDifference(since="")
+    with pytest.raises(ValueError, match="clocks differ"):
+        utc = TIMES.dt.tz_localize("UTC")
+        kprep.DateDifference()((utc, utc.dt.tz_convert("Asia/Tokyo")))

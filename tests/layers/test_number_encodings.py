@@ -71,6 +71,12 @@ def test_robust_scaling_squashes_scikit_learns_by_column():
         layer.adapt(iter([x, x[:, :2]]))
 
 
+def test_robust_scaling_finds_a_tables_columns_by_name():
+    table = pa.table({"a": [1, 2, 3], "b": [10, 30, 90]})
+    layer = adapted(kprep.RobustScaling(), table)
+    assert lists(layer(table.select(["b", "a"]))) == lists(layer(table))
+
+
 def test_robust_scaling_is_unharmed_by_outliers_and_constants():
     layer = adapted(kprep.RobustScaling(), [7] * 5)
     assert lists(layer([7, 1e308, -np.inf, None])) == [0, 3, -3, 0]

@@ -61,6 +61,7 @@ def test_damaged_dates_are_read_as_strptime_reads_them_or_not_at_all(layout):
         assert got == NAT or got == seconds(datetime.strptime(text, layout)), text
 
 
+@pytest.mark.once
 def test_any_time_of_day_may_follow_and_impossible_dates_are_missing():
     layer = kprep.DateParsing("%d.%m.%Y", invalid="missing")
     endings = {"T01:02:03.5+05:30": 3723, ", 12:01 am": 60, " 12:00PM UTC": 43_200, " 1:00Z ": 3600}
@@ -83,10 +84,15 @@ def test_adapt_asks_where_day_and_month_cannot_be_told_apart():
         layer.adapt(["13/01/2024", "soon"])
     with pytest.raises(ValueError, match="format='%m/%d/%Y', but got '13/01/2024'"):
         layer(["13/01/2024"])
-    with pytest.raises(tf.errors.InvalidArgumentError, match="13/01/2024"):
-        in_graph(layer, ["13/01/2024"])
+
+
+@pytest.mark.once
+def test_a_graph_refuses_bad_text_and_keeps_its_format():
+    layer = adapted(kprep.NumberParsing(), ["1.5"])
+    with pytest.raises(tf.errors.InvalidArgumentError, match="1,5"):
+        in_graph(layer, ["1,5"])
     with pytest.raises(ValueError, match="in a traced function"):
-        layer.adapt(["2024-01-13"])
+        layer.adapt(["1,5"])
 
 
 @pytest.mark.parametrize("layout", ["%d.%m", "%Y %y", "%Y %j", "%Y %I", "%Y%", 3])
@@ -120,6 +126,7 @@ def test_numbers_are_those_that_a_pattern_accepts_and_python_reads():
         np.testing.assert_allclose(exact(layer, given), wanted, 1e-15, 1e-300)
 
 
+@pytest.mark.once
 def test_ordinary_numbers_are_exact():
     numbers = np.random.default_rng(0).lognormal(3, 5, 500).round(4)
     texts = [f"{x:,.4f}" for x in numbers]
@@ -156,6 +163,7 @@ def space_of(parses):
     return make(features)
 
 
+@pytest.mark.once(on="jax")
 def test_features_learn_from_parsed_text_as_from_typed_columns(tmp_path):
     typed, space = adapted(space_of(False), TYPED), space_of(True)
     rows = [{name: x[n : n + 1] for name, x in TEXT.items()} for n in range(4)]
