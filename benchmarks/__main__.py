@@ -6,7 +6,7 @@ import warnings
 
 import keras
 
-SECTIONS = ("stateless", "learned", "tables", "pipelines", "growth", "scale", "serving")
+SECTIONS = ("stateless", "learned", "tables", "training", "pipelines", "growth", "scale", "serving")
 
 
 def main() -> None:

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from kprep.columns import Column, Shape, cast_exact
 from kprep.columns.features import take_rows
+from kprep.kernel.cells import padded_cells
 from kprep.model.preprocess import core_dtype
 from kprep.shims import from_column
 
@@ -52,7 +53,7 @@ class Batch:
 
     def packed(self, backend: str | None = None) -> tuple[Any, ...]:
         """The `(x, y, sample_weight)` that Keras takes, less what is absent."""
-        x = {ENCODED: tuple(_as_tensor(column, backend) for column in self.columns)}
+        x = {ENCODED: tuple(_as_tensor(padded_cells(column), backend) for column in self.columns)}
         if self.weights is not None:
             return x, self.y, self.weights
         return (x,) if self.y is None else (x, self.y)
@@ -169,6 +170,9 @@ def _targets_of(nest: Any, rows: slice | np.ndarray) -> Any:
 
 
 def _sliced(column: Column, rows: slice) -> Column:
+    if column.splits:
+        edges = column.splits[0][rows.start : rows.stop + 1]
+        return Column(column.values[edges[0] : edges[-1]], column.owner, splits=(edges - edges[0],))
     if column.indices is None:
         return column.with_values(column.values[rows])
     first, end = np.searchsorted(column.indices[:, 0], [rows.start, rows.stop])

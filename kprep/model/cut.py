@@ -1,27 +1,26 @@
 """`split`: finds where a model's preprocessing ends and its compiled part begins."""
 
-from dataclasses import replace
-
 import keras
 
-from kprep.layers.core.base import PreprocessingLayer, plan_of
+from kprep.layers.core.base import PreprocessingLayer
 from kprep.layers.core.rules import RuleLayer
+from kprep.model.cores import make_core, unused_name
+from kprep.model.fusion import fuse
 from kprep.model.host_layers import only_moves_values
 from kprep.model.parts import HasHalves
-from kprep.model.preprocess import Preprocess, core_dtype
+from kprep.model.preprocess import Preprocess
 from kprep.model.recording import (
     LayerCall,
     Nest,
     Placeholder,
     Recording,
-    filled_in,
     record,
     symbolic_ends,
     values_in,
 )
 
 
-def split(model: keras.Model) -> tuple[Preprocess, keras.Model]:
+def split(model: keras.Model, compact: bool = False) -> tuple[Preprocess, keras.Model]:
     """Cuts a model in two, so that `core(preprocess(raw))` is `model(raw)`.
 
     Every kprep layer that is fed only by the inputs, or by other such layers, goes to
@@ -30,6 +29,8 @@ def split(model: keras.Model) -> tuple[Preprocess, keras.Model]:
 
     Args:
         model: A functional model, or a Sequential one that knows its input.
+        compact: Whether an encoding that feeds `Dense` layers crosses as the ids of its lit
+            columns and their values, from which `core` sums rows of the kernel.
 
     Raises:
         ValueError: If strings or wide ids would have to pass through the core.
@@ -40,6 +41,8 @@ def split(model: keras.Model) -> tuple[Preprocess, keras.Model]:
     >>> tuple(core(preprocess(["Oslo", "Rome"])).shape)
     (2, 3)
     """
+    if compact:
+        return fuse(*split(model))
     if isinstance(model, HasHalves):
         return model.halves()
     ends = symbolic_ends(model)
@@ -61,9 +64,9 @@ def split_graph(inputs: Nest, outputs: Nest, name: str) -> tuple[Preprocess, ker
     taken = {step.operation.name for step in rest}
     origins = dict(zip(values_in(graph.inputs), graph.input_names, strict=True))
     origins |= {value: step.operation.name for step in host for value in step.writes}
-    named = {_unused(origins[value].replace("/", "_"), taken): value for value in crossing}
+    named = {unused_name(origins[value].replace("/", "_"), taken): value for value in crossing}
     preprocess = Preprocess(graph, host, named, f"Model {name!r}")
-    return preprocess, _core(graph, rest, preprocess, taken, name)
+    return preprocess, make_core(graph, rest, preprocess, taken, f"{name}_core")
 
 
 def _partition(graph: Recording) -> tuple[list[LayerCall], list[LayerCall]]:
@@ -123,50 +126,3 @@ def _refuse_uncuttable(graph: Recording, rest: list[LayerCall]) -> None:
             f"The model cannot be split, as {last[-1] if last else 'an input'} gives it strings as "
             "an output. Call that layer on the model's predictions instead."
         )
-
-
-def _core(
-    graph: Recording, steps: list[LayerCall], preprocess: Preprocess, taken: set[str], name: str
-) -> keras.Model:
-    known: dict[Placeholder, Nest] = {
-        value: keras.Input(
-            batch_shape=value.shape,
-            dtype=core_dtype(value.dtype),
-            # torch has no sparse Input, but passes a sparse tensor through a dense one.
-            sparse=value.sparse and keras.backend.backend() != "torch",
-            name=key,
-        )
-        for key, value in preprocess.outputs.items()
-    }
-    inputs = preprocess.pack(list(known.values()))
-    owners: dict[str, keras.Operation] = {}
-    for step in steps:
-        operation = step.operation
-        is_ours = isinstance(operation, RuleLayer) and not plan_of(operation).needs_tensors
-        if is_ours and operation.narrowing.wide:
-            # Its input is checked on the way into the core.
-            step = replace(step, kwargs={**step.kwargs, "is_whole": True})
-        if owners.setdefault(operation.name, operation) is operation:
-            step.run(known, operation)
-        else:
-            _run_nested(step, known, _unused(operation.name, taken))
-    return keras.Model(inputs, filled_in(graph.outputs, known), name=f"{name}_core")
-
-
-def _run_nested(step: LayerCall, known: dict[Placeholder, Nest], name: str) -> None:
-    """Layers of two nested models may share a name, which those of one model may not."""
-    reads = list(dict.fromkeys(step.reads))
-    inner = {
-        value: keras.Input(batch_shape=value.shape, dtype=known[value].dtype) for value in reads
-    }
-    step.run(inner, step.operation)
-    nested = keras.Model([inner[v] for v in reads], [inner[v] for v in step.writes], name=name)
-    results = keras.tree.flatten(nested([known[value] for value in reads]))
-    known.update(zip(step.writes, results, strict=True))
-
-
-def _unused(name: str, taken: set[str]) -> str:
-    while name in taken:
-        name += "_"
-    taken.add(name)
-    return name

@@ -37,6 +37,7 @@ _SAMPLE_ROWS = 256
 # whose results may depend on that length.
 _MOST_PADDED_BYTES = 2**22
 _MOST_PADDED_BYTES_IF_SEEN = 2**26
+_FEW_SLOTS, _MOST_SLOTS_A_CELL = 16, 3
 
 
 @dataclass
@@ -180,13 +181,15 @@ class Feeder:
             sample = np.concatenate([longest, sample])[: len(sample)]
         probe = self._encoded(rows if count == len(sample) else rows.take(sample))
         row_bytes = max(1, sum(map(_bytes_of, probe.columns)) // len(sample))
-        is_dense = all(column.is_dense for column in probe.columns)
+        is_dense = not any(column.is_sparse for column in probe.columns)
         pads_each_batch = is_lopsided and count * row_bytes > self._most_padded_bytes()
+        whole = None
         if is_dense and count * row_bytes <= self._most_bytes_at_once() and not pads_each_batch:
             whole = probe if count == len(sample) else self._encoded(rows)
             whole = self._rounded(whole) if count <= size else whole
-            named = zip(("x", "y", "sample_weight"), whole.packed(), strict=False)
-            return {**dict(named), "batch_size": size}
+            if count <= size or all(map(_pads_cheaply, whole.columns)):
+                named = zip(("x", "y", "sample_weight"), whole.packed(), strict=False)
+                return {**dict(named), "batch_size": size}
 
         fitting = min(_CHUNK_BYTES, limits.dense_bytes) // (row_bytes * size)
         step = size if pads_each_batch else size * max(1, fitting)
@@ -195,7 +198,8 @@ class Feeder:
         def chunks() -> Iterator[Batch]:
             order = _order(count, next(seeds) if self.shuffle else None)
             for start in range(0, count, step):
-                chunk = self._encoded(rows.take(order[start : start + step]))
+                chosen = order[start : start + step]
+                chunk = self._encoded(rows.take(chosen)) if whole is None else whole.take(chosen)
                 if self.core.gives_each_step:
                     # Its labels, and its outputs once joined, have the length of the longest row.
                     yield self._padded(chunk, lambda _, most: most, probe)
@@ -224,7 +228,8 @@ class Feeder:
         """Pads each input of open length to `length_for` its own length and that in `widest`."""
         columns = list(batch.columns)
         for place, value in enumerate(self.preprocess.outputs.values()):
-            if value.shape[1:2] == (None,) and columns[place].is_dense:
+            is_open = value.shape[1:2] == (None,) and value not in self.preprocess.cells
+            if is_open and columns[place].is_dense:
                 own, most = (one.columns[place].values.shape[1] for one in (batch, widest))
                 columns[place] = padded_to(columns[place], length_for(own, most))
         return Batch(columns, batch.y, batch.weights)
@@ -341,6 +346,14 @@ def _seeds() -> Iterator[int]:
 def _sliceable(column: Column) -> Column:
     is_tensor = isinstance(column.values, tf.Tensor)
     return column.with_values(known_values(column.values), column.missing) if is_tensor else column
+
+
+def _pads_cheaply(column: Column) -> bool:
+    """Whether all rows of lit cells may be padded to the longest. Each slot costs a gather."""
+    if not column.splits:
+        return True
+    lengths = np.diff(column.splits[0])
+    return bool(lengths.max() <= max(_FEW_SLOTS, _MOST_SLOTS_A_CELL * lengths.mean()))
 
 
 def _bytes_of(column: Column) -> int:

@@ -1,11 +1,13 @@
 """What a kprep model holds beyond a Keras one."""
 
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 import keras
 
 from kprep.layers.core.base import layers_within
+from kprep.model import fusion
 from kprep.model.jax_predict import JaxPredictor
 from kprep.model.jax_state import JaxState
 from kprep.model.padding import CoreShapes
@@ -13,12 +15,23 @@ from kprep.model.preprocess import Preprocess
 
 # The key of a model's config that names the backend which wrote it.
 SAVED_ON = "kprep_saved_on"
+_SEE_THE_BATCH = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics")
+_SEE_THE_BATCH += ("compute_loss_and_updates", "call", "__call__")
+
+
+def has_own_methods(model: object, names: Iterable[str]) -> bool:
+    """Whether the user has replaced any of these methods of Keras's or kprep's."""
+    methods = (getattr(model, name) for name in names if hasattr(model, name))
+    modules = (getattr(method, "__module__", None) or "" for method in methods)
+    return not all(module.startswith(("keras.", "kprep.")) for module in modules)
 
 
 class Parts:
     """Holds the two halves, and more, where Keras does not look for layers to track and save.
 
     Attributes:
+        fused: The halves with their `Dense` layers fused, or as they are if none is.
+        running: The halves that the model's steps run: the fused ones, where they may.
         inputs: Those that a Sequential model learned from its first data.
         host_layers: The layers that only the host runs.
         saved_on: The backend that wrote the model's config, or None if that does not say.
@@ -29,6 +42,8 @@ class Parts:
         self.lock = threading.RLock()
         self.preprocess: Any = None
         self.core: Any = None
+        self.fused: Any = None
+        self.running: Any = None
         self.core_shapes: Any = None
         self.inputs: Any = None
         self.host_layers: list[Any] = []
@@ -42,6 +57,7 @@ class Parts:
             in_core = {id(layer) for layer in layers_within(core)}
             self.host_layers = [layer for layer in preprocess.layers if id(layer) not in in_core]
             self.core_shapes = CoreShapes(core)
+            self.fused = self.running = fusion.fuse(preprocess, core, fusion.NARROWEST)
         self.preprocess = preprocess
         # Last, as other threads take it to mean that all is ready.
         self.core = core
@@ -62,6 +78,12 @@ class HasHalves(_Base):
         `x` is raw input, for a model that does not know its own yet.
         """
         raise NotImplementedError
+
+    def running_halves(self, x: Any = None) -> tuple[Preprocess, Any]:
+        """As `halves`, but fused, unless the user's own code gets to see what crosses."""
+        halves = self.halves(x)
+        self._parts.running = halves if has_own_methods(self, _SEE_THE_BATCH) else self._parts.fused
+        return self._parts.running
 
     def _host_layers(self) -> list[Any]:
         self.halves()

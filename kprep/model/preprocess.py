@@ -1,7 +1,8 @@
 """The part of a model that runs on the host, ahead of the compiled step."""
 
+import copy
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -12,6 +13,7 @@ from kprep.columns import Column, Table
 from kprep.columns.features import FeatureSpec, check_same_rows, named_columns, read_features
 from kprep.columns.layout import dense_if_even
 from kprep.columns.numbers import exact_floats, is_float
+from kprep.kernel.cells import padded_cells
 from kprep.kernel.declared import as_fixed_vectors, check_shape
 from kprep.kernel.encode import Ids
 from kprep.kernel.ids import cast_checked, raise_if_missing
@@ -20,8 +22,9 @@ from kprep.kernel.padding import fit_to_length
 from kprep.layers.core.base import PreprocessingLayer, layers_within, plan_of
 from kprep.layers.core.tensors import BACKEND, keeps_64_bits
 from kprep.model.host_layers import Move, known_or_traced
+from kprep.model.packs import CellPack, NumberPack
 from kprep.model.recording import LayerCall, Nest, Placeholder, Recording, values_in
-from kprep.plan import ON_COLUMNS, Executor, Value, as_columns
+from kprep.plan import ON_COLUMNS, Executor, Features, Unjoined, Value, as_columns
 from kprep.shims import Tensor, from_column, to_column
 
 _WIDTH_HINT = (
@@ -40,6 +43,12 @@ class Preprocess:
     Only calling it is public. Its other members serve `kprep.Model` and export, and may change.
     """
 
+    # On the class, as a pickle may lack them.
+    packs: Sequence[CellPack | NumberPack] = ()
+    _packed: frozenset[Placeholder] = frozenset()
+    cells: frozenset[Placeholder] = frozenset()
+    _pads_cells = True
+
     def __init__(
         self, graph: Recording, steps: list[LayerCall], outputs: dict[str, Placeholder], owner: str
     ) -> None:
@@ -57,6 +66,23 @@ class Preprocess:
         self._masked = {
             value for step in steps if _has_mask(step.operation) for value in step.writes
         }
+
+    def with_packs(
+        self, packs: Sequence[CellPack | NumberPack], outputs: dict[str, Placeholder]
+    ) -> "Preprocess":
+        """A copy that also runs `packs`, and gives other outputs."""
+        fused = copy.copy(self)
+        fused.packs, fused.outputs = packs, outputs
+        fused._packed = frozenset(piece.source for pack in packs for piece in pack.pieces)
+        cells = (pack for pack in packs if isinstance(pack, CellPack))
+        fused.cells = frozenset(value for pack in cells for value in (pack.ids, pack.values))
+        return fused
+
+    def unpadded(self) -> "Preprocess":
+        """A copy that leaves lit cells ragged, for a caller that pads each batch by itself."""
+        ragged = copy.copy(self)
+        ragged._pads_cells = False
+        return ragged
 
     @property
     def inputs(self) -> list[Placeholder]:
@@ -134,15 +160,24 @@ class Preprocess:
             operation = step.operation
             is_ours = isinstance(operation, PreprocessingLayer)
             plan = plan_of(operation) if is_ours else Move(operation, writes[0].shape)
+            if isinstance(plan, Features) and not self._packed.isdisjoint(writes):
+                plan = plan.apart()
             result = executor.run(plan, step.input_from(known))
             results = [result] if isinstance(result, Column | Ids) else keras.tree.flatten(result)
             known.update(zip(writes, results, strict=True))
-        return [self._for_core(value, as_columns(known[value])) for value in self.outputs.values()]
+        for pack in self.packs:
+            known.update(pack.run(known, self.owner))
+        return [
+            self._for_core(value, _as_column(known[value], executor))
+            for value in self.outputs.values()
+        ]
 
     def _for_core(self, value: Placeholder, column: Column) -> Column:
         column = known_or_traced(column)
         ops = ops_for(column.values)
-        if column.splits:
+        if value in self.cells:
+            column = padded_cells(column) if self._pads_cells else column
+        elif column.splits:
             is_masked = value in self._masked
             column = fit_to_length(column, None) if is_masked else _as_grid(column)
         if value in self._masked and value.shape[1:] == (None,) and column.is_dense:
@@ -170,6 +205,11 @@ class Preprocess:
 def core_dtype(dtype: str) -> str:
     """The dtype in which Keras's data adapters hand `dtype` to a model."""
     return BACKEND.model_dtype(dtype, keeps_64_bits())
+
+
+def _as_column(result: Value, executor: Executor) -> Column:
+    is_unjoined = isinstance(result, Unjoined)
+    return as_columns(executor.join(result.table, result.parts) if is_unjoined else result)
 
 
 def _as_grid(lists: Column) -> Column:

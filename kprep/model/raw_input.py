@@ -38,18 +38,18 @@ class RawInput(Compiling, Saving):
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         if isinstance(inputs, dict) and ENCODED in inputs:
-            parts = self._parts
-            return parts.core(parts.preprocess.pack(list(inputs[ENCODED])), training=training)
+            preprocess, core = self._parts.running
+            return core(preprocess.pack(list(inputs[ENCODED])), training=training)
         if is_symbolic(inputs) or _needs_one_step(inputs):
             return super().call(inputs, training=training, mask=mask)
-        preprocess, core = self.halves(inputs)
+        preprocess, core = self.running_halves(inputs)
         return core(preprocess(inputs), training=training)
 
     def _feeder(self, step: str, batch_size: int | None = None, **options: Any) -> Feeder:
         """`step` is the name of the method that will get the batches."""
-        preprocess, _ = self.halves()
+        preprocess, _ = self.running_halves()
         return Feeder(
-            preprocess,
+            preprocess.unpadded() if preprocess.packs else preprocess,
             self._parts.core_shapes,
             batch_size,
             steps_at_once=self.steps_per_execution,
@@ -207,7 +207,8 @@ class RawInput(Compiling, Saving):
                 f'Model {self.name!r} exports format="tf_saved_model", not {format!r}. Use '
                 "kprep.onnx.export for ONNX, or export the core that kprep.split gives."
             )
-        export.write_saved_model(*self.halves(), filepath, input_signature, verbose, **kwargs)
+        self.halves()
+        export.write_saved_model(*self._parts.fused, filepath, input_signature, verbose, **kwargs)
 
 
 def _needs_one_step(inputs: Any) -> bool:

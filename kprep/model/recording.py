@@ -30,6 +30,9 @@ class Placeholder:
         return cls(next(_numbers), tuple(tensor.shape), tensor.dtype, bool(tensor.sparse))
 
 
+Opens: TypeAlias = Callable[[keras.Operation, list[Placeholder]], bool]
+
+
 @dataclass
 class LayerCall:
     """One call of a layer or an op, with a `Placeholder` for each tensor in or out."""
@@ -88,11 +91,22 @@ def symbolic_ends(model: object) -> tuple[Nest, Nest] | None:
     return model.input, model.output
 
 
-def record(inputs: Nest, outputs: Nest) -> Recording:
-    """The steps in an order that can run, with the models that hold kprep's layers opened up."""
-    values = keras.tree.map_structure(Placeholder.like, inputs)
+def holds_ours(operation: keras.Operation, reads: list[Placeholder]) -> bool:
+    return any(isinstance(layer, PreprocessingLayer) for layer in layers_within(operation))
+
+
+def record(
+    inputs: Nest, outputs: Nest, values: Nest = None, opens: Opens = holds_ours
+) -> Recording:
+    """The steps in an order that can run.
+
+    Args:
+        values: What is to stand for the inputs. By default, new placeholders.
+        opens: Tells the nested models whose layers are to be steps of their own.
+    """
+    values = keras.tree.map_structure(Placeholder.like, inputs) if values is None else values
     steps: list[LayerCall] = []
-    results = _record_into(steps, inputs, outputs, values, {})
+    results = _record_into(steps, inputs, outputs, values, {}, opens)
     named = keras.tree.flatten_with_path(inputs)
     names = [
         str(path[0]) if isinstance(inputs, dict) and len(path) == 1 else x.name for path, x in named
@@ -101,7 +115,12 @@ def record(inputs: Nest, outputs: Nest) -> Recording:
 
 
 def _record_into(
-    steps: list[LayerCall], inputs: Nest, outputs: Nest, given: Nest, context: dict[str, Nest]
+    steps: list[LayerCall],
+    inputs: Nest,
+    outputs: Nest,
+    given: Nest,
+    context: dict[str, Nest],
+    opens: Opens,
 ) -> Nest:
     plain = keras.Model(keras.tree.flatten(inputs), outputs)
     fresh = keras.tree.map_structure(_input_like, plain.input)
@@ -117,7 +136,7 @@ def _record_into(
     def visit(operation: keras.Operation, *args: Nest, **kwargs: Nest) -> Nest:
         result = operation(*args, **kwargs)
         args, kwargs = keras.tree.map_structure(as_value, (args, kwargs))
-        values = _add(steps, operation, args, kwargs, result, context)
+        values = _add(steps, operation, args, kwargs, result, context, opens)
         for tensor, value in zip(
             keras.tree.flatten(result), keras.tree.flatten(values), strict=True
         ):
@@ -135,15 +154,16 @@ def _add(
     kwargs: Nest,
     result: Nest,
     context: dict[str, Nest],
+    opens: Opens,
 ) -> Nest:
     if isinstance(operation, keras.layers.Layer):
         kwargs = {**context, **kwargs}
-    holds_ours = any(isinstance(layer, PreprocessingLayer) for layer in layers_within(operation))
     is_plain_call = len(args) == 1 and not values_in(kwargs)
-    ends = _ends_of(operation, args[0]) if holds_ours and is_plain_call else None
+    is_opened = is_plain_call and opens(operation, values_in(args))
+    ends = _ends_of(operation, args[0]) if is_opened else None
     if ends is not None:
         inner = {key: value for key, value in kwargs.items() if key == "training"}
-        return _record_into(steps, *ends, args[0], inner)
+        return _record_into(steps, *ends, args[0], inner, opens)
     values = keras.tree.map_structure(lambda x: None if x is None else Placeholder.like(x), result)
     steps.append(LayerCall(operation, args, kwargs, values))
     return values

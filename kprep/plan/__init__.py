@@ -5,7 +5,7 @@ context: on columns, as calls of Keras layers, or as the nodes of an ONNX graph.
 """
 
 from kprep.plan.executor import ON_COLUMNS, Executor
-from kprep.plan.features import Features, Output
+from kprep.plan.features import Features, Output, Unjoined
 from kprep.plan.reads import Reads
 from kprep.plan.steps import Apply, Chain, Opaque, Plan, Value, as_column, as_columns
 
@@ -19,6 +19,7 @@ __all__ = [
     "Output",
     "Plan",
     "Reads",
+    "Unjoined",
     "Value",
     "as_column",
     "as_columns",

@@ -1,5 +1,6 @@
 """The plan of a table of features."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -40,6 +41,14 @@ class Output:
         return bool(self.encoding) or getattr(self.layer, "output_mode", None) in REDUCING_MODES
 
 
+@dataclass(frozen=True)
+class Unjoined:
+    """The result of a table that joins its outputs, before it has done so."""
+
+    table: "Features"
+    parts: dict[str, Value]
+
+
 class Features(Plan):
     """Reads a table's columns, runs a plan for each output, and may join those side by side.
 
@@ -48,6 +57,8 @@ class Features(Plan):
         features: The outputs that read columns, in the order in which they were given.
         outputs: The features and then the crosses, each in the order of their names.
     """
+
+    _stays_apart = False
 
     def __init__(
         self,
@@ -67,6 +78,12 @@ class Features(Plan):
     def parts(self) -> Sequence[Plan]:
         return [output.plan for output in self.outputs]
 
+    def apart(self) -> "Features":
+        """The plan less its last step, for a batch whose encodings need never be matrices."""
+        plan = copy.copy(self)
+        plan._stays_apart = True
+        return plan
+
     def run(self, inputs: Value, executor: "Executor") -> Value:
         self.layer.require_adapted()
         columns, is_record = executor.read_table(self, inputs)
@@ -77,6 +94,8 @@ class Features(Plan):
             xs += [executor.read_feature(self, output, x, columns[x.name]) for x in output.specs]
             results[output.name] = executor.run(output.plan, xs if len(xs) > 1 else xs[0])
             parts[output.name] = executor.encode(self, output, results[output.name])
+        if self._stays_apart:
+            return Unjoined(self, parts) if self.is_joined else parts
         result = executor.join(self, parts) if self.is_joined else executor.collect(self, parts)
         return executor.only_row(result) if is_record else result
 

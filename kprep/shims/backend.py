@@ -127,6 +127,14 @@ class Backend:
         """Adds up `weights` by id along the last axis, keeping their gradient. Skips id -1."""
         raise NotImplementedError
 
+    def take_rows(self, matrix: Tensor, ids: Tensor, more: Tensor | None) -> tuple[Tensor, Tensor]:
+        """`matrix[ids]`, and `matrix[more]` for a vector. The two share one dense gradient."""
+        return matrix[ids], None if more is None else matrix[more]
+
+    def shaped_like(self, x: Tensor, like: Tensor) -> Tensor:
+        """A matrix that has the shape of `like`, in a form in which a tracer knows that."""
+        return x
+
     def join_sparse(self, matrices: Sequence[Tensor]) -> Tensor:
         """Dense and sparse matrices side by side as a sparse one, keeping their gradient."""
         raise NotImplementedError

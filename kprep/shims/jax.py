@@ -61,6 +61,16 @@ class JaxBackend(Backend):
         counts = jax_sparse.BCOO((weights.ravel(), indices), shape=(*ids.shape[:-1], depth))
         return counts if sparse else counts.todense()
 
+    def take_rows(self, matrix: Tensor, ids: Tensor, more: Tensor | None) -> tuple[Tensor, Tensor]:
+        rows = jnp.take(matrix, ids, axis=0, mode="clip")
+        return rows, None if more is None else jnp.take(matrix, more, axis=0, mode="clip")
+
+    def shaped_like(self, x: Tensor, like: Tensor) -> Tensor:
+        if x.shape == like.shape:
+            return x
+        # An export gives each open size a name of its own.
+        return jnp.take(x, jnp.arange(like.shape[1]), axis=1, mode="clip")
+
     def join_sparse(self, matrices: Sequence[Tensor]) -> Tensor:
         def every_cell(x: Tensor) -> Tensor:
             indices = jnp.indices(x.shape).reshape(2, -1).T

@@ -174,6 +174,34 @@ class TensorFlowBackend(Backend):
     def constant(self, values: np.ndarray, dtype: str, like: Tensor) -> Tensor:
         return tf.constant(values, dtype)
 
+    def count(self, ids: Tensor, weights: Tensor, depth: int, dtype: str, sparse: bool) -> Tensor:
+        rows = tf.shape(ids, tf.int64)[:-1]
+        starts = tf.reshape(tf.range(tf.reduce_prod(rows)) * depth, tf.concat([rows, [1]], 0))
+        cells = tf.where(ids < 0, np.int64(-1), starts + tf.cast(ids, tf.int64))
+        size = tf.reduce_prod(rows) * depth
+        flat = tf.math.unsorted_segment_sum(tf.cast(weights, dtype), cells, size)
+        counts = tf.reshape(flat, tf.concat([rows, [depth]], 0))
+        counts = tf.ensure_shape(counts, [*ids.shape[:-1], depth])
+        return tf.sparse.from_dense(counts) if sparse else counts
+
+    def take_rows(self, matrix: Tensor, ids: Tensor, more: Tensor | None) -> tuple[Tensor, Tensor]:
+        flat = tf.reshape(ids, [-1])
+        flat = flat if more is None else tf.concat([more, flat], 0)
+
+        # Not a gather's own IndexedSlices, on which some optimizers and clipping act otherwise.
+        @tf.custom_gradient
+        def gather(matrix: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+            def gradient(upstream: tf.Tensor) -> tf.Tensor:
+                return tf.math.unsorted_segment_sum(upstream, flat, matrix.shape[0])
+
+            return tf.gather(matrix, flat), gradient
+
+        rows, count = gather(matrix), 0 if more is None else more.shape[0]
+        shape = tf.concat([tf.shape(ids), matrix.shape[1:]], 0)
+        picked = tf.reshape(rows if more is None else rows[count:], shape)
+        picked = tf.ensure_shape(picked, [*ids.shape, matrix.shape[1]])
+        return picked, None if more is None else rows[:count]
+
     def join_sparse(self, matrices: Sequence[Tensor]) -> Tensor:
         # Not tf.sparse.concat, which has no gradient.
         indices, values, start = [], [], 0

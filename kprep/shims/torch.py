@@ -131,7 +131,7 @@ class TorchBackend(Backend):
         return torch.as_tensor(values).to(like.device, getattr(torch, dtype))
 
     def count(self, ids: Tensor, weights: Tensor, depth: int, dtype: str, sparse: bool) -> Tensor:
-        ids = ids.to(weights.device)
+        ids = ids.to(weights.device, torch.int64)
         weights = torch.where(ids < 0, 0, weights.to(getattr(torch, dtype)))
         ids, weights = torch.atleast_1d(ids.clamp(min=0), weights)
         shape = (*ids.shape[:-1], depth)
@@ -142,6 +142,13 @@ class TorchBackend(Backend):
         return torch.sparse_coo_tensor(
             indices, weights.flatten(), shape, check_invariants=False
         ).coalesce()
+
+    def take_rows(self, matrix: Tensor, ids: Tensor, more: Tensor | None) -> tuple[Tensor, Tensor]:
+        flat = ids.reshape(-1) if more is None else torch.cat([more, ids.reshape(-1)])
+        rows, shape = matrix.index_select(0, flat.long()), (*ids.shape, matrix.shape[1])
+        if more is None:
+            return rows.reshape(shape), None
+        return rows[len(more) :].reshape(shape), rows[: len(more)]
 
     def join_sparse(self, matrices: Sequence[Tensor]) -> Tensor:
         def join() -> Tensor:

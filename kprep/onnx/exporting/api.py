@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import keras
 
-from kprep.model import split
+from kprep.model import fusion, split
 from kprep.model.parts import HasHalves
 from kprep.onnx.exporting.builder import GraphBuilder, value_info
 from kprep.onnx.exporting.checks import Comparison
@@ -58,6 +58,7 @@ def export(
         raise ValueError(f"export got the path {target}. Name a file in a folder that exists.")
     if isinstance(obj, keras.Model):
         preprocess, compiled = obj.halves(example) if isinstance(obj, HasHalves) else split(obj)
+        preprocess, compiled = fusion.fuse(preprocess, compiled, fusion.NARROWEST)
         source, core = of_preprocess(preprocess, example), ModelCore(preprocess, compiled)
     else:
         source, core = of_layer(obj, example), None
