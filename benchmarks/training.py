@@ -106,7 +106,7 @@ def peak_memory(optimizer: str) -> None:
     added, variables = json.loads(output.splitlines()[-1])
     report(
         f"peak memory of fit, width {WIDE:,}, {optimizer}",
-        f"{added / variables:7.2f} x the kernel and its optimizer state  ({added / 2**20:,.0f} MiB)",
+        f"{added / variables:7.2f} x the kernel and optimizer state  ({added / 2**20:,.0f} MiB)",
     )
 
 

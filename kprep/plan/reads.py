@@ -47,6 +47,11 @@ class Reads:
         check_choice("Reads", "kind", self.kind, tuple(_USUAL_DTYPES))
         object.__setattr__(self, "dtype", self.dtype or _USUAL_DTYPES[self.kind])
 
+    @property
+    def required_dtype(self) -> str | None:
+        """The dtype to read a file as, or None if its values may choose."""
+        return None if self.kind == "any" else self.dtype
+
     def convert(self, column: Column) -> tuple[Column, Array | None]:
         """The column as this kind, and for XLA, which cannot raise, marks on its bad values."""
         kind = self.kind
@@ -61,6 +66,11 @@ class Reads:
             return as_numbers(column), None
         if kind == "times" and _is_known(column.values):
             column = as_seconds(column)
+        elif kind == "times" and column.is_strings:
+            raise TypeError(
+                f"{column.owner} got strings in a graph, which cannot read them as times. Pass "
+                "integer seconds since 1970, or call the layer ahead of the graph."
+            )
         return as_integers(column)
 
 

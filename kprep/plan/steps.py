@@ -1,12 +1,15 @@
 """The plans of one layer, and of a chain of them."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 
 from kprep.columns import Array, Column, Shape
+from kprep.columns.features import FeatureSpec
 from kprep.columns.numbers import is_float
+from kprep.columns.origin import Origin
 from kprep.kernel.encode import Ids
 from kprep.kernel.ids import drop_where
 from kprep.kernel.ops import NUMPY, TENSORFLOW, ops_for, to_engine, uses_tensorflow
@@ -27,6 +30,7 @@ class Declared(Protocol):
 
     owner: str
     reads: Reads
+    origin: Origin
 
     @property
     def output_dtype(self) -> str: ...
@@ -71,6 +75,20 @@ class Plan:
         """Whether any part is a layer that can only be called on the backend's tensors."""
         return any([part.needs_tensors for part in self.parts()])  # noqa: C419  For torch.compile.
 
+    def warn_of_other_kind(self, spec: FeatureSpec, column: Column) -> None:
+        """A layer that takes anything, as hashing does, cannot tell that "0041" has become 41."""
+        is_other = "int" in spec.dtype if column.is_strings else spec.dtype == "string"
+        if not is_other or column.is_blank:
+            return
+        reads = getattr(self.flattened()[0].layer, "reads", None)
+        if reads is not None and reads.kind == "any":
+            got, wanted = ("strings", "integers") if column.is_strings else ("numbers", "strings")
+            warnings.warn(
+                f'{column.owner} takes {wanted}, but got {got}. "0041" and 41 are encoded '
+                f"differently, so read the column as {wanted}.",
+                stacklevel=2,
+            )
+
     @property
     def label(self) -> str:
         return f"{type(self.layer).__name__} {self.layer.name!r}"
@@ -87,6 +105,9 @@ class Apply(Plan):
         owner, columns, broken = self.owner or layer.owner, [], []
         for x in layer.split_inputs(inputs):
             column = as_column(x, owner)
+            if layer.origin:
+                layer.origin.warn_of_other_zones(column)
+                column = layer.origin.lined_up(column)
             if executor.has_rows_first and len(column.shape) == 1 and layer.vector_is_row:
                 column = column.reshape((-1, 1))
             column, marks = layer.reads.convert(column)
