@@ -6,7 +6,8 @@ import warnings
 
 import keras
 
-SECTIONS = ("stateless", "learned", "tables", "pipelines", "embeddings", "growth", "scale", "serving")
+SECTIONS = ("stateless", "learned", "tables", "training", "embeddings", "pipelines", "growth")
+SECTIONS += ("scale", "serving")
 
 
 def main() -> None:
