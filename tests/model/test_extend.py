@@ -355,3 +355,54 @@ def test_a_layer_that_hides_state_from_its_config_is_caught():
     model = after_lookup(lambda ids, _: shifted(layers.Embedding(3, 1)(ids)))
     with pytest.raises(ValueError, match="predictions differ by up to 3"):
         kprep.extend(model, ["Bern"])
+
+
+FILMS = {"film": ["Up", "Jaws", "Up"], "seen": [["Jaws"], [], ["Up", "Heat"]], "age": [1, 2, 4]}
+MORE_FILMS = {"film": ["Big", "Up"], "seen": [["Up", "Elf"], ["Big", "Elf"]], "age": [3, 2]}
+
+
+def recommender(seen, **options):
+    film = make.embedding(make.string_categorical(), table="films")
+    space = make({"film": film, "seen": seen, "age": "float_normalized"}, name="space", **options)
+    space.adapt(FILMS)
+    encoded = space.get_encoded_features()
+    if isinstance(encoded, dict):
+        history = layers.GlobalAveragePooling1D()(encoded["seen"])
+        encoded = layers.Concatenate()([encoded["film"], history, encoded["age"]])
+    return kprep.Model(space.get_inputs(), layers.Dense(1)(encoded))
+
+
+def seen_films(mode, **options):
+    return make.embedding(make.string_categorical(output_mode=mode), table="films", **options)
+
+
+@pytest.mark.parametrize("has_history", [False, True])
+def test_a_feature_spaces_shared_table_grows_and_trains_on_by_rows(has_history):
+    if has_history:
+        model = recommender(seen_films("multi_hot", history=3), output_mode="dict")
+    else:
+        model = recommender(seen_films("count"))
+    model.compile("sgd", "mse", embedding_optimizer=optimizers.Adam(0.1))
+    model.train_on_batch(FILMS, np.ones((3, 1)))
+    grown = extended(model, MORE_FILMS)
+    old, new = (one.get_layer("space").get_embeddings("films").to_pydict() for one in (model, grown))
+    assert new["token"] == [*old["token"], "Elf", "Big"]
+    assert new["vector"] == old["vector"] + 2 * old["vector"][:1]
+    grown.train_on_batch(MORE_FILMS, np.ones((2, 1)))
+    after = grown.get_layer("space").get_embeddings("films").to_pydict()["vector"]
+    pairs = zip(new["token"], after, new["vector"], strict=True)
+    # Padding reads the unknown row, and must not move it.
+    assert {token for token, now, before in pairs if now != before} == {"Up", "Big", "Elf"}
+
+
+def test_a_pooled_set_with_two_new_tokens_is_refused():
+    with pytest.raises(ValueError, match="'film' are multi-hot"):
+        kprep.extend(recommender(seen_films("multi_hot")), MORE_FILMS)
+
+
+def test_one_hot_features_beside_embeddings_grow_and_count_each_token_once():
+    seen = make.string_categorical(output_mode="count", min_frequency=2)
+    extended(recommender(seen), MORE_FILMS)
+    cross = make.embedding(make.cross(["film", "seen"], 4, "count"))
+    grown = kprep.extend(recommender(seen, crosses=[cross]), MORE_FILMS, exact=False)
+    assert grown.get_layer("space").preprocessors["seen"].get_vocabulary() == ["[UNK]", "Elf"]

@@ -182,6 +182,24 @@ def test_an_overflow_in_a_table_alone_lowers_the_loss_scale():
     assert_weights(model, [START], 0)
 
 
+@pytest.mark.parametrize("combiner", ["sum", "mean"])
+def test_a_bag_trains_as_with_one_optimizer_and_its_padding_touches_no_row(combiner):
+    def bag_model():
+        start = keras.initializers.Constant(START)
+        bag = kprep.EmbeddingBag(HEIGHT, WIDTH, combiner, embeddings_initializer=start)
+        ids = keras.Input((None,), dtype="int64")
+        return kprep.Model(ids, keras.ops.sum(bag(ids), axis=1, keepdims=True))
+
+    lists, models = [[1, 1, 2], [], [0, 2]], [bag_model() for _ in range(3)]
+    for model, for_tables in zip(models, (optimizers.SGD(0.1), None, "adam"), strict=True):
+        model.compile(optimizers.SGD(0.1), "mse", embedding_optimizer=for_tables)
+        model.train_on_batch(lists, Y[:3])
+    assert_weights(models[0], models[1].get_weights())
+    before = models[2].get_weights()[0].copy()
+    models[2].train_on_batch([[1, 3, 3], [], [3]], Y[:3])
+    assert np.flatnonzero((models[2].get_weights()[0] != before).any(axis=1)).tolist() == [1, 3]
+
+
 class Tower(layers.Layer):
     def __init__(self, **kwargs):
         super().__init__(**kwargs)

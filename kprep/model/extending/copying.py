@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from kprep.layers import Pipeline
+from kprep.layers import FeatureSpace, Pipeline
 from kprep.layers.core.base import PreprocessingLayer, layers_within
 from kprep.model.extending.following import Changes
 from kprep.model.extending.new_tokens import Growth
@@ -37,8 +37,10 @@ def grown_copy(
 
 @dataclass
 class _Copier:
-    """Attributes:
-    copies: By the `id` of each layer that has been met, it and its copy.
+    """Makes one copy of each layer, however many models and calls share it.
+
+    Attributes:
+        copies: By the `id` of each layer that has been met, it and its copy.
     """
 
     growths: dict[int, Growth]
@@ -106,6 +108,9 @@ class _Copier:
         for old, new in _pairs_within(layer, copy):
             if id(old) in self.growths:
                 self.growths[id(old)].give_to(new)
+        for inner in layers_within(copy):
+            if isinstance(inner, FeatureSpace):
+                inner.embedded.settle()
         return copy
 
     def copy_state(self) -> dict[int, np.ndarray]:
@@ -158,8 +163,7 @@ def _copy_what_was_learned(old: keras.Layer, new: keras.Layer) -> None:
 def _resized(config: Any, sizes: dict[str, dict[str, int]]) -> Any:
     """A config in which the layers that `sizes` names have those values, and are not yet built."""
     if isinstance(config, list | tuple):
-        is_plain = not config or isinstance(config[0], str | int) and len(config) > 2
-        return config if is_plain else type(config)(_resized(part, sizes) for part in config)
+        return type(config)(_resized(part, sizes) for part in config)
     if not isinstance(config, dict):
         return config
     config = {key: _resized(part, sizes) for key, part in config.items() if key != "build_config"}

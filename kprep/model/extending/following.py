@@ -11,6 +11,7 @@ import numpy as np
 from kprep.columns import Shape
 from kprep.layers import CategoryEncoding, HashedCrossing
 from kprep.layers.core.base import PreprocessingLayer, plan_of
+from kprep.layers.embedding.feature_layers import FeatureIds
 from kprep.layers.embedding.table import Table
 from kprep.layers.feature_space.outputs import width_of
 from kprep.model.extending.new_tokens import Growth
@@ -119,14 +120,22 @@ class _Follower:
     def _through_features(self, table: Features) -> Grown | dict[str, Grown | None] | None:
         ids: dict[str, Grown | None] = {}
         parts = {}
-        for output in table.outputs:
+        for output in (*table.only_crossed, *table.outputs):
             given = [ids[name] for name in output.sources] or [None]
             for plan in output.plan.flattened():
-                given = [self._through(plan.layer, given, [], output)]
+                if not isinstance(plan.layer, FeatureIds):
+                    given = [self._through(plan.layer, given, [], output)]
+                    continue
+                # It only lays the ids out for the feature's table.
+                embedded = table.layer.embedded.features[output.name]
+                if given[0] and embedded.is_set and not embedded.options.history:
+                    self._check_counted_once(given[0])
+                given = given[:1]
             grown = ids[output.name] = given[0]
             if grown and output.encoding:
                 grown = self._encoded(grown, output.encoding, table.num_ids(output))
             parts[output.name] = grown
+        parts = {output.name: parts[output.name] for output in table.outputs}
         if not table.is_joined:
             return parts
         if not any(parts.values()):

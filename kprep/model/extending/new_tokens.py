@@ -20,7 +20,7 @@ from kprep.layers.vocabulary.lookup import LookupLayer
 from kprep.model.host_layers import Move
 from kprep.model.preprocess import Preprocess
 from kprep.model.recording import LayerCall, Placeholder, values_in
-from kprep.plan import Executor, Features, Plan, Value
+from kprep.plan import Executor, Features, Output, Plan, Value
 from kprep.plan.steps import as_column
 from kprep.shims.numpy import known_values
 
@@ -130,10 +130,20 @@ class _Watching(Executor):
     seen: dict[int, _Seen] = field(default_factory=dict)
     rows: list[np.ndarray] = field(default_factory=list)
     is_result_read: bool = True
+    _is_repeat: bool = False
+
+    def read_feature(self, table: Features, output: Output, *args: Any) -> Value:
+        # A space with embeddings runs a feature again for each cross that it has apart.
+        self._is_repeat = any(output is one for one in table.only_crossed)
+        return super().read_feature(table, output, *args)
+
+    def encode(self, table: Features, output: Output, result: Value) -> Value:
+        self._is_repeat = False
+        return super().encode(table, output, result)
 
     def run(self, plan: Plan, inputs: Value) -> Value:
         result = plan.run(inputs, self)
-        if (seen := self.seen.get(id(plan.layer))) is not None:
+        if (seen := self.seen.get(id(plan.layer))) is not None and not self._is_repeat:
             column = _in_numpy(as_column(inputs, seen.lookup.owner))
             self.rows.append(seen.add(column, result.column))
         return result
