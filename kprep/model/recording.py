@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 import keras
 
-from kprep.layers import Pipeline
-from kprep.layers.core.base import PreprocessingLayer, layers_within
+from kprep.layers import FeatureSpace, Pipeline
+from kprep.layers.core.base import PreprocessingLayer, layers_within, plan_of
 from kprep.layers.core.tensors import Symbolic
 
 _numbers = itertools.count()
@@ -150,6 +150,10 @@ def _add(
 
 
 def _ends_of(operation: keras.Operation, given: Nest) -> tuple[Nest, Nest] | None:
+    if isinstance(operation, FeatureSpace) and plan_of(operation) is operation.outer_plan:
+        # Its ids are the host's to make, and its tables belong in the core.
+        inputs = keras.tree.map_structure(_input_like, given)
+        return inputs, operation.embedded.symbolic(inputs)
     if not isinstance(operation, Pipeline | keras.Sequential):
         return symbolic_ends(operation)
     x = inputs = keras.tree.map_structure(_input_like, given)

@@ -50,7 +50,8 @@ class Executor:
         if output.has_fixed_shape:
             # Or it would broadcast, and shift the columns after it.
             return check_shape(spec, as_fixed_vectors(spec, column))
-        may_drop = output.encoding and column.from_lists and not output.plan.needs_tensors
+        is_list = output.encoding or output.holds_lists
+        may_drop = is_list and column.from_lists and not output.plan.needs_tensors
         return as_lists(column) if may_drop and column.is_dense and may_miss(column) else column
 
     def encode(self, table: Features, output: Output, result: Value) -> Value:

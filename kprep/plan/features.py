@@ -21,6 +21,7 @@ class Output:
         sources: The outputs whose ids a cross reads.
         encoding: "multi_hot" or "count" if the layer's ids are to be encoded, else None.
         has_fixed_shape: Whether input of another shape than the spec's is refused.
+        holds_lists: Whether its plan takes a list a row, though it has no `encoding`.
     """
 
     name: str
@@ -29,6 +30,7 @@ class Output:
     sources: tuple[str, ...]
     encoding: str | None
     has_fixed_shape: bool = False
+    holds_lists: bool = False
 
     @property
     def layer(self) -> Layer:
@@ -47,7 +49,10 @@ class Features(Plan):
         specs: The columns, each once.
         features: The outputs that read columns, in the order in which they were given.
         outputs: The features and then the crosses, each in the order of their names.
+        only_crossed: Features that its crosses read, and that are no part of its result.
     """
+
+    only_crossed: Sequence[Output] = ()
 
     def __init__(
         self,
@@ -65,18 +70,19 @@ class Features(Plan):
         return self.layer.output_mode == "concat"
 
     def parts(self) -> Sequence[Plan]:
-        return [output.plan for output in self.outputs]
+        return [output.plan for output in (*self.only_crossed, *self.outputs)]
 
     def run(self, inputs: Value, executor: "Executor") -> Value:
         self.layer.require_adapted()
         columns, is_record = executor.read_table(self, inputs)
         results: dict[str, Value] = {}
         parts = {}
-        for output in self.outputs:
+        for place, output in enumerate((*self.only_crossed, *self.outputs)):
             xs = [results[name] for name in output.sources]
             xs += [executor.read_feature(self, output, x, columns[x.name]) for x in output.specs]
             results[output.name] = executor.run(output.plan, xs if len(xs) > 1 else xs[0])
-            parts[output.name] = executor.encode(self, output, results[output.name])
+            if place >= len(self.only_crossed):
+                parts[output.name] = executor.encode(self, output, results[output.name])
         result = executor.join(self, parts) if self.is_joined else executor.collect(self, parts)
         return executor.only_row(result) if is_record else result
 

@@ -51,7 +51,7 @@ def follows_plan(call: F) -> F:
 def plan_of(layer: keras.Layer) -> Plan:
     """What any layer computes."""
     if getattr(type(layer).call, "follows_plan", False):
-        return layer.plan
+        return layer.outer_plan or layer.plan
     return Opaque(layer, functools.partial(call_with_tensors, layer), is_ours=False)
 
 
@@ -75,11 +75,13 @@ class PreprocessingLayer(keras.layers.Layer):
     Attributes:
         owner: How errors name the layer.
         plan: What it computes.
+        outer_plan: What other plans run in place of that, if weights come after it.
         reads: The input that it takes.
         origin: The column names or time zones of the data that it adapted to.
     """
 
     plan: Plan
+    outer_plan: Plan | None = None
     reads = Reads(dtype="float32")
     origin = Origin()
 

@@ -22,7 +22,7 @@ MOST_ROWS = 2**31 - 1
 
 
 def read_rows(table: keras.Variable, ids: Tensor) -> Tensor:
-    """The row of each id, and zeros for -1. Every read that training follows is this one."""
+    """The row of each id, or zeros for a negative one. Training follows no other read."""
     return _rows_at(keras.ops, table, ids)
 
 

@@ -12,6 +12,7 @@ from kprep.layers.core.base import Config, register
 from kprep.layers.count_encoding import CountEncoding
 from kprep.layers.date_encoding import DateEncoding
 from kprep.layers.discretization import Discretization
+from kprep.layers.embedding.options import EmbeddingOptions, config_of, options_from
 from kprep.layers.feature_space.chain import FeatureChain
 from kprep.layers.hashing import Hashing
 from kprep.layers.integer_lookup import IntegerLookup
@@ -41,6 +42,7 @@ class Feature:
 
     # Also for the pickles of features that had none.
     columns: tuple[str, ...] | None = None
+    embedding: EmbeddingOptions | None = None
 
     def __init__(
         self,
@@ -101,11 +103,18 @@ class Feature:
             "preprocessor": keras.saving.serialize_keras_object(self.preprocessor),
             "output_mode": self.output_mode,
             "shape": list(self.shape),
+            **config_of(self.embedding),
         }
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
-        return cls(**config)
+        return _from_config(cls, config)
+
+
+def _from_config(kind: Any, config: Config) -> Any:
+    described = kind(**{key: value for key, value in config.items() if key != "embedding"})
+    described.embedding = options_from(config.get("embedding"))
+    return described
 
 
 def _column_names(columns: Sequence[str]) -> tuple[str, ...]:
@@ -119,6 +128,8 @@ def _column_names(columns: Sequence[str]) -> tuple[str, ...]:
 @register
 class Cross:
     """A cross of the ids of two or more features, hashed into `crossing_dim` bins."""
+
+    embedding: EmbeddingOptions | None = None
 
     def __init__(
         self, feature_names: Sequence[str], crossing_dim: int, output_mode: str = "one_hot"
@@ -140,11 +151,12 @@ class Cross:
             "feature_names": names,
             "crossing_dim": self.crossing_dim,
             "output_mode": self.output_mode,
+            **config_of(self.embedding),
         }
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
-        return cls(**keras.saving.deserialize_keras_object(config))
+        return _from_config(cls, keras.saving.deserialize_keras_object(config))
 
 
 def _named(name: str | None) -> str | None:

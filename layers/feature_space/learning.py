@@ -15,6 +15,7 @@ from kprep.layers.feature_space.outputs import owner_of
 from kprep.layers.feature_space.profiles import Profile, can_report, profile
 from kprep.plan import Features
 from kprep.shims.numpy import known_values
+from kprep.stats.state import State
 from kprep.stats.table import LATER, Collected, TableState
 
 
@@ -62,6 +63,8 @@ def _settled(feature_layer: keras.Layer, states: States) -> tuple[list[Step], ke
 def learning_steps(table: Features, state: TableState) -> list[Step]:
     """Checks what `state` shows, and gives steps that take it on and cannot fail."""
     steps, foreign = [], []
+    # The features of one embedding table share a layer, which learns from them all.
+    gathered: dict[Adaptable, list[State]] = {}
     for feature in table.features:
         if has_to_learn(feature.layer):
             earlier, layer, states = _settled(feature.layer, state.states[feature.name])
@@ -69,10 +72,20 @@ def learning_steps(table: Features, state: TableState) -> list[Step]:
             if isinstance(states["learn"], Collected):
                 foreign.append((layer, states["learn"].columns))
             else:
-                steps.append(layer.checked_step(states["learn"]))
+                gathered.setdefault(layer, []).append(states["learn"])
+    for layer, parts in gathered.items():
+        steps.append(layer.checked_step(parts[0] if len(parts) == 1 else _merged(layer, parts)))
     for layer, columns in foreign:
         layer.adapt(np.concatenate([known_values(with_nan(c).values) for c in columns]))
     return steps
+
+
+def _merged(layer: Adaptable, parts: list[State]) -> State:
+    whole = layer.checked_new_state()
+    whole.owner = parts[0].owner
+    for part in parts:
+        whole.merge(part)
+    return whole
 
 
 def profiles_of(

@@ -11,6 +11,7 @@ from kprep.layers.core.numbers import NumberLayer
 from kprep.layers.core.rules import RuleLayer
 from kprep.layers.feature_space.chain import FeatureChain, layers_of
 from kprep.layers.feature_space.features import Cross, Feature
+from kprep.layers.feature_space.shared_tables import table_of
 from kprep.plan import Apply, Chain, Features, Output, Plan
 from kprep.settings import check_bytes
 
@@ -42,7 +43,12 @@ def plan_for(
     names = [output.name for output in outputs]
     if len(set(names)) < len(features) + len(space.crosses):
         raise ValueError(f"{space.owner} got a cross twice, or a feature named as one: {names}.")
-    layers = [id(one) for output in outputs for one in set(layers_of(output.layer))]
+    # The features of one table share a layer.
+    described = {**features, **crosses}
+    uses = {
+        (id(y), table_of(x.name, described[x.name])) for x in outputs for y in layers_of(x.layer)
+    }
+    layers = [layer for layer, _ in uses]
     if len(set(layers)) < len(layers):
         raise ValueError(f"{space.owner} got one feature for several columns. Make one for each.")
     for name in names if space.output_mode == "concat" else ():
@@ -100,7 +106,7 @@ def _column_specs(space: keras.Layer, features: Mapping[str, Feature]) -> dict[s
 
 def width_of(table: Features, output: Output) -> int | None:
     if output.encoding:
-        return table.num_ids(output)
+        return table.layer.embedded.width(output.name) or table.num_ids(output)
     if not output.specs:
         return 1
     if output.plan.needs_tensors:
@@ -116,7 +122,8 @@ def column_names(table: Features, output: Output) -> list[str]:
     if width is None:
         raise ValueError(f"The feature {name!r} has no fixed width, so its columns have no names.")
     check_bytes(_BYTES_A_NAME * width, f"The feature {name!r}", "the names of its columns")
-    if output.encoding is None and getattr(layer, "output_mode", None) == "int":
+    is_plain_id = output.encoding is None and getattr(layer, "output_mode", None) == "int"
+    if is_plain_id or name in table.layer.embedded.features:
         values = []
     elif isinstance(layer, RuleLayer):
         values = list(layer.column_names())

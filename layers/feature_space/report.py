@@ -149,7 +149,7 @@ def _figure(row: Profile, key: str) -> str:
     if isinstance(value, int):
         return f"{'>' * (row.get(f'{key}_is_exact') is False)}{value:,}"
     shown = "<0.1%" if 0 < value < 0.0005 else f"{value:.1%}"
-    return "~" * (row["encoding"] == "cross") + shown
+    return "~" * row["encoding"].startswith("cross") + shown
 
 
 def _in_notebook() -> bool:
@@ -184,6 +184,8 @@ def make_report(
             "encoding": ("cross" if output.sources else encoding) + " list" * is_list,
             "width": width_of(table, output),
         }
+        if name in table.layer.embedded.features:
+            row["encoding"] += ", embedded"
         profiles = {"": adapted.get(name, {})}
         if new is not None:
             profiles["new_"] = new.get(name, {})

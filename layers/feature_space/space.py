@@ -25,10 +25,13 @@ from kprep.layers.feature_space import learning
 from kprep.layers.feature_space import profiles as feature_profiles
 from kprep.layers.feature_space.arguments import as_cross, as_feature, release
 from kprep.layers.feature_space.chain import has_to_learn, layers_of
+from kprep.layers.feature_space.embedding_methods import EmbeddingMethods
+from kprep.layers.feature_space.embeddings import Embeddings
 from kprep.layers.feature_space.features import Cross, Feature, FeatureFactories
 from kprep.layers.feature_space.outputs import column_names, plan_for
 from kprep.layers.feature_space.profiles import Profile
 from kprep.layers.feature_space.report import Report, make_report, show
+from kprep.layers.feature_space.shared_tables import with_shared_layers
 from kprep.layers.hashed_crossing import HashedCrossing
 from kprep.plan import ON_COLUMNS, Features, Value
 from kprep.shims import to_column
@@ -47,7 +50,7 @@ class _Kept:
 
 
 @register
-class FeatureSpace(FeatureFactories, Adaptable):
+class FeatureSpace(EmbeddingMethods, FeatureFactories, Adaptable):
     """Turns a table of raw columns into model input.
 
     It takes a pandas or Polars DataFrame, an Arrow table, a dict of columns, a list of records
@@ -99,7 +102,8 @@ class FeatureSpace(FeatureFactories, Adaptable):
         self.output_mode, self.sparse = output_mode, bool(sparse)
         self.crossing_dim, self.hashing_dim = crossing_dim, hashing_dim
         self.num_discretization_bins = num_discretization_bins
-        self.features = {key: as_feature(self, key, value) for key, value in features.items()}
+        own = {key: as_feature(self, key, value) for key, value in features.items()}
+        self.features = with_shared_layers(own, self.owner)
         self.crosses = [as_cross(self, cross) for cross in crosses or ()]
         self.crosses_by_name = {cross.name: cross for cross in self.crosses}
         self.preprocessors = {key: self.features[key].preprocessor for key in features}
@@ -113,6 +117,10 @@ class FeatureSpace(FeatureFactories, Adaptable):
         self._kept = _Kept(FeatureCalls(self.plan))
         self._is_adapted = not self._learners()
         self.supports_jit = BACKEND.compiles_sparse or not self.sparse
+        self.embedded = Embeddings(self)
+        self.tables, self.outer_plan = self.embedded.tables, self.embedded.plan
+        if self._is_adapted:
+            self.embedded.settle()
 
     @classmethod
     def from_data(
@@ -198,11 +206,13 @@ class FeatureSpace(FeatureFactories, Adaptable):
         steps = learning.learning_steps(self.plan, state)
 
         def take_on() -> None:
+            vocabularies = self.embedded.vocabularies()
             for step in steps:
                 step()
             self._is_adapted = True
             self._kept.layer_calls = FeatureCalls(self.plan)
             self._kept.profiles = learning.profiles_of(self.plan, state, {})
+            self.embedded.settle(vocabularies)
             self.built = True
 
         return take_on
@@ -259,7 +269,7 @@ class FeatureSpace(FeatureFactories, Adaptable):
             inputs = self.get_inputs()
             # A layer that trains must be a node of the model, to get its gradient.
             self.compute_output_spec(inputs)
-            trains = bool(self.trainable_weights)
+            trains = bool(self.trainable_weights) and not self.tables
             kept.encoded = self.plan.run(inputs, kept.layer_calls) if trains else self(inputs)
         return kept.encoded
 
@@ -274,17 +284,23 @@ class FeatureSpace(FeatureFactories, Adaptable):
         return BACKEND.held_dtype(self.dtype)
 
     def compute_output_spec(self, inputs: Value, *args: object, **kwargs: object) -> Value:
+        if self.tables:
+            return self.embedded.output_specs(inputs)
         return self.plan.run(inputs, OutputSpecs())
 
     @follows_plan
-    def call(self, inputs: Value) -> Value:
+    def call(self, inputs: Value, *, with_masks: bool = False) -> Value:
+        """`with_masks` marks the calls of a space with histories, whose masks are outputs too."""
+        is_embedded, calls = self.outer_plan is not None, self._kept.layer_calls
         if self._needs_layer_calls(inputs):
-            return self.plan.run(inputs, self._kept.layer_calls)
+            return self.embedded.run(inputs, calls) if is_embedded else self.plan.run(inputs, calls)
         for output in self.plan.features if isinstance(inputs, dict) else ():
             # The layers would have told, had they been called.
             layer = layers_of(output.layer)[0]
             if isinstance(layer, RuleLayer) and layer.narrowing.wide:
                 layer.narrowing.report(enumerate(inputs.get(spec.name) for spec in output.specs))
+        if is_embedded:
+            return self.embedded.run(inputs, None)
         return deliver(self.plan.run(inputs, ON_COLUMNS))
 
     def _needs_layer_calls(self, inputs: Value) -> bool:
@@ -310,6 +326,7 @@ class FeatureSpace(FeatureFactories, Adaptable):
             Example(cls(kinds), numbers),
             Example(cls(mixed, crosses=[("city", "age")], crossing_dim=5), table),
             Example(cls(apart, "dict"), numbers),
+            *cls._embedding_examples(),
             Example(cls({"age": "float", "shop": "integer_hashed"}, sparse=True), numbers),
         ]
 
@@ -346,13 +363,16 @@ class FeatureSpace(FeatureFactories, Adaptable):
             "features": [[name, serialize(self.features[name])] for name in self._feature_names()],
             "crosses": [serialize(cross) for cross in self.crosses],
             "profiles": self._profiles_text() if self._is_adapted else None,
+            **self.embedded.get_config(),
         }
 
     @classmethod
     def from_checked_config(cls, config: Config) -> Self:
         config = {**config, "features": dict(config["features"])}
         profiles = config.pop("profiles", None)
+        tables = config.pop("tables", None)
         space = super().from_checked_config(config)
+        space.embedded.restore(tables)
         if profiles is not None:
             space._load_profiles(profiles)
         return space

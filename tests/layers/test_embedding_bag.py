@@ -70,7 +70,7 @@ def test_every_layout_gives_the_combiners_formula(combiner, weights):
 
 @pytest.mark.once(on="torch")
 def test_agrees_with_torch():
-    ids, starts = torch.tensor(sum(LISTS, [])), torch.tensor([0, 3, 3, 4])
+    ids, starts = torch.tensor(keras.tree.flatten(LISTS)), torch.tensor([0, 3, 3, 4])
     theirs = torch.nn.functional.embedding_bag(ids, torch.tensor(TABLE), starts, mode="mean")
     assert_close(new_bag("mean")(LISTS), theirs.numpy())
 
@@ -187,7 +187,8 @@ def test_batches_of_forty_lengths_reach_the_step_in_four(source):
     batches = [[[1] * length, [2]] for length in lengths]
     preprocess, _ = kprep.split(model)
     if source == "tf.data":
-        rows = tf.data.Dataset.from_tensor_slices(tf.ragged.constant(sum(batches, []))).batch(2)
+        lists = tf.ragged.constant([row for batch in batches for row in batch])
+        rows = tf.data.Dataset.from_tensor_slices(lists).batch(2)
         encoded, data = rows.map(preprocess), rows
     else:
         encoded, data = map(preprocess, batches), (batch for batch in batches)

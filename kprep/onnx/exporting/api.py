@@ -15,7 +15,7 @@ from kprep.onnx.exporting.checks import Comparison
 from kprep.onnx.exporting.executor import GraphExecutor
 from kprep.onnx.exporting.exportable import Exportable, of_layer, of_preprocess
 from kprep.onnx.exporting.files import write_model
-from kprep.onnx.exporting.models import ModelCore
+from kprep.onnx.exporting.models import ModelCore, as_model_if_embedded
 from kprep.onnx.exporting.ops import GraphOps
 from kprep.onnx.exporting.probes import Probe, example_batch, unusual_batches, usual_batch
 from kprep.onnx.exporting.tensor import GraphTensor
@@ -56,6 +56,7 @@ def export(
     target = Path(path)
     if target.is_dir() or not target.parent.is_dir():
         raise ValueError(f"export got the path {target}. Name a file in a folder that exists.")
+    obj = as_model_if_embedded(obj)
     if isinstance(obj, keras.Model):
         preprocess, compiled = obj.halves(example) if isinstance(obj, HasHalves) else split(obj)
         source, core = of_preprocess(preprocess, example), ModelCore(preprocess, compiled)

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, TypeVar
 import keras
 
 from kprep.columns import Column
-from kprep.layers import FeatureSpace, Pipeline
+from kprep.layers import FeatureSpace, Pipeline, TextVectorization
 from kprep.layers.core.base import PreprocessingLayer, layers_within, plan_of
 from kprep.layers.core.scaling import ScalingLayer
 from kprep.layers.embedding.table import Table
+from kprep.model import Model
 from kprep.model.preprocess import Preprocess, core_dtype
 from kprep.onnx.dependencies import require_onnx
 from kprep.onnx.exporting.builder import OPSETS
@@ -20,6 +21,7 @@ from kprep.onnx.exporting.checks import Run, dense_values
 from kprep.onnx.exporting.executor import NotExportable
 from kprep.onnx.exporting.ops import GraphOps
 from kprep.onnx.exporting.tensor import GraphTensor
+from kprep.plan import Reads
 from kprep.shims import from_column
 
 if TYPE_CHECKING:
@@ -31,6 +33,26 @@ _CONVERTERS = {"tensorflow": ("tf2onnx", 18), "jax": ("jax2onnx", None), "torch"
 _PREFIX = "keras/"
 # Keras exports these as nodes that do not load, or as constants.
 _NOT_FOR_KERAS = ("HashedCrossing", "Hashing", "IntegerLookup", "StringLookup", "TextVectorization")
+
+
+def as_model_if_embedded(layer: keras.Layer) -> keras.Layer:
+    """A layer that holds a table as a model, whose core Keras exports. Any other is given back."""
+    holds_table = any(
+        isinstance(x, Table) or getattr(x, "tables", None) for x in layers_within(layer)
+    )
+    if isinstance(layer, keras.Model) or not holds_table:
+        return layer
+    first = plan_of(layer).flattened()[0].layer
+    if isinstance(first, FeatureSpace):
+        inputs = first.get_inputs()
+    else:
+        reads = getattr(first, "reads", Reads("integers"))
+        shape = (1,) if isinstance(first, TextVectorization) else (None,)
+        inputs = keras.Input(shape, dtype=reads.dtype, name="input")
+    outputs = layer(inputs)
+    if isinstance(outputs, dict):
+        outputs = {f"{name}.encoded": x for name, x in outputs.items()}
+    return Model(inputs, outputs, name=layer.name)
 
 
 class ModelCore:
