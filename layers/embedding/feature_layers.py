@@ -48,7 +48,7 @@ class FeatureIds(BagIds):
         if is_hashed:
             wide = {**source.get_config(), "num_bins": _WIDE_BINS, "dtype": "int64"}
             self._hasher = type(source).from_config(wide)
-            self.reads = source.reads
+            self.reads, self.built = source.reads, True
 
     def split_inputs(self, inputs: Value) -> list[Value]:
         return (super() if self._hasher is None else self._hasher).split_inputs(inputs)

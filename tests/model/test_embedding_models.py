@@ -116,7 +116,7 @@ def test_training_equals_that_of_a_dense_layer_on_one_hots(kind):
     space = adapted(make({"shop": make.embedding(make.integer_categorical(), 1)}), data)
     space.tables["shop"].set_weights([start])
     if kind == "keras.Model":
-        inputs = {"shop": keras.Input((1,), dtype="int32")}
+        inputs = {"shop": keras.Input((1,), dtype="int32", name="shop")}
         model = keras.Model(inputs, space(inputs))
     else:
         model = kprep.Sequential([space])
