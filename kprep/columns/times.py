@@ -11,6 +11,8 @@ import pyarrow.compute as pc
 
 from kprep.columns.column import CodedStrings, Column
 
+# A missing time among integers, as NumPy's NaT is held.
+NOT_A_TIME = np.int64(-(2**63))
 # Arrow follows a zone's listed changes, which end here, and not its rule for the years after.
 _LAST_LISTED = np.datetime64("2037-12-31")
 # The last that Python's dates hold in every zone.
@@ -107,7 +109,9 @@ def as_seconds(column: Column) -> Column:
         return column
     missing = np.isnat(values)
     seconds = values.astype(f"{values.dtype.kind}8[s]").view(np.int64)
-    return column.with_values(np.where(missing, 0, seconds), missing if missing.any() else None)
+    result = column.with_values(np.where(missing, 0, seconds), missing if missing.any() else None)
+    result.time_zone = column.time_zone
+    return result
 
 
 def _warn_of_dates_in_digits(column: Column) -> None:

@@ -1,5 +1,6 @@
 """The plan of a table of features."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -42,6 +43,14 @@ class Output:
         return bool(self.encoding) or getattr(self.layer, "output_mode", None) in REDUCING_MODES
 
 
+@dataclass(frozen=True)
+class Unjoined:
+    """The result of a table that joins its outputs, before it has done so."""
+
+    table: "Features"
+    parts: dict[str, Value]
+
+
 class Features(Plan):
     """Reads a table's columns, runs a plan for each output, and may join those side by side.
 
@@ -53,6 +62,7 @@ class Features(Plan):
     """
 
     only_crossed: Sequence[Output] = ()
+    _stays_apart = False
 
     def __init__(
         self,
@@ -72,6 +82,12 @@ class Features(Plan):
     def parts(self) -> Sequence[Plan]:
         return [output.plan for output in (*self.only_crossed, *self.outputs)]
 
+    def apart(self) -> "Features":
+        """The plan less its last step, for a batch whose encodings need never be matrices."""
+        plan = copy.copy(self)
+        plan._stays_apart = True
+        return plan
+
     def run(self, inputs: Value, executor: "Executor") -> Value:
         self.layer.require_adapted()
         columns, is_record = executor.read_table(self, inputs)
@@ -83,6 +99,8 @@ class Features(Plan):
             results[output.name] = executor.run(output.plan, xs if len(xs) > 1 else xs[0])
             if place >= len(self.only_crossed):
                 parts[output.name] = executor.encode(self, output, results[output.name])
+        if self._stays_apart:
+            return Unjoined(self, parts) if self.is_joined else parts
         result = executor.join(self, parts) if self.is_joined else executor.collect(self, parts)
         return executor.only_row(result) if is_record else result
 

@@ -7,6 +7,8 @@ import keras
 
 from kprep.layers.core.adaptable import Adaptable
 from kprep.layers.core.base import register
+from kprep.layers.core.parsing import ParsingLayer
+from kprep.layers.number_parsing import NumberParsing
 from kprep.layers.pipeline import Pipeline
 
 
@@ -18,6 +20,10 @@ class FeatureChain(Pipeline):
         self, layers: Sequence[keras.Layer], name: str | None = None, **kwargs: Any
     ) -> None:
         super().__init__(layers, name, **kwargs)
+        for layer in self.layers[:-1]:
+            if isinstance(layer, NumberParsing):
+                # So that the next layer gets every digit, as it does from a column of numbers.
+                layer.dtype_policy = "float64"
         for layer in self.layers:
             if has_to_learn(layer) and not isinstance(layer, Adaptable):
                 raise TypeError(
@@ -39,7 +45,8 @@ def layers_of(layer: keras.Layer) -> list[keras.Layer]:
 def up_to_reported(layer: keras.Layer) -> list[keras.Layer]:
     """A feature's layers as far as the last that learns, whose input the summary describes."""
     layers = layers_of(layer)
-    ends = [place + 1 for place, one in enumerate(layers) if has_to_learn(one)]
+    # What a parser gives says more than its text does, so the layer after it counts too.
+    ends = [n + 1 + isinstance(x, ParsingLayer) for n, x in enumerate(layers) if has_to_learn(x)]
     return layers[: max(ends, default=len(layers))]
 
 

@@ -47,7 +47,8 @@ def test_bins_fill_evenly():
     words = [
         f"{a}{b}{c}" for a in "abcdefghijklmnop" for b in range(16) for c in "北京市朝阳区海淀"
     ]
-    sizes = arr(kprep.NgramHashing(64, 5)(words)).sum(0)
+    # Each word is one n-gram, so a bin gets 32 of them, give or take 5.6.
+    sizes = arr(kprep.NgramHashing(64, 6)(words)).sum(0)
     assert sizes.min() > 12 and sizes.max() < 56
 
 

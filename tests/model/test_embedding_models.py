@@ -195,3 +195,15 @@ def test_onnx_gathers_rows(trained, tmp_path):
     }
     readers = {node.op_type for node in graph.node if names & set(node.input)}
     assert readers and readers <= {"Gather", "GatherND"}
+
+
+def test_one_hots_beside_embeddings_still_fuse():
+    features = {
+        "film": make.embedding(make.string_categorical(), 2),
+        "user": make.integer_hashed(500),
+    }
+    space = adapted(make(features, crosses=[("film", "user")]), TABLE)
+    model = kprep.Sequential([space, keras.layers.Dense(2)])
+    preprocess, core = kprep.split(model, compact=True)
+    assert max(x.shape[1] for x in preprocess(TABLE).values()) < 32
+    assert_close(core(preprocess(TABLE)), model.layers[1](space(TABLE)))
