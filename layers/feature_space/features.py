@@ -14,6 +14,7 @@ from kprep.layers.cyclic_date_encoding import CyclicDateEncoding
 from kprep.layers.date_difference import DateDifference
 from kprep.layers.date_encoding import DateEncoding
 from kprep.layers.discretization import Discretization
+from kprep.layers.embedding.options import EmbeddingOptions, config_of, options_from
 from kprep.layers.feature_space.chain import FeatureChain, layers_of
 from kprep.layers.hashing import Hashing
 from kprep.layers.integer_lookup import IntegerLookup
@@ -43,6 +44,7 @@ class Feature:
 
     # Also for the pickles of features that had none.
     columns: tuple[str, ...] | None = None
+    embedding: EmbeddingOptions | None = None
 
     def __init__(
         self,
@@ -121,11 +123,18 @@ class Feature:
             "preprocessor": keras.saving.serialize_keras_object(self.preprocessor),
             "output_mode": self.output_mode,
             "shape": list(self.shape),
+            **config_of(self.embedding),
         }
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
-        return cls(**config)
+        return _from_config(cls, config)
+
+
+def _from_config(kind: Any, config: Config) -> Any:
+    described = kind(**{key: value for key, value in config.items() if key != "embedding"})
+    described.embedding = options_from(config.get("embedding"))
+    return described
 
 
 def _column_names(columns: Sequence[str]) -> tuple[str, ...]:
@@ -139,6 +148,8 @@ def _column_names(columns: Sequence[str]) -> tuple[str, ...]:
 @register
 class Cross:
     """A cross of the ids of two or more features, hashed into `crossing_dim` bins."""
+
+    embedding: EmbeddingOptions | None = None
 
     def __init__(
         self, feature_names: Sequence[str], crossing_dim: int, output_mode: str = "one_hot"
@@ -160,11 +171,12 @@ class Cross:
             "feature_names": names,
             "crossing_dim": self.crossing_dim,
             "output_mode": self.output_mode,
+            **config_of(self.embedding),
         }
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
-        return cls(**keras.saving.deserialize_keras_object(config))
+        return _from_config(cls, keras.saving.deserialize_keras_object(config))
 
 
 def _named(name: str | None) -> str | None:

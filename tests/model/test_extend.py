@@ -8,7 +8,7 @@ from keras import layers, optimizers
 
 import kprep
 
-from helpers import arr, dtype_policy
+from helpers import arr, dtype_policy, run_python
 
 OLD = pd.DataFrame(
     {
@@ -406,3 +406,27 @@ def test_one_hot_features_beside_embeddings_grow_and_count_each_token_once():
     cross = make.embedding(make.cross(["film", "seen"], 4, "count"))
     grown = kprep.extend(recommender(seen, crosses=[cross]), MORE_FILMS, exact=False)
     assert grown.get_layer("space").preprocessors["seen"].get_vocabulary() == ["[UNK]", "Elf"]
+
+
+ON_SEVERAL_DEVICES = """
+import keras, numpy as np, kprep
+keras.distribution.set_distribution(keras.distribution.DataParallel())
+make = kprep.FeatureSpace
+space = make({"film": make.embedding(make.string_categorical()), "city": "string_categorical"})
+old = {"film": ["Up", "Elf"], "city": ["Oslo", "Oslo"]}
+new = {"film": ["Up", "Big"], "city": ["Rome", "Oslo"]}
+space.adapt(old)
+model = kprep.Model(space.get_inputs(), keras.layers.Dense(1)(space.get_encoded_features()))
+model.compile("adam", "mse", embedding_optimizer="adagrad")
+model.fit(old, np.ones(2), verbose=0)
+grown = kprep.extend(model, new)
+np.testing.assert_allclose(grown.predict(new, verbose=0), model.predict(new, verbose=0), 1e-5)
+grown.fit(new, np.ones(2), verbose=0)
+print(len(grown.weights[0].value.sharding.device_set), grown.optimizer.iterations.numpy())
+"""
+
+
+@pytest.mark.only("jax")
+def test_a_model_grows_and_trains_on_under_data_parallel():
+    devices = "--xla_force_host_platform_device_count=2"
+    assert run_python("-c", ON_SEVERAL_DEVICES, XLA_FLAGS=devices).split()[-2:] == ["2", "2"]

@@ -2,9 +2,11 @@
 
 import pickle
 
+import jax
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers, optimizers
 
 import kprep
@@ -401,11 +403,16 @@ def test_training_resumes_on_another_backend_and_on_several_devices(tmp_path):
     assert_weights(model, by_dense_steps(optimizers.Adam(0.01), optimizers.Adam(0.1), True))
 
 
+@pytest.mark.only("tensorflow")
+def test_several_tensorflow_replicas_are_refused(monkeypatch):
+    monkeypatch.setattr(type(tf.distribute.get_strategy()), "num_replicas_in_sync", 2)
+    with pytest.raises(ValueError, match="several replicas"):
+        trained(network(), "sgd", "sgd")
+
+
 @pytest.mark.only("jax")
 @pytest.mark.parametrize("name", ["adagrad", "adam"])
 def test_a_compiled_step_makes_no_copy_of_a_table(name):
-    import jax
-
     model = network(layers.Embedding(100_000, WIDTH))
     trained(model, "adam", name)
     groups = (model.trainable_variables, [], model.optimizer.variables, model.metrics_variables)
