@@ -104,7 +104,10 @@ def test_the_lookups_limits_hold_and_spare_rows_are_used(options, rows, added, h
 
 def test_a_feature_space_grows_the_kernel_between_its_features():
     features = {"age": "float_normalized", "city": "string_categorical"}
-    features |= {"shop": "integer_categorical", "tags": make.string_categorical(None, 1, "multi_hot")}
+    features |= {
+        "shop": "integer_categorical",
+        "tags": make.string_categorical(None, 1, "multi_hot"),
+    }
     model = on_space(features)
     grown = extended(model, NEW)
     old, new = (one.get_layer("space").get_feature_names_out().tolist() for one in (model, grown))
@@ -385,7 +388,9 @@ def test_a_feature_spaces_shared_table_grows_and_trains_on_by_rows(has_history):
     model.compile("sgd", "mse", embedding_optimizer=optimizers.Adam(0.1))
     model.train_on_batch(FILMS, np.ones((3, 1)))
     grown = extended(model, MORE_FILMS)
-    old, new = (one.get_layer("space").get_embeddings("films").to_pydict() for one in (model, grown))
+    old, new = (
+        one.get_layer("space").get_embeddings("films").to_pydict() for one in (model, grown)
+    )
     assert new["token"] == [*old["token"], "Elf", "Big"]
     assert new["vector"] == old["vector"] + 2 * old["vector"][:1]
     grown.train_on_batch(MORE_FILMS, np.ones((2, 1)))

@@ -91,7 +91,9 @@ class _Copier:
             inputs = _inputs_like(layer.input)
             is_own_call = not type(layer).call.__module__.startswith("keras.")
             kind = type(layer) if is_own_call else keras.Model
-            return self.functional(layer, inputs if given is None else _widened(inputs, given), kind)
+            return self.functional(
+                layer, inputs if given is None else _widened(inputs, given), kind
+            )
         if type(layer) is Pipeline:
             return Pipeline([self._copy_of(inner, None) for inner in layer.layers], layer.name)
         inside = list(layers_within(layer))

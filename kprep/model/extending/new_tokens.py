@@ -183,7 +183,9 @@ def find_new_tokens(
             executor.is_result_read = not read.isdisjoint(step.writes)
             result = executor.run(_plan_of(step), step.input_from(known))
             if executor.is_result_read:
-                parts = [result[key] for key in sorted(result)] if type(result) is dict else [result]
+                parts = (
+                    [result[key] for key in sorted(result)] if type(result) is dict else [result]
+                )
                 known.update(zip(values_in(step.outputs), parts, strict=True))
         if (count := columns[0].shape[0]) and not has_unknowns:
             has_unknowns = any(map(len, executor.rows))

@@ -83,7 +83,7 @@ class RowOptimizer(keras.optimizers.Optimizer):
         if self._unscaled.gradient_accumulation_steps:
             raise ValueError(
                 f"{owner} got an optimizer with gradient_accumulation_steps, but its "
-                "embedding_optimizer cannot wait with it. Use a larger batch, or only one optimizer."
+                "embedding_optimizer cannot wait with it. Use a larger batch, or one optimizer."
             )
 
     @property
@@ -278,7 +278,9 @@ class RowOptimizer(keras.optimizers.Optimizer):
 
     @classmethod
     def from_config(cls, config: Config, custom_objects: Any = None) -> Self:
-        return cls(**{k: keras.optimizers.deserialize(x, custom_objects) for k, x in config.items()})
+        return cls(
+            **{k: keras.optimizers.deserialize(x, custom_objects) for k, x in config.items()}
+        )
 
 
 def slot_prefix(weight: Variable) -> str:

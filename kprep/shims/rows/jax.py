@@ -78,7 +78,9 @@ def gradients_by_row(
         empty = jnp.zeros((0, width), weights[table].dtype)
         rows = jnp.concatenate([empty, *(x.reshape(-1, width) for _, x in own)])
         is_whole = table in used_whole
-        gradients[table] = gradients[table].at[ids].add(rows) if is_whole else RowGradient(ids, rows)
+        gradients[table] = (
+            gradients[table].at[ids].add(rows) if is_whole else RowGradient(ids, rows)
+        )
     return rest, gradients
 
 
