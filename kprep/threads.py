@@ -5,16 +5,17 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TypeVar
 
 from kprep.process import in_worker
 
+Block = TypeVar("Block")
 # More threads than this gain nothing, as memory is the limit.
 _THREADS = min(4, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2)
 _WORTH_SHARING = 4
 
 
-def for_each_block(work: Callable[[Any], None], blocks: Sequence[Any]) -> None:
+def for_each_block(work: Callable[[Block], None], blocks: Sequence[Block]) -> None:
     """Calls `work` on each block. Of several errors, it raises that of the first block."""
     # One iterator for all threads, so that one which is held up does not hold up the rest.
     left = iter(list(enumerate(blocks)))

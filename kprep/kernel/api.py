@@ -27,7 +27,7 @@ def encode(
     idf_weights: Any = None,
     *,
     out_of_range: str = "raise",
-) -> Any:
+) -> tf.Tensor | tf.RaggedTensor | tf.SparseTensor:
     """Encodes ids as a tf tensor, eagerly, in a graph or under XLA.
 
     Args:

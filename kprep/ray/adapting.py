@@ -1,6 +1,7 @@
 """`kprep.ray.adapt`."""
 
 import pickle
+from types import ModuleType
 from typing import Any
 
 import pyarrow as pa
@@ -21,7 +22,7 @@ def adapt(layer: Adaptable, dataset: Any, column: Names | None = None) -> None:
     that Ray computes again counts once. If the job fails, the layer stays as it was.
 
     Args:
-        layer: Adaptable of kprep's layers that has `adapt`.
+        layer: Any of kprep's layers that has `adapt`.
         dataset: A `ray.data.Dataset`.
         column: The column to learn from, or a list of them to read as one table. By default,
             those that a `FeatureSpace` names, or else all.
@@ -52,7 +53,7 @@ def adapt(layer: Adaptable, dataset: Any, column: Names | None = None) -> None:
     layer.reset_state()
 
 
-def _rows_a_task(dataset: Any, ray: Any) -> int | None:
+def _rows_a_task(dataset: Any, ray: ModuleType) -> int | None:
     """Bundles small blocks in memory, whose tasks would cost more than their statistics do."""
     rows = sources.row_count(dataset)
     if not rows:

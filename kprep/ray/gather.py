@@ -6,7 +6,6 @@ import pickle
 import sys
 import types
 from collections.abc import Callable
-from typing import Any
 
 import pyarrow as pa
 
@@ -24,7 +23,7 @@ _SHELF = "_kprep_without_tensorflow"
 
 
 def gatherer(
-    state: State, column: str | list[str] | None, owner: str, cloudpickle: Any
+    state: State, column: str | list[str] | None, owner: str, cloudpickle: types.ModuleType
 ) -> Callable[[pa.Table], pa.Table]:
     """A function from a block to one row: its pickled state or error, and its schema.
 
@@ -76,7 +75,7 @@ def _is_light(state: State) -> bool:
     """Whether unpickling `state` imports only NumPy, Arrow and kprep's modules that use them."""
 
     class Inspector(pickle.Pickler):
-        def reducer_override(self, value: Any) -> Any:
+        def reducer_override(self, value: object) -> object:
             if isinstance(value, type | types.FunctionType):
                 module = f"{value.__module__}."
                 is_standard = module.split(".")[0] in sys.stdlib_module_names

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import keras
@@ -14,7 +15,7 @@ from kprep.layers.core.base import plan_of
 Names = str | Sequence[str]
 
 
-def ray_for(dataset: Any, owner: str) -> Any:
+def ray_for(dataset: object, owner: str) -> ModuleType:
     try:
         importlib.import_module("ray.data")
     except ImportError as error:

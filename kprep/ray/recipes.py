@@ -7,7 +7,7 @@ import pickle
 import tempfile
 import warnings
 import zipfile
-from typing import Any
+from types import ModuleType
 
 import keras
 
@@ -18,7 +18,7 @@ from kprep.plan import Opaque
 _FILE = "layer.keras"
 
 
-def recipe_of(layer: keras.Layer, owner: str, cloudpickle: Any) -> bytes:
+def recipe_of(layer: keras.Layer, owner: str, cloudpickle: ModuleType) -> bytes:
     """What a worker needs to build the layer as it is now."""
     if not isinstance(layer, keras.layers.Layer):
         raise TypeError(f"{owner} got a {type(layer).__name__}. Pass a layer or a FeatureSpace.")

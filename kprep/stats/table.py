@@ -1,6 +1,6 @@
 """The states of many features, gathered in one pass over a table."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from kprep.columns import Column
 from kprep.columns.features import FeatureSpec, read_features
 from kprep.columns.times import NOT_A_TIME, as_seconds, warn_of_merged_durations
-from kprep.stats.counts import TokenCounts
+from kprep.stats.counts import Tally, TokenCounts
 from kprep.stats.quantiles import Quantiles
 from kprep.stats.state import State
 from kprep.stats.text import TextCounts
@@ -28,7 +28,7 @@ class CappedCounts(TokenCounts):
         super().__init__("string", owner=owner)
         self.is_capped = False
 
-    def _settings(self) -> Any:
+    def _settings(self) -> object:
         return None
 
     def _update(self, column: Column) -> None:
@@ -39,7 +39,7 @@ class CappedCounts(TokenCounts):
             column = column.with_values(column.values.view(np.int64), column.missing)
         super()._update(column)
 
-    def _add(self, parts: Any) -> None:
+    def _add(self, parts: Iterable[Tally]) -> None:
         if not self.is_capped:
             super()._add(parts)
             self.is_capped = len(self._parts[0].tokens) > MOST_REPORTED_TOKENS
@@ -73,9 +73,6 @@ class Collected(State):
     def __init__(self, owner: str) -> None:
         super().__init__(owner)
         self.columns: list[Column] = []
-
-    def _settings(self) -> Any:
-        return None
 
     def _update(self, column: Column) -> None:
         self.columns.append(column)
@@ -126,7 +123,7 @@ class TableState(State):
         self.seen += rows
         return self
 
-    def _settings(self) -> Any:
+    def _settings(self) -> object:
         return self.specs
 
     def _merge(self, other: Self) -> None:

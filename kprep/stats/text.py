@@ -1,11 +1,10 @@
 """Counts of the tokens in texts."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from kprep.columns import Column
+from kprep.columns import Array, Column
 from kprep.stats.counts import TokenCounts
 
 # Texts are read about this many tokens at a time, so that those are never all in memory.
@@ -37,7 +36,7 @@ class TextCounts(TokenCounts):
             self._count_in_chunks(column.values)
         self.seen, self.missing = seen, missing
 
-    def _count_in_chunks(self, texts: Any) -> None:
+    def _count_in_chunks(self, texts: Array) -> None:
         start, step = 0, _FIRST_TEXTS
         while start < texts.shape[0]:
             before = self.seen

@@ -7,6 +7,7 @@ import keras
 
 from kprep.columns.strings import as_text
 from kprep.layers.core import stored
+from kprep.layers.core.base import Config
 
 
 def read(path: str, kind: str, size: int | None, owner: str) -> list[Any]:
@@ -27,10 +28,10 @@ def read(path: str, kind: str, size: int | None, owner: str) -> list[Any]:
         raise stored.damaged(owner, "its vocabulary holds more than integers") from error
 
 
-def plain_config(config: dict[str, Any]) -> dict[str, Any]:
+def plain_config(config: Config) -> Config:
     """A config with the arrays, tuples and bytes that Keras wraps in dicts unwrapped."""
 
-    def unwrapped(value: Any) -> Any:
+    def unwrapped(value: object) -> object:
         if isinstance(value, list) and any(isinstance(item, dict) for item in value):
             return list(map(unwrapped, value))
         return keras.saving.deserialize_keras_object(value) if isinstance(value, dict) else value

@@ -28,13 +28,15 @@ def through_dense(x):
 def predictions(request, tmp_path_factory):
     """By case, what its layer gives alone, and then in each of the models."""
     inputs, outputs, table, alone = {}, {}, {}, {}
-    for case in selected_cases(request):
+    for case in [case for case in selected_cases(request) if not refusal(case)]:
         layer, symbolic, rows = case.new_layer(), symbolic_inputs(case), case.rows(ROWS)
         alone[case] = named_outputs(layer(map_columns(with_last_axis, rows)))
         for x, column in zip(columns_of(symbolic), columns_of(rows), strict=True):
             inputs[x.name], table[x.name] = x, column
         for name, x in named_outputs(layer(symbolic)).items():
             outputs[f"{case} {name}"] = through_dense(x) if x.sparse else x
+    if not alone:
+        return {}
     model, path = kprep.Model(inputs, outputs), tmp_path_factory.mktemp("model") / "model.keras"
     model.save(path)
     results = [model(table), keras.saving.load_model(path).predict(table, verbose=0)]
@@ -44,22 +46,20 @@ def predictions(request, tmp_path_factory):
     }
 
 
-@for_cases(lambda case: case.gives_strings)
-def test_model_refuses_to_give_strings(case):
-    layer, symbolic = case.new_layer(), symbolic_inputs(case)
-    with pytest.raises(ValueError, match=f"{layer.name}' gives it strings"):
-        kprep.Model(symbolic, layer(symbolic))
+def refusal(case):
+    """Keras's layers take neither strings nor lists of unequal length, so no model gives them."""
+    if case.gives_strings:
+        return "gives it strings"
+    return "gives lists of unequal length" if case.gives_lists else None
 
 
-@for_cases(lambda case: case.gives_lists and not case.gives_strings)
-def test_model_refuses_to_give_lists(case):
-    layer, symbolic = case.new_layer(), symbolic_inputs(case)
-    with pytest.raises(ValueError, match=f"{layer.name}' gives lists of unequal length"):
-        kprep.Model(symbolic, layer(symbolic))(case.inputs)
-
-
-@for_cases(lambda case: not (case.gives_strings or case.gives_lists))
+@for_cases()
 def test_model_agrees_before_and_after_saving(case, predictions):
+    if refusal(case):
+        layer, symbolic = case.new_layer(), symbolic_inputs(case)
+        with pytest.raises(ValueError, match=f"{layer.name}' {refusal(case)}"):
+            kprep.Model(symbolic, layer(symbolic))(case.inputs)
+        return
     want, called, predicted_after_loading = predictions[case]
     assert_agree(called, want)
     assert_agree(predicted_after_loading, want)

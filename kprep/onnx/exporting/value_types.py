@@ -1,14 +1,18 @@
 """ONNX types for example values."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
 
+from kprep.columns import Shape
 from kprep.onnx.dependencies import require_onnx
 from kprep.onnx.exporting.builder import element_type
 from kprep.shims import tensor_spec
+
+if TYPE_CHECKING:
+    import onnx
 
 # bool first, as it is an int too.
 _PYTHON_DTYPES = {
@@ -21,7 +25,9 @@ _PYTHON_DTYPES = {
 }
 
 
-def value_infos(named_values: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> list[Any]:
+def value_infos(
+    named_values: Mapping[str, Any] | Iterable[tuple[str, Any]],
+) -> list["onnx.ValueInfoProto"]:
     """An `onnx.ValueInfoProto` for each value that is not None, in order.
 
     Args:
@@ -42,7 +48,7 @@ def value_infos(named_values: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> 
     ]
 
 
-def _type_of(values: list[Any], name: str) -> Any:
+def _type_of(values: list[Any], name: str) -> "onnx.TypeProto":
     """The one type that all of `values` have."""
     helper = require_onnx().helper
     if not values:
@@ -61,7 +67,7 @@ def _type_of(values: list[Any], name: str) -> Any:
     return helper.make_tensor_type_proto(types[0], shape)
 
 
-def _tensor_type(value: Any, name: str) -> tuple[int, Any]:
+def _tensor_type(value: Any, name: str) -> tuple[int, Shape | None]:
     spec = None if isinstance(value, list) else tensor_spec(value)
     if isinstance(spec, tf.TensorSpec):
         holds_objects = isinstance(value, np.ndarray) and value.dtype == object

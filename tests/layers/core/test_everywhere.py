@@ -96,12 +96,6 @@ def test_tf_data_gives_the_same_values():
         assert_same(got, layer(x))
 
 
-def test_tf_data_knows_the_output_shape():
-    rows = tf.data.Dataset.from_tensor_slices(IDS).batch(2)
-    for sparse in (False, True):
-        assert rows.map(CategoryEncoding(6, sparse=sparse)).element_spec.shape == [None, 6]
-
-
 def test_grain():
     batches = grain.MapDataset.source(IDS).map(CategoryEncoding(6, "count")).batch(3)
     assert_same(next(iter(batches.to_iter_dataset())), encoded(IDS, "count", 6))

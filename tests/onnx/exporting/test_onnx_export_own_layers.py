@@ -5,11 +5,8 @@ import onnxruntime
 import pytest
 
 import kprep
-from kprep.layers.core.adaptable import Adaptable
-from kprep.layers.core.encoding import EncodingLayer
-from kprep.layers.core.numbers import NumberLayer
 from kprep.onnx import export
-from kprep.plan import Reads
+from kprep.protocol import Adaptable, EncodingLayer, NumberLayer, Reads
 from kprep.stats import Quantiles
 
 pytestmark = pytest.mark.only("torch")
