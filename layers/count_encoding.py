@@ -155,5 +155,5 @@ class CountEncoding(Adaptable, NumberLayer):
         return [
             Example(cls(), ["a", "b", None, "a"]),
             Example(cls("log"), [7, 7, -1, None, 7]),
-            Example(cls("share"), [0.1, 2.0, 0.1, None]),
+            Example(cls("share"), [0.25, 2.0, 0.25, None]),
         ]
