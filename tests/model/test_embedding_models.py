@@ -89,6 +89,8 @@ def test_only_ids_and_weights_cross_to_the_core(trained):
     assert_close(model(TABLE[:1]), predictions[:1])
 
 
+# Keras's recurrent layers say so of any mask, and follow it all the same.
+@pytest.mark.filterwarnings("ignore:Layer 'lstm.* was passed an input with a mask")
 @pytest.mark.parametrize("head", ["mean", "lstm", "attention"])
 def test_the_mask_hides_a_historys_padding(head, tmp_path):
     space, layers = new_space(), keras.layers
@@ -178,6 +180,7 @@ def test_saved_model_takes_raw_lists(trained, tmp_path):
     assert_close(tf.saved_model.load(tmp_path / "saved").serve(feeds), predictions)
 
 
+@pytest.mark.only("torch", "tensorflow")
 def test_onnx_gathers_rows(trained, tmp_path):
     model, *_, predictions = trained
     kprep.onnx.export(model, tmp_path / "model.onnx", TABLE)
