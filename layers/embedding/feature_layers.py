@@ -114,17 +114,11 @@ class FeatureTable(Table):
     def shape_for(self, ids_shape: Shape, combiner: str | None) -> Shape:
         return super().shape_for(ids_shape[:-1] if self._hashes > 1 else ids_shape, combiner)
 
-    def call(self, inputs: Tensor, *, combiner: str | None, is_grid: bool = True) -> Value:
-        """Pools a grid. With no `combiner` it gives a history's vectors, and their mask."""
-        vectors = self.vectors(inputs - 1, None, combiner)
-        if combiner is not None:
-            return vectors
-        return vectors, (inputs[..., 0] if self._hashes > 1 else inputs) != 0
+    def call(self, inputs: Tensor, *, combiner: str | None, is_grid: bool = True) -> Tensor:
+        """Pools a grid. With no `combiner` it gives a vector for each step of a history."""
+        return self.vectors(inputs - 1, None, combiner)
 
     def compute_output_spec(
         self, inputs: Symbolic, *, combiner: str | None, is_grid: bool = True
-    ) -> Value:
-        vectors = keras.KerasTensor(self.shape_for(inputs.shape, combiner), self.output_dtype)
-        if combiner is not None:
-            return vectors
-        return vectors, keras.KerasTensor(vectors.shape[:-1], "bool")
+    ) -> Symbolic:
+        return keras.KerasTensor(self.shape_for(inputs.shape, combiner), self.output_dtype)

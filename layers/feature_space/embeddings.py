@@ -211,7 +211,8 @@ class Embeddings:
             one = self.features[name]
             outputs[name] = one.table(result[name], combiner=one.combiner, is_grid=True)
             if one.options.history:
-                outputs[name], masks[name] = outputs[name]
+                steps = result[name][..., 0] if one.options.hashes > 1 else result[name]
+                masks[name] = steps != 0
         if self._space.plan.is_joined:
             return _side_by_side(list(outputs.values()))
         return (outputs, masks) if self.has_history else outputs

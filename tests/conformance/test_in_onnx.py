@@ -29,9 +29,25 @@ def feeds_for(column, info):
     return {info.name: values.astype(dtype), f"{info.name}.missing": marks}
 
 
+def has_table(case):
+    layer = case.example.layer
+    return isinstance(layer, kprep.EmbeddingBag) or bool(getattr(layer, "tables", None))
+
+
 @pytest.mark.once(on="jax")
-@for_cases()
+@for_cases(lambda case: not has_table(case))
 def test_onnxruntime_agrees(case, tmp_path):
+    check_export(case, tmp_path)
+
+
+# Keras exports a table, which on jax takes a converter that the tests do without.
+@pytest.mark.once(on="torch")
+@for_cases(has_table)
+def test_onnxruntime_agrees_on_embeddings(case, tmp_path):
+    check_export(case, tmp_path)
+
+
+def check_export(case, tmp_path):
     rows, path = map_columns(with_last_axis, case.inputs), tmp_path / "layer.onnx"
     columns = named_columns(rows)
     with case.refused_if_declared("onnx"):
