@@ -48,24 +48,15 @@ def check_same_step(ours: Any, theirs: Any) -> None:
         same_values(our_weight, their_weight, atol=1e-6)
 
 
-def beside_keras() -> None:
+def run() -> None:
     ours, theirs = click_model(kprep.Model, ROWS), click_model(keras.Model, ROWS)
     check_same_step(ours, theirs)
-    times = seconds(epoch(ours, ROWS, OUR_STEPS), epoch(theirs, ROWS, THEIR_STEPS), rounds=3)
+    grown = click_model(kprep.Model, 10 * ROWS)
+    jobs = [epoch(ours, ROWS, OUR_STEPS), epoch(grown, 10 * ROWS, OUR_STEPS)]
+    small, large, dense = seconds(*jobs, epoch(theirs, ROWS, THEIR_STEPS), rounds=3)
     case = f"a step, {TABLES} tables of {ROWS:,} x {WIDTH}, Adagrad"
-    report_ratio(case, times[0] / OUR_STEPS, times[1] / THEIR_STEPS)
-
-
-def as_tables_grow() -> None:
-    sizes = (ROWS, 10 * ROWS)
-    jobs = [epoch(click_model(kprep.Model, rows), rows, OUR_STEPS) for rows in sizes]
-    small, large = seconds(*jobs, rounds=5)
+    report_ratio(case, small / OUR_STEPS, dense / THEIR_STEPS)
     report(
-        f"a step, as they grow to {sizes[1]:,} rows",
+        f"a step, as they grow to {10 * ROWS:,} rows",
         f"{large / small:7.2f} x the time  ({large / OUR_STEPS * 1e3:.3f} ms)",
     )
-
-
-def run() -> None:
-    beside_keras()
-    as_tables_grow()

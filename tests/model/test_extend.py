@@ -147,7 +147,7 @@ CHAINS = {
     "masked": lambda: [
         kprep.TextVectorization(),
         layers.Embedding(4, 2, mask_zero=True),
-        layers.GRU(2),
+        layers.GlobalAveragePooling1D(),
     ],
     "bag": lambda: [kprep.TextVectorization(), kprep.EmbeddingBag(4, 2, "mean", mask_zero=True)],
     "one_hot_steps": lambda: [
