@@ -1,0 +1,132 @@
+"""Rows grouped by the values of one or more columns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kprep.columns import CodedStrings, Column, cast_exact
+from kprep.columns.numbers import is_float
+from kprep.columns.strings import binary_array
+
+# Integers that span at most this many slots each are numbered by indexing, not by hashing.
+_SLOTS_A_ROW = 4
+
+
+@dataclass(frozen=True)
+class Coded:
+    """Distinct strings or integers, and each row's place among them. Null is the missing value."""
+
+    tokens: pa.Array
+    codes: np.ndarray
+
+    @classmethod
+    def of(cls, column: Column) -> Self:
+        """Takes one known value a row. The empty string counts as missing, as it does in graphs."""
+        values = column.values
+        if column.is_blank:
+            return cls(pa.nulls(1), np.zeros(column.shape[0] or 0, np.int64))
+        missing = None if column.missing is None else column.missing.ravel()
+        if column.is_strings:
+            tokens, codes = _coded_strings(values)
+        else:
+            values = values.ravel()
+            if is_float(values.dtype):
+                missing = np.isnan(values)
+                values = np.where(missing, 0, values)
+            is_unsigned = values.dtype == np.uint64
+            whole = values if is_unsigned else cast_exact(values, np.int64, column.owner)
+            distinct, codes = numbered(whole.view(np.int64))
+            tokens = pa.array(distinct)
+        if missing is not None and missing.any():
+            codes = np.where(missing, len(tokens), codes)
+            tokens = pa.concat_arrays([tokens, pa.nulls(1, tokens.type)])
+        return cls.of_repeating(tokens, codes) if column.is_strings else cls(tokens, codes)
+
+    @classmethod
+    def of_repeating(cls, tokens: pa.Array, codes: np.ndarray) -> Self:
+        """From tokens among which a value may stand twice."""
+        coded = tokens.dictionary_encode(null_encoding="encode")
+        if len(coded.dictionary) == len(tokens):
+            return cls(tokens, codes)
+        return cls(coded.dictionary, coded.indices.to_numpy().take(codes))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Coded"], owner: str) -> Self:
+        """The rows of all the parts, in order."""
+        kinds = {part.tokens.type for part in parts} - {pa.null()}
+        if len(kinds) > 1:
+            raise TypeError(f"{owner} got both strings and numbers in one column. Pass one kind.")
+        codes = [part.codes for part in parts]
+        if not kinds:
+            return cls(pa.nulls(1), np.concatenate(codes))
+        (kind,) = kinds
+        starts = np.cumsum([0, *(len(part.tokens) for part in parts[:-1])])
+        tokens = pa.concat_arrays([part.tokens.cast(kind) for part in parts])
+        shifted = [own + start for own, start in zip(codes, starts, strict=True)]
+        return cls.of_repeating(tokens, np.concatenate(shifted))
+
+    @property
+    def is_strings(self) -> bool:
+        return bool(self.tokens.type == pa.large_binary())
+
+    def take(self, rows: np.ndarray) -> "Coded":
+        return Coded(self.tokens, self.codes[rows])
+
+    def token_column(self, owner: str) -> Column:
+        """The tokens as a column, to compute something for each of them once."""
+        tokens = self.tokens if self.is_strings else self.tokens.cast(pa.int64())
+        missing = tokens.is_null().to_numpy(zero_copy_only=False) if tokens.null_count else None
+        if self.is_strings:
+            strings = CodedStrings(tokens.fill_null(b""), np.arange(len(tokens)))
+            return Column(strings, owner, missing)
+        return Column(tokens.fill_null(0).to_numpy(), owner, missing)
+
+
+def _coded_strings(values: CodedStrings | np.ndarray) -> tuple[pa.Array, np.ndarray]:
+    if isinstance(values, CodedStrings):
+        tokens, codes = values.fewest()
+        tokens = tokens.cast(pa.large_binary())
+    else:
+        coded = binary_array(np.asarray(values, object).ravel()).dictionary_encode()
+        tokens, codes = coded.dictionary, coded.indices.to_numpy()
+    is_empty = pc.equal(pc.binary_length(tokens), 0)
+    return pc.if_else(is_empty, pa.scalar(None, tokens.type), tokens), codes
+
+
+def numbered(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct int64 values in no set order, and each value's place among them."""
+    if not len(values):
+        return values, values
+    lowest, highest = int(values.min()), int(values.max())
+    if highest - lowest > _SLOTS_A_ROW * len(values):
+        coded = pa.array(values).dictionary_encode()
+        return coded.dictionary.to_numpy(), coded.indices.to_numpy()
+    offsets = values - lowest if lowest else values
+    is_used = np.zeros(highest - lowest + 1, bool)
+    is_used[offsets] = True
+    used = np.flatnonzero(is_used)
+    if len(used) == len(is_used):
+        return used + lowest, offsets
+    places = np.empty(len(is_used), np.int64)
+    places[used] = np.arange(len(used))
+    return used + lowest, places.take(offsets)
+
+
+def group_ids(columns: Sequence[tuple[np.ndarray, int]]) -> tuple[np.ndarray, int]:
+    """A number for each combination of codes that occurs, by row, and how many there are.
+
+    Args:
+        columns: Each one's codes, and a bound on them.
+    """
+    combined, bound = columns[0][0].astype(np.int64, copy=False), columns[0][1]
+    for codes, size in columns[1:]:
+        if bound * size >= 2**63:
+            distinct, places = numbered(combined)
+            combined, bound = places.astype(np.int64), len(distinct)
+        combined, bound = combined * size + codes, bound * size
+    distinct, ids = numbered(combined)
+    return ids.astype(np.int64, copy=False), len(distinct)

@@ -1,0 +1,237 @@
+"""The label's mean and spread for each value of a column, or each combination of several."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from kprep.columns import Column, as_table, read_column
+from kprep.columns.features import take_rows
+from kprep.columns.times import as_seconds
+from kprep.stats import labels as label_rules
+from kprep.stats.groups import Coded, group_ids
+from kprep.stats.labels import Class, Label, checked_labels, classes_in, one_a_row
+from kprep.stats.state import State, as_float64
+
+ONE_VALUE_ADVICE = "Give each column a layer of its own, or pass crossed=True to combine them."
+# Steps of a resolution are counted up to here, which int64 holds.
+MOST_STEPS = 2.0**62
+_MIN_PENDING = 2**14
+_MAX_PARTS = 256
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Rows that agree in every column, and in their class if the label has classes.
+
+    Attributes:
+        counts: The rows in each group.
+        means: For a real label, its mean in each group.
+        squares: For a real label, its squared distances from that mean, summed.
+    """
+
+    columns: list[Coded]
+    counts: np.ndarray
+    classes: Coded | None = None
+    means: np.ndarray | None = None
+    squares: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    def as_real(self) -> "Groups":
+        if self.classes is None:
+            return self
+        numbers = self.classes.tokens.to_numpy(zero_copy_only=False).astype(np.float64)
+        means = numbers.take(self.classes.codes)
+        return Groups(self.columns, self.counts, None, means, np.zeros(len(self)))
+
+    def merged(self) -> "Groups":
+        """With each combination once."""
+        keys = self.columns + ([] if self.classes is None else [self.classes])
+        ids, size = group_ids([(x.codes, len(x.tokens)) for x in keys] or [(0 * self.counts, 1)])
+        members = np.empty(size, np.int64)
+        members[ids] = np.arange(len(ids))
+        columns = [column.take(members) for column in self.columns]
+        counts = np.bincount(ids, self.counts, size)
+        if self.classes is not None:
+            return Groups(columns, counts, self.classes.take(members))
+        assert self.means is not None
+        # From a member's mean, so that equal labels have that very mean and no spread.
+        first = self.means[members]
+        means = first + np.bincount(ids, self.counts * (self.means - first[ids]), size) / counts
+        squares = self.squares + self.counts * (self.means - means[ids]) ** 2
+        return Groups(columns, counts, None, means, np.bincount(ids, squares, size))
+
+
+class LabelMeans(State):
+    """Memory follows the number of distinct combinations. A row with no label is `missing`.
+
+    Args:
+        resolutions: For each column, the step that its numbers are rounded down to, or None.
+            With no columns at all, it describes the label alone.
+        target_type: One of `TARGET_TYPES`.
+
+    Attributes:
+        label_name: The label's column, if it has one.
+    """
+
+    needs_labels = True
+
+    def __init__(
+        self,
+        resolutions: Sequence[float | None] | None = None,
+        target_type: str = "auto",
+        owner: str = "LabelMeans",
+    ) -> None:
+        super().__init__(owner)
+        self.resolutions = None if resolutions is None else tuple(resolutions)
+        self.target_type = target_type
+        self.label_name: str | None = None
+        self._is_real = target_type == "continuous"
+        self._is_bool = False
+        self._parts: list[Groups] = []
+
+    def update(self, data: Any) -> Self:
+        """Takes in a table, or a list of columns, whose last column holds the labels."""
+        table = data if isinstance(data, list | tuple | Mapping) else as_table(data)
+        *given, last = table.values() if isinstance(table, Mapping) else table or ()
+        labels, missing = checked_labels(read_column(last, f"{self.owner} in its labels,"))
+        columns = [one_a_row(read_column(x, self.owner), ONE_VALUE_ADVICE) for x in given]
+        rows = labels.shape[0] or 0
+        if strays := [column.shape[0] for column in columns if column.shape[0] != rows]:
+            raise ValueError(
+                f"{self.owner} got {strays[0]} rows and {rows} labels. Give one label a row."
+            )
+        steps = resolutions_for(self.resolutions, len(columns), self.owner)
+        coded = [Coded.of(_in_steps(x, step)) for x, step in zip(columns, steps, strict=True)]
+        if missing is not None:
+            kept = np.flatnonzero(~missing)
+            coded, labels = [column.take(kept) for column in coded], take_rows(labels, kept)
+            self.missing += rows - len(kept)
+        self.seen += rows
+        if labels.shape[0]:
+            self._add([self._as_groups(coded, labels).merged()])
+        return self
+
+    def _as_groups(self, columns: list[Coded], labels: Column) -> Groups:
+        ones = np.ones(labels.shape[0] or 0)
+        if labels.is_strings:
+            return Groups(columns, ones, Coded.of(labels))
+        self._is_bool |= labels.values.dtype.kind == "b"
+        numbers = as_float64(labels)
+        is_whole = labels.values.dtype.kind in "biu" or (
+            (np.floor(numbers) == numbers) & (np.abs(numbers) < 2.0**63)
+        ).all()
+        if is_whole and not self._is_real:
+            classes = Coded.of(labels)
+            if self.target_type != "auto" or not _are_too_many(len(classes.tokens)):
+                return Groups(columns, ones, classes)
+        return Groups(columns, ones, None, numbers, 0 * ones)
+
+    def _settings(self) -> Any:
+        return self.resolutions, self.target_type
+
+    def _merge(self, other: Self) -> None:
+        self._is_bool |= other._is_bool
+        self._add(other._parts)
+
+    def _add(self, parts: Sequence[Groups]) -> None:
+        self._parts = [*self._parts, *parts]
+        self._is_real |= any(part.classes is None for part in parts)
+        # Joined only once they outgrow what they are joined to, which keeps the work linear.
+        pending = sum(map(len, self._parts[1:]))
+        if pending > _MIN_PENDING and pending > len(self._parts[0]):
+            self.groups()
+        elif len(self._parts) > _MAX_PARTS:
+            self._parts = [self._parts[0], self._joined(self._parts[1:])]
+
+    def groups(self) -> Groups:
+        self._parts = [self._joined(self._parts)]
+        return self._parts[0]
+
+    def _joined(self, parts: list[Groups]) -> Groups:
+        labelled = [part.classes for part in parts if part.classes is not None]
+        classes = Coded.joined(labelled, f"{self.owner} in its labels,") if labelled else None
+        self._settle_type(classes)
+        if len(parts) == 1 and (parts[0].classes is None) == self._is_real:
+            return parts[0]
+        if len({len(part.columns) for part in parts}) > 1:
+            raise ValueError(f"{self.owner} got batches that differ in their number of columns.")
+        by_column = zip(*(part.columns for part in parts), strict=True)
+        columns = [Coded.joined(pieces, self.owner) for pieces in by_column]
+        counts = np.concatenate([part.counts for part in parts])
+        if not self._is_real:
+            return Groups(columns, counts, classes).merged()
+        reals = [part.as_real() for part in parts]
+        means = np.concatenate([part.means for part in reals])  # type: ignore[arg-type]
+        squares = np.concatenate([part.squares for part in reals])  # type: ignore[arg-type]
+        return Groups(columns, counts, None, means, squares).merged()
+
+    def _settle_type(self, classes: Coded | None) -> None:
+        count = 0 if classes is None else np.count_nonzero(np.bincount(classes.codes))
+        is_strings = classes is not None and classes.is_strings
+        if self.target_type == "auto" and not is_strings:
+            self._is_real |= _are_too_many(count)
+        if self._is_real and is_strings:
+            raise TypeError(f"{self.owner} got strings among real labels. Pass only numbers.")
+        if self._is_real and self.target_type in ("binary", "multiclass"):
+            raise ValueError(
+                f"{self.owner} got labels that are not whole numbers, for target_type="
+                f'{self.target_type!r}. Pass classes, or target_type="continuous".'
+            )
+        most = 2 if self.target_type == "binary" else label_rules.MOST_CLASSES
+        if count > most and not self._is_real:
+            raise ValueError(
+                f"{self.owner} got labels of {count:,} classes, and takes up to {most:,} for "
+                f"target_type={self.target_type!r}. Group the classes, or if they are numbers in "
+                "text, convert them."
+            )
+
+    def class_ids(self) -> tuple[list[Class], np.ndarray]:
+        """The classes in order, and each group's position among them."""
+        coded = self.groups().classes
+        assert coded is not None
+        names = classes_in(coded)
+        used = sorted(np.flatnonzero(np.bincount(coded.codes)).tolist(), key=names.__getitem__)  # type: ignore[arg-type]
+        positions = np.zeros(len(names), np.int64)
+        positions[used] = np.arange(len(used))
+        classes: list[Any] = [names[at] for at in used]
+        is_bool = self._is_bool and set(classes) <= {0, 1}
+        return list(map(bool, classes)) if is_bool else classes, positions.take(coded.codes)
+
+    def label(self) -> Label:
+        groups, rows = self.groups(), self.seen - self.missing
+        if groups.classes is None:
+            whole = Groups([], groups.counts, None, groups.means, groups.squares).merged()
+            assert whole.means is not None and whole.squares is not None
+            if not np.isfinite(whole.squares).all():
+                raise ValueError(f"{self.owner} got labels too large to square. Scale them down.")
+            figures = whole.means.tolist(), (whole.squares / rows).tolist()
+            return Label(self.label_name, None, rows, *figures)
+        classes, ids = self.class_ids()
+        shares = (np.bincount(ids, groups.counts) / rows)[-label_rules.width_for(len(classes)) :]
+        variances = shares * (1 - shares)
+        return Label(self.label_name, classes, rows, shares.tolist(), variances.tolist())
+
+
+def _are_too_many(numbered_classes: int) -> bool:
+    return bool(numbered_classes > label_rules.MOST_NUMBERED_CLASSES)
+
+
+def resolutions_for(
+    given: Sequence[float | None] | None, count: int, owner: str
+) -> Sequence[float | None]:
+    if given is not None and len(given) != count:
+        raise ValueError(f"{owner} got {count} columns, and a resolution for {len(given)}.")
+    return [None] * count if given is None else given
+
+
+def _in_steps(column: Column, resolution: float | None) -> Column:
+    if resolution is not None or (not column.is_strings and column.values.dtype.kind in "Mm"):
+        column = as_seconds(column)
+    if resolution is None:
+        return column
+    steps = np.floor(as_float64(column) / resolution)
+    return column.with_values(np.clip(steps, -MOST_STEPS, MOST_STEPS))
