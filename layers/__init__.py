@@ -11,6 +11,7 @@ from kprep.layers.normalization import Normalization
 from kprep.layers.pipeline import Pipeline
 from kprep.layers.rescaling import Rescaling
 from kprep.layers.string_lookup import StringLookup
+from kprep.layers.target_encoding import TargetEncoding
 from kprep.layers.text_vectorization import TextVectorization
 
 __all__ = [
@@ -25,5 +26,6 @@ __all__ = [
     "Pipeline",
     "Rescaling",
     "StringLookup",
+    "TargetEncoding",
     "TextVectorization",
 ]

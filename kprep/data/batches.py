@@ -28,6 +28,14 @@ class VectorMeaning(enum.Enum):
 
 
 @dataclass
+class Labelled:
+    """A batch that came with its labels."""
+
+    x: Any
+    y: Any
+
+
+@dataclass
 class Batches:
     """A source's batches, and their number if it is known."""
 
@@ -49,6 +57,7 @@ def batches_of(
     owner: str,
     lists_hold_batches: bool = False,
     columns: Sequence[str] | None = None,
+    keeps_labels: bool = False,
 ) -> Batches:
     """Reads data in memory as one batch, and anything else that iterates as a stream of them.
 
@@ -56,11 +65,12 @@ def batches_of(
         steps: The most elements to take from a stream.
         lists_hold_batches: Whether a list of arrays is a stream, as for Keras's numeric layers.
         columns: The columns to read from an Arrow or Ray dataset, or None for all.
+        keeps_labels: Whether a stream's `(x, y)` element is given as `Labelled`, and not as `x`.
     """
     if steps is not None and (not isinstance(steps, numbers.Integral) or steps < 1):
         raise ValueError(f"{owner} got steps={steps!r}. Pass a positive integer, or None.")
     if isinstance(data, tf.data.Dataset):
-        return _from_tf_data(data, steps, owner)
+        return _from_tf_data(data, steps, owner, keeps_labels)
     if sources.is_table_source(data):
         return _from_table_source(data, steps, owner, columns)
     if not is_stream(data) and not (lists_hold_batches and _is_list_of_batches(data)):
@@ -74,13 +84,17 @@ def batches_of(
     def without_labels(element: Any) -> Any:
         # Keras's lookups read any other source's list of arrays as rows.
         is_rows = isinstance(element, list) and not (from_loader or lists_hold_batches)
-        return element if is_rows else parts_of(element, from_loader)[0]
+        return element if is_rows else _taken(parts_of(element, from_loader), keeps_labels)
 
     return Batches(
         map(without_labels, itertools.islice(elements, steps)),
         min((n for n in (count, steps) if n is not None), default=None),
         VectorMeaning.COLUMN if from_loader else VectorMeaning.ROW,
     )
+
+
+def _taken(parts: tuple[Any, ...], keeps_labels: bool) -> Any:
+    return Labelled(*parts[:2]) if keeps_labels and len(parts) > 1 else parts[0]
 
 
 def parts_of(element: Any, from_loader: bool) -> tuple[Any, ...]:
@@ -148,13 +162,18 @@ def length_of(data: Any) -> int | None:
         return None
 
 
-def _from_tf_data(data: tf.data.Dataset, steps: int | None, owner: str) -> Batches:
+def _from_tf_data(
+    data: tf.data.Dataset, steps: int | None, owner: str, keeps_labels: bool
+) -> Batches:
     if steps is not None:
         data = data.take(steps)
     if data.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise _endless(owner)
     spec = data.element_spec
-    if isinstance(spec, tuple):
+    has_labels = keeps_labels and isinstance(spec, tuple) and len(spec) > 1
+    if has_labels:
+        spec = spec[0]
+    elif isinstance(spec, tuple):
         data, spec = data.map(lambda first, *_: first), spec[0]
     shapes = [leaf.shape for leaf in tf.nest.flatten(spec)]
     vector = (
@@ -168,7 +187,8 @@ def _from_tf_data(data: tf.data.Dataset, steps: int | None, owner: str) -> Batch
         data = data.batch(_SCALARS_A_BATCH) if is_even else data.ragged_batch(_SCALARS_A_BATCH)
         vector = VectorMeaning.COLUMN
     count = int(data.cardinality())
-    return Batches(data, count if count >= 0 else None, vector)
+    elements = (_taken(parts, True) for parts in data) if has_labels else data
+    return Batches(elements, count if count >= 0 else None, vector)
 
 
 def _from_table_source(

@@ -27,11 +27,16 @@ _END = object()
 
 @dataclass
 class Batch:
-    """Rows of a model's input, raw or encoded, with their labels and weights."""
+    """Rows of a model's input, raw or encoded, with their labels and weights.
+
+    Attributes:
+        given: The `x` and `y` that the rows were read from, until they are taken apart.
+    """
 
     columns: list[Column]
     y: Any
     weights: Any
+    given: tuple[Any, Any] = (None, None)
 
     def __len__(self) -> int:
         return self.columns[0].shape[0] or 0

@@ -13,9 +13,12 @@ import tensorflow as tf
 
 from kprep.columns import Column
 from kprep.columns.features import without_columns
+from kprep.data import sources
 from kprep.data.batches import is_loader, is_py_dataset, is_stream, length_of, parts_of
 from kprep.data.sources import check_batch_size, is_table_source, row_count, table_batches
 from kprep.model.batching import ENCODED, Batch, Stream, noting_failure, prefetched
+from kprep.model.classes import by_class_position, string_labels
+from kprep.model.cross_fitting import AsAdapted
 from kprep.model.padding import CoreShapes, longest_rows, padded_to, round_length
 from kprep.model.preprocess import Preprocess
 from kprep.model.py_datasets import PyDatasetReader, stopped_early
@@ -46,6 +49,7 @@ class Feeder:
     Attributes:
         steps: The batches in an epoch, if the caller set that.
         steps_at_once: The model's `steps_per_execution`.
+        fitter: Gives rows their target encodings.
     """
 
     preprocess: Preprocess
@@ -58,6 +62,7 @@ class Feeder:
     steps_at_once: int = 1
     needs_labels: bool = False
     is_training: bool = False
+    fitter: AsAdapted = field(default_factory=AsAdapted)
     _is_for_keras: bool = True
     _failures: list[Exception] = field(default_factory=list)
     _reader: PyDatasetReader | None = None
@@ -100,7 +105,7 @@ class Feeder:
         """With `unless_labelled`, `y` and `weights` give way to a stream's own labels."""
         owner = self.preprocess.owner
         if not is_stream(x):
-            return self.in_memory(self.rows(x, y, weights))
+            return self.in_memory(self.fitter.in_memory(self.rows(x, y, weights)))
         if not all(target is None or is_only_names(target) for target in (y, weights)):
             raise ValueError(
                 f"{owner} got y or sample_weight beside a stream of batches. Put them in the "
@@ -110,7 +115,7 @@ class Feeder:
             return {"x": x.map(self._in_graph, tf.data.AUTOTUNE).prefetch(2)}
         elements, count = self._elements(x, y, weights)
 
-        def encoded(element: Any) -> Batch:
+        def read(element: Any) -> Batch:
             raw, labels, given = _unpacked(element, is_loader(x))
             if labels is None or not unless_labelled:
                 if (y and labels is not None) or (weights and given is not None):
@@ -119,7 +124,10 @@ class Feeder:
                         "hold their own. Leave the name out."
                     )
                 labels, given = y or labels, weights or given
-            rows = self._weighted(self.rows(raw, labels, given))
+            return self.rows(raw, labels, given)
+
+        def encoded(rows: Batch) -> Batch:
+            rows = self._weighted(rows)
             # Copied, as the source may change its arrays while this batch waits its turn.
             own = rows if is_table_source(x) else rows.take(np.arange(len(rows)))
             return self._rounded(self._encoded(own))
@@ -129,7 +137,12 @@ class Feeder:
 
         def batches() -> Iterator[Batch]:
             # Not `map`, which would take a StopIteration from a user's layer for the end.
-            made = (encoded(element) for element in elements())
+            fitted = self.fitter.on_stream(
+                lambda: (read(element) for element in elements()),
+                restarts=not isinstance(x, Iterator),
+                may_repeat=bool(self.steps) and count is None and not is_table_source(x),
+            )
+            made = (encoded(rows) for rows in fitted)
             return _last_after_the_end(made) if is_py_dataset(x) and reads_ahead else made
 
         if isinstance(x, Iterator):
@@ -147,12 +160,12 @@ class Feeder:
         columns = [_sliceable(column) for column in preprocess.read(features)]
         count = columns[0].shape[0] or 0
         self._check_labelled(y)
-        labels = read_targets(y, x, count, f"{preprocess.owner}, y,")
+        labels = read_targets(y, x, count, f"{preprocess.owner}, y,", preprocess)
         if self.is_training and not self._has_seen_labels:
             self._has_seen_labels = True
             warn_if_label_is_a_feature(y, labels, features, columns, preprocess)
         weights = read_targets(weights, x, count, f"{preprocess.owner}, sample_weight,")
-        return Batch(columns, labels, weights)
+        return Batch(columns, labels, weights, (x, y))
 
     def _check_labelled(self, y: Any) -> None:
         if y is None and self.needs_labels:
@@ -246,7 +259,8 @@ class Feeder:
         if self.class_weight is None:
             return rows
         outputs, owner = self.core.outputs, self.preprocess.owner
-        targets = with_class_weights(rows.y, rows.weights, self.class_weight, outputs[0], owner)
+        by_class = by_class_position(self.class_weight, self.preprocess)
+        targets = with_class_weights(rows.y, rows.weights, by_class, outputs[0], owner)
         return Batch(rows.columns, *targets)
 
     def _encoded(self, rows: Batch) -> Batch:
@@ -258,6 +272,8 @@ class Feeder:
 
     def _can_map(self, y: Any, weights: Any) -> bool:
         """Keras makes tf.data's sparse tensors dense for torch, and recompiles for each on jax."""
+        if self.fitter.needs_host or string_labels(self.preprocess):
+            return False
         is_sparse = any(value.sparse for value in self.preprocess.outputs.values())
         is_native = keras.backend.backend() == "tensorflow"
         return (is_native or not is_sparse) and y is weights is self.class_weight is None
@@ -275,6 +291,7 @@ class Feeder:
         if is_table_source(x):
             size, seeds, count = self._size, _seeds(), row_count(x)
             wanted = [spec.name for spec in self.preprocess.specs] + column_names((y, weights))
+            wanted += self.fitter.column_names(lambda: sources.column_names(x))
             names = wanted if self.preprocess.is_named else None
             return (
                 lambda: table_batches(x, size, names, self.shuffle, next(seeds)),

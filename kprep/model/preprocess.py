@@ -18,6 +18,7 @@ from kprep.kernel.ids import cast_checked, raise_if_missing
 from kprep.kernel.ops import NUMPY, numpy_dtype, ops_for
 from kprep.kernel.padding import fit_to_length
 from kprep.layers.core.base import PreprocessingLayer, layers_within, plan_of
+from kprep.layers.core.cross_fitting import giving
 from kprep.layers.core.tensors import BACKEND, keeps_64_bits
 from kprep.model.host_layers import Move, known_or_traced
 from kprep.model.recording import LayerCall, Nest, Placeholder, Recording, values_in
@@ -128,16 +129,31 @@ class Preprocess:
             ) from None
 
     def encode(self, columns: list[Column], executor: Executor = ON_COLUMNS) -> list[Column]:
-        """A column for each input of the core, in its dtype."""
+        """A column for each input of the core, in its dtype.
+
+        Any columns after those of the inputs are what its cross-fitted layers are to give.
+        """
+        columns, fitted = columns[: len(self.specs)], columns[len(self.specs) :]
+        known = self.run_steps(
+            self.steps, columns, giving(fitted, executor) if fitted else executor
+        )
+        return [self._for_core(value, as_columns(known[value])) for value in self.outputs.values()]
+
+    def run_steps(
+        self, steps: list[LayerCall], columns: list[Column], executor: Executor
+    ) -> dict[Placeholder, Value]:
+        """The values that these of its steps give."""
         known: dict[Placeholder, Value] = dict(zip(self._inputs, columns, strict=True))
         for step, writes in zip(self.steps, self._writes, strict=True):
+            if steps is not self.steps and not any(step is one for one in steps):
+                continue
             operation = step.operation
             is_ours = isinstance(operation, PreprocessingLayer)
             plan = plan_of(operation) if is_ours else Move(operation, writes[0].shape)
             result = executor.run(plan, step.input_from(known))
             results = [result] if isinstance(result, Column | Ids) else keras.tree.flatten(result)
             known.update(zip(writes, results, strict=True))
-        return [self._for_core(value, as_columns(known[value])) for value in self.outputs.values()]
+        return known
 
     def _for_core(self, value: Placeholder, column: Column) -> Column:
         column = known_or_traced(column)

@@ -12,10 +12,12 @@ import keras
 import numpy as np
 
 from kprep.data.batches import is_stream
+from kprep.layers import TargetEncoding
 from kprep.layers.core.tensors import is_symbolic, tracer_of
 from kprep.model import export
 from kprep.model.batching import ENCODED
 from kprep.model.compiling import Compiling
+from kprep.model.cross_fitting import fitters_for
 from kprep.model.feeds import Feeder
 from kprep.model.saving import Saving
 from kprep.model.targets import is_only_names
@@ -91,7 +93,10 @@ class RawInput(Compiling, Saving):
         held_out_size = validation_batch_size or batch_size
         held_out = self._feeder("test_step", held_out_size, passes=passes, steps=validation_steps)
         data = validation = None
+        train.fitter, held_out.fitter = fitters_for(train.preprocess, validation_data is not None)
         if validation_data is not None:
+            # First, as the validation rows may be encoded by the labels of these.
+            data = train.arguments(x, y, sample_weight)
             validation = _validation(held_out, validation_data, y, sample_weight)
         elif validation_split:
             if is_stream(x) or not 0 < validation_split < 1:
@@ -102,6 +107,7 @@ class RawInput(Compiling, Saving):
                 )
             rows = train.rows(x, y, sample_weight)
             cut = int(len(rows) * (1 - validation_split))
+            rows = train.fitter.in_memory(rows, cut)
             validation = held_out.in_memory(rows.take(np.arange(cut, len(rows))))
             data = train.in_memory(rows.take(np.arange(cut)))
         data = data or train.arguments(x, y, sample_weight)
@@ -173,6 +179,10 @@ class RawInput(Compiling, Saving):
         return_dict: bool = False,
     ) -> Any:
         x = self._with_known_input(x, y, sample_weight)
+        for layer in self._host_layers():
+            if isinstance(layer, TargetEncoding):
+                layer.note_training()
+                break
         batch = self._feeder("train_step", class_weight=class_weight).one_batch(x, y, sample_weight)
         with self._keeping_state(is_one_step=True):
             return super().train_on_batch(*batch, return_dict=return_dict)

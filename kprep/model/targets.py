@@ -11,6 +11,7 @@ from kprep.columns import Column, Shape
 from kprep.columns.features import named_columns
 from kprep.columns.layout import dense_if_even, missing_of
 from kprep.columns.tables import check_columns
+from kprep.model.classes import class_positions
 from kprep.model.preprocess import Preprocess, core_dtype
 from kprep.shims import to_column
 
@@ -19,8 +20,14 @@ _MOST_OUTPUTS = 256
 _FEWEST_TELLING_ROWS = 32
 
 
-def read_targets(given: Any, x: Any, rows: int, owner: str) -> Any:
-    """An array of `rows` rows, or a nest of them. A string names a column of `x`."""
+def read_targets(
+    given: Any, x: Any, rows: int, owner: str, classes_of: Preprocess | None = None
+) -> Any:
+    """An array of `rows` rows, or a nest of them. A string names a column of `x`.
+
+    Args:
+        classes_of: The layers that may know string labels as classes.
+    """
     if given is None:
         return None
     if isinstance(given, str):
@@ -28,13 +35,16 @@ def read_targets(given: Any, x: Any, rows: int, owner: str) -> Any:
         check_columns([given], table, owner)
         given = table[given]
     if isinstance(given, Mapping):
-        return {key: read_targets(part, x, rows, owner) for key, part in given.items()}
+        return {key: read_targets(part, x, rows, owner, classes_of) for key, part in given.items()}
     if isinstance(given, list | tuple) and given and _is_nest(given, x, rows):
-        return tuple(read_targets(part, x, rows, owner) for part in given)
+        return tuple(read_targets(part, x, rows, owner, classes_of) for part in given)
     column = dense_if_even(to_column(given, owner))
+    if column.is_strings and classes_of is not None:
+        column = class_positions(column, classes_of)
     if column.is_strings or not column.is_dense or column.values.dtype.kind in "Mm":
         raise TypeError(
-            f"{owner} got strings, dates or uneven lists. Encode them as numbers first."
+            f"{owner} got strings, dates or uneven lists. Encode them as numbers first. For "
+            "classes, FeatureSpace.from_data(table, label=...) does that."
         )
     if missing_of(column) is not None:
         raise ValueError(f"{owner} got a missing value. Drop such rows, or fill them.")

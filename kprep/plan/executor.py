@@ -1,5 +1,6 @@
 """Runs a plan on columns: eagerly, in tf.data, on Ray and ahead of a model's compiled step."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import tensorflow as tf
@@ -13,7 +14,7 @@ from kprep.kernel.ids import checked_ids, may_miss
 from kprep.kernel.layout import as_lists
 from kprep.kernel.ops import numpy_dtype
 from kprep.plan.features import Features, Output
-from kprep.plan.steps import Plan, Value, as_columns
+from kprep.plan.steps import Layer, Plan, Value, as_columns
 from kprep.shims import to_column
 
 
@@ -24,9 +25,11 @@ class Executor:
     Attributes:
         has_rows_first: Whether input of rank 1 is one value a row, even for a layer that would
             take it for the values of one row.
+        substitute: Gives a layer's result for its columns in place of its rule, or else None.
     """
 
     has_rows_first: bool = False
+    substitute: Callable[[Layer, list[Column]], Column | None] | None = None
 
     def run(self, plan: Plan, inputs: Value) -> Value:
         return plan.run(inputs, self)

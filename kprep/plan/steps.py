@@ -96,7 +96,9 @@ class Apply(Plan):
         # An ONNX graph's tensors stay in their own engine.
         if uses_tensorflow() and ops_for(columns[0].values) in (NUMPY, TENSORFLOW):
             columns = self._for_tensorflow(columns)
-        result = layer.rule_on_columns(*columns)
+        result = executor.substitute(layer, columns) if executor.substitute else None
+        if result is None:
+            result = layer.rule_on_columns(*columns)
         for marks in broken:
             result = result.with_values(_blanked(result.values, marks), result.missing)
         return layer.as_output(result)

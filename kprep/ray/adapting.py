@@ -14,7 +14,9 @@ from kprep.ray.inputs import Names, input_columns, input_names, listed, ray_for,
 _ROWS_A_TASK = 2**18
 
 
-def adapt(layer: Adaptable, dataset: Any, column: Names | None = None) -> None:
+def adapt(
+    layer: Adaptable, dataset: Any, column: Names | None = None, *, label: str | None = None
+) -> None:
     """Fits a layer or a `FeatureSpace` in one pass over a Ray dataset, as its `adapt` would.
 
     Workers gather a state for each block, and the driver merges each as it arrives. A block
@@ -25,6 +27,7 @@ def adapt(layer: Adaptable, dataset: Any, column: Names | None = None) -> None:
         dataset: A `ray.data.Dataset`.
         column: The column to learn from, or a list of them to read as one table. By default,
             those that a `FeatureSpace` names, or else all.
+        label: The label's column, which target encodings need.
     """
     owner = "kprep.ray.adapt"
     ray = ray_for(dataset, owner)
@@ -35,8 +38,14 @@ def adapt(layer: Adaptable, dataset: Any, column: Names | None = None) -> None:
         )
     state = layer.checked_new_state()
     column = input_columns(layer, column, owner)
-    gather = gatherer(state, column, owner, ray.cloudpickle)
-    results = selected(dataset, listed(column), owner).map_batches(
+    names = listed(column)
+    if label is not None and (not isinstance(label, str) or label in (names or ())):
+        raise ValueError(
+            f"{owner} got label={label!r}. Name a column that the layer does not read."
+        )
+    gather = gatherer(state, column, label, owner, ray.cloudpickle)
+    names = names if names is None or label is None else [*names, label]
+    results = selected(dataset, names, owner).map_batches(
         gather, batch_size=_rows_a_task(dataset, ray), batch_format="pyarrow"
     )
     # Ray delivers each task's output once, however often it had to run the task.

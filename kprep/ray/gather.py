@@ -24,7 +24,7 @@ _SHELF = "_kprep_without_tensorflow"
 
 
 def gatherer(
-    state: State, column: str | list[str] | None, owner: str, cloudpickle: Any
+    state: State, column: str | list[str] | None, label: str | None, owner: str, cloudpickle: Any
 ) -> Callable[[pa.Table], pa.Table]:
     """A function from a block to one row: its pickled state or error, and its schema.
 
@@ -39,11 +39,19 @@ def gatherer(
     def gathered(block: pa.Table) -> bytes:
         tables = importlib.import_module("kprep.columns.tables")
         try:
+            labels = None
+            if label is not None:
+                tables.check_columns([label], block.column_names, owner)
+                read = importlib.import_module("kprep.columns").read_column
+                values = read(block[label], f"{owner}, in its label {label!r},")
+                labels = importlib.import_module("kprep.stats.labels").Labels(values, label)
+                block = block.drop_columns([label])
             if column is not None:
                 names = [column] if isinstance(column, str) else column
                 tables.check_columns(names, block.column_names, owner)
                 block = block.select(names)
-            result = pickle.loads(blank).update(block[column] if isinstance(column, str) else block)
+            data, result = block[column] if isinstance(column, str) else block, pickle.loads(blank)
+            importlib.import_module("kprep.stats.table").feed(result, data, labels)
         except (ValueError, TypeError) as error:
             # The driver raises it as it is, where Ray would wrap it in two errors of its own.
             result = error

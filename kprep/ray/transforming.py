@@ -1,6 +1,7 @@
 """`kprep.ray.transform`, and the task that encodes a batch."""
 
 import importlib
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from kprep.columns.tables import check_columns
 from kprep.columns.write import arrow_columns
 from kprep.data import sources
 from kprep.layers.core.base import plan_of
+from kprep.layers.core.cross_fitting import cross_fitted_within
 from kprep.plan import Executor, as_columns
 from kprep.ray.inputs import Names, input_columns, listed, ray_for, selected
 from kprep.ray.recipes import built, recipe_of
@@ -47,6 +49,13 @@ def transform(
     sources.check_batch_size(batch_size, owner)
     kept, column = listed(keep) or [], input_columns(layer, column, owner)
     recipe = recipe_of(layer, owner, ray.cloudpickle)
+    for inner in cross_fitted_within(layer)[:1]:
+        if inner.label.name in kept:
+            warnings.warn(
+                f"{owner} does not cross-fit {inner.owner}, so each row that adapt saw gets its "
+                "own label. To train on these rows, pass the raw dataset to kprep.Model.fit.",
+                stacklevel=2,
+            )
     encoder = _Encoder(recipe, column, kept, output, owner)
     inputs = listed(column)
     dataset = selected(dataset, None if inputs is None else [*inputs, *kept], owner)

@@ -14,6 +14,8 @@ from kprep.columns.strings import binary_array
 
 # Integers that span at most this many slots each are numbered by indexing, not by hashing.
 _SLOTS_A_ROW = 4
+# A value's code in a `Numbering`.
+UNSEEN, MISSING, FIRST_TOKEN = 0, 1, 2
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Coded:
                 missing = np.isnan(values)
                 values = np.where(missing, 0, values)
             is_unsigned = values.dtype == np.uint64
-            whole = values if is_unsigned else cast_exact(values, np.int64, column.owner)
+            whole = values if is_unsigned else _whole(values, column.owner)
             distinct, codes = numbered(whole.view(np.int64))
             tokens = pa.array(distinct)
         if missing is not None and missing.any():
@@ -84,6 +86,55 @@ class Coded:
             strings = CodedStrings(tokens.fill_null(b""), np.arange(len(tokens)))
             return Column(strings, owner, missing)
         return Column(tokens.fill_null(0).to_numpy(), owner, missing)
+
+
+@dataclass(frozen=True)
+class Numbering:
+    """A number from 1 up for each value of a column, or each combination of several that occurs.
+
+    With one column it is the value's code. Each further column pairs the number so far with its
+    own code, as `number * size + code`, and the pair's position, plus 1, is the next number.
+
+    Attributes:
+        tokens: For each column, its strings or integers.
+        pairs: For each column but the first.
+    """
+
+    tokens: list[pa.Array]
+    pairs: list[pa.Array]
+
+    @classmethod
+    def of(cls, columns: Sequence[Coded]) -> tuple[Self, np.ndarray]:
+        """The numbering of these rows, and the number of each."""
+        tokens, pairs, ids = [], [], np.zeros(0, np.int64)
+        for column in columns:
+            is_kept = np.bincount(column.codes, minlength=len(column.tokens)) > 0
+            is_kept &= column.tokens.is_valid().to_numpy(zero_copy_only=False)
+            kept = column.tokens.filter(is_kept)
+            tokens.append(kept if column.is_strings else kept.cast(pa.int64()))
+            codes = np.where(is_kept, np.cumsum(is_kept) + FIRST_TOKEN - 1, MISSING)[column.codes]
+            if len(tokens) > 1:
+                distinct, places = numbered(ids * (len(kept) + FIRST_TOKEN) + codes)
+                pairs.append(pa.array(distinct))
+                codes = places.astype(np.int64) + 1
+            ids = codes
+        return cls(tokens, pairs), ids
+
+    def sizes(self) -> np.ndarray:
+        """The number of codes that each column has."""
+        return np.array([len(tokens) + FIRST_TOKEN for tokens in self.tokens], np.int64)
+
+    @property
+    def size(self) -> int:
+        """A bound on the numbers."""
+        return len(self.pairs[-1]) + 1 if self.pairs else int(self.sizes()[0])
+
+
+def _whole(values: np.ndarray, owner: str) -> np.ndarray:
+    try:
+        return cast_exact(values, np.int64, owner)
+    except ValueError as error:
+        raise ValueError(f"{error} To group such numbers, pass a resolution.") from None
 
 
 def _coded_strings(values: CodedStrings | np.ndarray) -> tuple[pa.Array, np.ndarray]:

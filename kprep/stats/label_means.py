@@ -2,19 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
+import pyarrow as pa
 
 from kprep.columns import Column, as_table, read_column
-from kprep.columns.features import take_rows
 from kprep.columns.times import as_seconds
+from kprep.settings import check_bytes
 from kprep.stats import labels as label_rules
-from kprep.stats.groups import Coded, group_ids
-from kprep.stats.labels import Class, Label, checked_labels, classes_in, one_a_row
+from kprep.stats.groups import Coded, Numbering, group_ids
+from kprep.stats.labels import Class, Label, Labels, classes_in, one_a_row
 from kprep.stats.state import State, as_float64
 
-ONE_VALUE_ADVICE = "Give each column a layer of its own, or pass crossed=True to combine them."
+Resolution: TypeAlias = float | tuple[float | None, ...] | None
+ONE_VALUE_ADVICE = "To encode the combinations of several columns, adapt it to a tuple of them."
 # Steps of a resolution are counted up to here, which int64 holds.
 MOST_STEPS = 2.0**62
 _MIN_PENDING = 2**14
@@ -69,76 +71,84 @@ class LabelMeans(State):
     """Memory follows the number of distinct combinations. A row with no label is `missing`.
 
     Args:
-        resolutions: For each column, the step that its numbers are rounded down to, or None.
-            With no columns at all, it describes the label alone.
+        resolution: The step that numbers are rounded down to: for all columns, or for each.
         target_type: One of `TARGET_TYPES`.
-
-    Attributes:
-        label_name: The label's column, if it has one.
+        needs_labels: If not, it only counts the combinations.
     """
-
-    needs_labels = True
 
     def __init__(
         self,
-        resolutions: Sequence[float | None] | None = None,
+        resolution: Resolution = None,
         target_type: str = "auto",
         owner: str = "LabelMeans",
+        needs_labels: bool = True,
     ) -> None:
         super().__init__(owner)
-        self.resolutions = None if resolutions is None else tuple(resolutions)
+        # A plain tuple, as a layer holds its own in a wrapper that pickles with TensorFlow.
+        self.resolution = (*resolution,) if isinstance(resolution, tuple) else resolution
         self.target_type = target_type
-        self.label_name: str | None = None
+        self.needs_labels = needs_labels
+        self._label_name: str | None = None
         self._is_real = target_type == "continuous"
         self._is_bool = False
+        self._times: set[int] = set()
         self._parts: list[Groups] = []
+        self._numbered: tuple[Numbering, np.ndarray] | None = None
 
     def update(self, data: Any) -> Self:
-        """Takes in a table, or a list of columns, whose last column holds the labels."""
-        table = data if isinstance(data, list | tuple | Mapping) else as_table(data)
-        *given, last = table.values() if isinstance(table, Mapping) else table or ()
-        labels, missing = checked_labels(read_column(last, f"{self.owner} in its labels,"))
-        columns = [one_a_row(read_column(x, self.owner), ONE_VALUE_ADVICE) for x in given]
-        rows = labels.shape[0] or 0
-        if strays := [column.shape[0] for column in columns if column.shape[0] != rows]:
+        if self.needs_labels:
             raise ValueError(
-                f"{self.owner} got {strays[0]} rows and {rows} labels. Give one label a row."
+                f"{self.owner} learns from labels, and got none. Pass them to adapt, as in "
+                'layer.adapt(x, labels=y) or space.adapt(table, label="y").'
             )
-        steps = resolutions_for(self.resolutions, len(columns), self.owner)
-        coded = [Coded.of(_in_steps(x, step)) for x, step in zip(columns, steps, strict=True)]
-        if missing is not None:
-            kept = np.flatnonzero(~missing)
-            coded, labels = [column.take(kept) for column in coded], take_rows(labels, kept)
-            self.missing += rows - len(kept)
-        self.seen += rows
-        if labels.shape[0]:
+        return self.update_with_labels(data, None)
+
+    def update_with_labels(self, data: Any, labels: Labels | None) -> Self:
+        """Takes a column, or a table or a list of them. With none, it describes the label alone."""
+        table = data if isinstance(data, list | Mapping) else as_table(data)
+        given = table.values() if isinstance(table, Mapping) else [data] if table is None else table
+        columns = [one_a_row(read_column(x, self.owner), ONE_VALUE_ADVICE) for x in given]
+        if labels is None or not self.needs_labels:
+            labels = Labels(Column(np.zeros(columns[0].shape[0] or 0, np.int8)))
+        if strays := [column.shape[0] for column in columns if column.shape[0] != labels.count]:
+            raise ValueError(
+                f"{self.owner} got {strays[0]} rows and {labels.count} labels. Give one a row."
+            )
+        coded = []
+        for place, step in enumerate(resolutions_for(self.resolution, len(columns), self.owner)):
+            if holds_times(columns[place], step) and not columns[place].is_blank:
+                self._times.add(place)
+            own = Coded.of(_in_steps(columns[place], step))
+            coded.append(own if labels.kept is None else own.take(labels.kept))
+        if labels.present.shape[0]:
             self._add([self._as_groups(coded, labels).merged()])
+        self._label_name = labels.name
+        self.seen += labels.count
+        self.missing += labels.count - (labels.present.shape[0] or 0)
         return self
 
-    def _as_groups(self, columns: list[Coded], labels: Column) -> Groups:
-        ones = np.ones(labels.shape[0] or 0)
-        if labels.is_strings:
-            return Groups(columns, ones, Coded.of(labels))
-        self._is_bool |= labels.values.dtype.kind == "b"
-        numbers = as_float64(labels)
-        is_whole = labels.values.dtype.kind in "biu" or (
-            (np.floor(numbers) == numbers) & (np.abs(numbers) < 2.0**63)
-        ).all()
-        if is_whole and not self._is_real:
-            classes = Coded.of(labels)
+    def _as_groups(self, columns: list[Coded], labels: Labels) -> Groups:
+        ones = np.ones(labels.present.shape[0] or 0)
+        if labels.present.is_strings:
+            return Groups(columns, ones, labels.coded)
+        self._is_bool |= labels.present.values.dtype.kind == "b"
+        if labels.is_whole and not self._is_real:
+            classes = labels.coded
             if self.target_type != "auto" or not _are_too_many(len(classes.tokens)):
                 return Groups(columns, ones, classes)
-        return Groups(columns, ones, None, numbers, 0 * ones)
+        return Groups(columns, ones, None, labels.numbers, 0 * ones)
 
     def _settings(self) -> Any:
-        return self.resolutions, self.target_type
+        return self.resolution, self.target_type
 
     def _merge(self, other: Self) -> None:
         self._is_bool |= other._is_bool
+        self._times |= other._times
+        self._label_name = self._label_name or other._label_name
         self._add(other._parts)
 
     def _add(self, parts: Sequence[Groups]) -> None:
-        self._parts = [*self._parts, *parts]
+        self._parts, self._numbered = [*self._parts, *parts], None
         self._is_real |= any(part.classes is None for part in parts)
         # Joined only once they outgrow what they are joined to, which keeps the work linear.
         pending = sum(map(len, self._parts[1:]))
@@ -209,27 +219,73 @@ class LabelMeans(State):
             if not np.isfinite(whole.squares).all():
                 raise ValueError(f"{self.owner} got labels too large to square. Scale them down.")
             figures = whole.means.tolist(), (whole.squares / rows).tolist()
-            return Label(self.label_name, None, rows, *figures)
+            return Label(self._label_name, None, rows, *figures)
         classes, ids = self.class_ids()
         shares = (np.bincount(ids, groups.counts) / rows)[-label_rules.width_for(len(classes)) :]
         variances = shares * (1 - shares)
-        return Label(self.label_name, classes, rows, shares.tolist(), variances.tolist())
+        return Label(self._label_name, classes, rows, shares.tolist(), variances.tolist())
+
+    def numbered(self) -> tuple[Numbering, np.ndarray]:
+        """The numbering of the combinations, and the number of each group."""
+        if self._numbered is None:
+            self._numbered = Numbering.of(self.groups().columns)
+        return self._numbered
+
+    def sums(self, label: Label) -> tuple[Numbering, np.ndarray]:
+        """The numbering of the combinations, and the sums of each as `label_sums` lays them out."""
+        groups = self.groups()
+        numbering, ids = self.numbered()
+        size, prior = numbering.size, np.array(label.means)
+        check_bytes(8 * size * (1 + 2 * label.width), self.owner, "the means of its values")
+        counts = np.bincount(ids, groups.counts, size)[:, None]
+        if label.classes is None:
+            gaps = groups.means - prior
+            totals = np.bincount(ids, groups.counts * gaps, size)[:, None]
+            squares = np.bincount(ids, groups.squares + groups.counts * gaps**2, size)[:, None]
+        else:
+            kinds = len(label.classes)
+            hits = np.bincount(ids * kinds + self.class_ids()[1], groups.counts, size * kinds)
+            hits = hits.reshape(size, kinds)[:, -label.width :]
+            totals = hits - counts * prior
+            squares = hits * (1 - prior) ** 2 + (counts - hits) * prior**2
+        return numbering, np.concatenate([counts, totals, squares], axis=1)
+
+    def dtypes(self, numbering: Numbering) -> list[str]:
+        """For each column, the dtype of an input that holds its values. A time is in seconds."""
+        steps = resolutions_for(self.resolution, len(numbering.tokens), self.owner)
+        return [
+            "string"
+            if tokens.type == pa.large_binary()
+            else "int64"
+            if step is None or place in self._times
+            else "float64"
+            for place, (tokens, step) in enumerate(zip(numbering.tokens, steps, strict=True))
+        ]
 
 
 def _are_too_many(numbered_classes: int) -> bool:
     return bool(numbered_classes > label_rules.MOST_NUMBERED_CLASSES)
 
 
-def resolutions_for(
-    given: Sequence[float | None] | None, count: int, owner: str
-) -> Sequence[float | None]:
-    if given is not None and len(given) != count:
-        raise ValueError(f"{owner} got {count} columns, and a resolution for {len(given)}.")
-    return [None] * count if given is None else given
+def resolutions_for(given: Resolution, count: int, owner: str) -> Sequence[float | None]:
+    if not isinstance(given, tuple):
+        return [given] * count
+    if len(given) != count:
+        raise ValueError(
+            f"{owner} got {count} columns, and a resolution for {len(given)}. Give one for each."
+        )
+    return given
+
+
+def holds_times(column: Column, resolution: float | None) -> bool:
+    """Strings are dates if they are to be rounded."""
+    if column.is_strings:
+        return resolution is not None
+    return column.is_in_numpy and column.values.dtype.kind in "Mm"
 
 
 def _in_steps(column: Column, resolution: float | None) -> Column:
-    if resolution is not None or (not column.is_strings and column.values.dtype.kind in "Mm"):
+    if holds_times(column, resolution):
         column = as_seconds(column)
     if resolution is None:
         return column

@@ -8,13 +8,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from kprep.columns import Array
+
 # Any seed but those that users shuffle their own rows with.
 _FOLD_SEED = 0x7A6E7
 
 
 def as_sums(targets: np.ndarray) -> np.ndarray:
-    """The sums of each row by itself."""
-    return np.concatenate([np.ones((len(targets), 1)), targets, targets**2], axis=1)
+    """The sums of each row by itself. A row of NaN has none."""
+    sums = np.concatenate([np.ones((len(targets), 1)), targets, targets**2], axis=1)
+    sums[np.isnan(targets[:, 0])] = 0
+    return sums
 
 
 def sums_by(ids: np.ndarray, sums: np.ndarray, size: int) -> np.ndarray:
@@ -71,7 +75,7 @@ class History:
     def _place(self, ids: np.ndarray, ranks: np.ndarray | int) -> np.ndarray:
         return ids.astype(np.int64) * (len(self._times) + 1) + ranks
 
-    def before(self, ids: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def before(self, ids: np.ndarray, times: Array) -> tuple[np.ndarray, np.ndarray]:
         """The sums for each id, and those for all ids."""
         ranks = np.searchsorted(self._times, times)
         first, end = (np.searchsorted(self._places, self._place(ids, at)) for at in (0, ranks))

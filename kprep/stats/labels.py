@@ -1,12 +1,13 @@
 """What a label is, and a column of labels as numbers."""
 
-import json
-from dataclasses import asdict, dataclass
-from typing import Self, TypeAlias
+import functools
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from kprep.columns import Column
+from kprep.columns.features import take_rows
 from kprep.columns.layout import dense_if_even
 from kprep.columns.strings import as_text
 from kprep.stats.groups import Coded
@@ -57,22 +58,80 @@ class Label:
         found = [positions.get(value, -1) for value in classes_in(coded)]  # type: ignore[arg-type]
         return np.array(found, np.int64).take(coded.codes)
 
-    def targets(self, column: Column) -> np.ndarray:
-        """What is averaged, a row for each label: the number, or which class it is."""
-        if self.classes is None:
-            return as_float64(column).reshape(-1, 1)
-        return indicators(self.class_ids(column), len(self.classes))
+    def targets(self, labels: "Labels", by_position: bool) -> np.ndarray | None:
+        """What is averaged, a row for each label: the number, or which class it is.
 
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
+        A missing label gives NaN. The result is None if the labels are of another kind.
+
+        Args:
+            by_position: Whether numbers that are no classes may stand for them, in their order.
+        """
+        present = labels.present
+        if self.classes is None:
+            found = None if present.is_strings else labels.numbers[:, None]
+        else:
+            ids = self.class_ids(present) if labels.is_whole or present.is_strings else None
+            if by_position and not present.is_strings and (ids is None or (ids < 0).any()):
+                positions = _positions(labels.numbers, len(self.classes))
+                ids = ids if positions is None else positions
+            is_alien = ids is None or 2 * np.count_nonzero(ids < 0) > len(ids)
+            found = None if ids is None or is_alien else indicators(ids, len(self.classes))
+        if found is None or labels.kept is None:
+            return found
+        targets = np.full((labels.count, self.width), np.nan)
+        targets[labels.kept] = found
+        return targets
+
+    def as_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
 
     @classmethod
-    def from_json(cls, text: str | bytes) -> Self:
-        label = cls(**json.loads(text))
+    def from_dict(cls, fields: dict[str, Any]) -> Self:
+        label = cls(**fields)
         width = 1 if label.classes is None else width_for(len(label.classes))
         if not len(label.means) == len(label.variances) == width or label.rows < 1:
             raise ValueError("its label's figures do not fit its classes")
         return label
+
+
+def _positions(numbers: np.ndarray, count: int) -> np.ndarray | None:
+    """Which of `count` classes each number stands for, if that is plain."""
+    distinct, places = np.unique(numbers, return_inverse=True)
+    if len(distinct) == count:
+        return places
+    return numbers.astype(np.int64) if np.isin(distinct, np.arange(count)).all() else None
+
+
+class Labels:
+    """A batch's labels, read once for all the states that take them.
+
+    Attributes:
+        name: Their column, if they came from a table.
+        count: The number of rows.
+        kept: The rows that have a label, or None if all do.
+        present: The labels of those rows, as a vector.
+    """
+
+    def __init__(self, column: Column, name: str | None = None) -> None:
+        column, missing = _checked_labels(column)
+        self.name, self.count = name, column.shape[0] or 0
+        self.kept = None if missing is None else np.flatnonzero(~missing)
+        self.present = column if self.kept is None else take_rows(column, self.kept)
+
+    @functools.cached_property
+    def numbers(self) -> np.ndarray:
+        return as_float64(self.present)
+
+    @functools.cached_property
+    def is_whole(self) -> bool:
+        if self.present.is_strings or self.present.values.dtype.kind in "biu":
+            return not self.present.is_strings
+        numbers = self.numbers
+        return bool(((np.floor(numbers) == numbers) & (np.abs(numbers) < 2.0**63)).all())
+
+    @functools.cached_property
+    def coded(self) -> Coded:
+        return Coded.of(self.present)
 
 
 def width_for(num_classes: int) -> int:
@@ -90,18 +149,21 @@ def classes_in(coded: Coded) -> list[Class | None]:
 
 
 def one_a_row(column: Column, advice: str) -> Column:
-    """The column, unless a row of it holds anything but one value."""
+    """The column as a vector in NumPy, unless a row of it holds anything but one value."""
     column = dense_if_even(column) if column.splits else column
     if not column.is_dense or column.shape[1:] not in ((), (1,)):
         raise ValueError(
             f"{column.owner} got shape {column.shape}, but takes one value a row. {advice}"
         )
-    return column if column.shape else column.reshape((1,))
+    if not column.is_in_numpy:
+        values = np.asarray(column.values, object if column.is_strings else None)
+        column = column.with_values(values, column.missing)
+    return column.reshape((-1,))
 
 
-def checked_labels(column: Column) -> tuple[Column, np.ndarray | None]:
+def _checked_labels(column: Column) -> tuple[Column, np.ndarray | None]:
     """The labels as a vector, and marks on those that are missing."""
-    column = one_a_row(column, "Pass classes as such, not one-hot.").reshape((-1,))
+    column = one_a_row(column, "Pass classes as such, not one-hot.")
     if column.is_strings:
         coded = Coded.of(column)
         missing = coded.tokens.is_null().to_numpy(zero_copy_only=False).take(coded.codes)

@@ -1,11 +1,14 @@
 """What all states have in common."""
 
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from kprep.columns import Column, read_column
 from kprep.columns.numbers import check_numbers
+
+if TYPE_CHECKING:
+    from kprep.stats.labels import Labels
 
 
 class State:
@@ -26,6 +29,10 @@ class State:
         """Takes in a batch: a list, a NumPy array, or a pandas, Polars or Arrow column."""
         self._update(read_column(data, self.owner))
         return self
+
+    def update_with_labels(self, data: object, labels: "Labels") -> Self:
+        """As `update`, with the batch's labels, for a state that has a use for them."""
+        return self.update(data)
 
     def merge(self, other: Self) -> Self:
         """Takes in another state of the same kind, and leaves that one as it is."""

@@ -9,6 +9,8 @@ from kprep.columns import Column
 from kprep.columns.features import FeatureSpec, read_features
 from kprep.columns.times import as_seconds, warn_of_merged_durations
 from kprep.stats.counts import TokenCounts
+from kprep.stats.label_means import LabelMeans
+from kprep.stats.labels import Labels
 from kprep.stats.quantiles import Quantiles
 from kprep.stats.state import State
 from kprep.stats.text import TextCounts
@@ -103,16 +105,26 @@ class TableState(State):
         self.specs = tuple(specs)
         self.states = states
         self.columns = {name: (columns or {}).get(name, [name]) for name in states}
+        self.label = LabelMeans(owner=owner)
 
     def update(self, data: Any) -> Self:
         """Takes in a DataFrame, an Arrow table, a dict of columns or a list of records."""
+        return self.update_with_labels(data, None)
+
+    def update_with_labels(self, data: Any, labels: Labels | None) -> Self:
         columns, _ = read_features(data, self.specs, self.owner)
         rows = next(iter(columns.values())).shape[0] or 0
+        if labels is not None:
+            if labels.count != rows:
+                raise ValueError(
+                    f"{self.owner} got {rows} rows and {labels.count} labels. Give one a row."
+                )
+            self.label.update_with_labels([], labels)
 
         def update(name: str) -> None:
             own = [columns[column] for column in self.columns[name]]
             for state in self.states[name].values():
-                state.update(own if len(own) > 1 else own[0])
+                feed(state, own if len(own) > 1 else own[0], labels)
 
         # A user's function may tokenize text, or be a layer of a chain. It stays on this thread.
         stays = {n: rows < _WORTH_THREADS or _may_call_user(self.states[n]) for n in self.states}
@@ -126,9 +138,14 @@ class TableState(State):
         return self.specs
 
     def _merge(self, other: Self) -> None:
+        self.label.merge(other.label)
         for name, states in self.states.items():
             for role, state in states.items():
                 state.merge(other.states[name][role])
+
+
+def feed(state: State, data: object, labels: Labels | None) -> State:
+    return state.update(data) if labels is None else state.update_with_labels(data, labels)
 
 
 def _may_call_user(states: dict[str, State]) -> bool:

@@ -16,9 +16,11 @@ from kprep.columns.features import take_rows
 from kprep.data.batches import Batches, VectorMeaning, batches_of
 from kprep.layers.core import stored
 from kprep.layers.core.base import Config, PreprocessingLayer
+from kprep.layers.core.labelled import check_labels_suit, split_labels
 from kprep.plan import Value
 from kprep.shims import to_column
 from kprep.stats.state import State
+from kprep.stats.table import feed
 
 _QUIET_SECONDS = 1.0
 _LEARNED_KEY = "kprep_learned"
@@ -121,6 +123,20 @@ class Adaptable(PreprocessingLayer):
             state.update(self.read_batch(batch, batches.vector_of(batch)))
         self.learn_from(state)
         self.reset_state()
+
+    def adapt_with_labels(self, data: Any, labels: Any, steps: int | None, verbose: int) -> None:
+        """As `adapt`. `labels` are values, a column's name, or None for the batches' own."""
+        state = self.checked_new_state()
+        batches = self.labelled_batches(data, steps, labels if isinstance(labels, str) else None)
+        check_labels_suit(data, labels, self.owner)
+        for batch in with_progress(batches, verbose):
+            x, own = split_labels(batch, labels, self.owner)
+            feed(state, self.read_batch(x, batches.vector_of(x)), own)
+        self.learn_from(state)
+        self.reset_state()
+
+    def labelled_batches(self, data: Any, steps: int | None, label: str | None) -> Batches:
+        return batches_of(data, steps, self.owner, keeps_labels=True)
 
     def adapt_batches(self, data: Any, steps: int | None) -> Batches:
         batches = batches_of(data, steps, self.owner, self.lists_hold_batches)

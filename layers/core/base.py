@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from kprep.layers.core import stored
 from kprep.layers.core.tensors import BACKEND, NESTS, call_with_tensors, is_symbolic, shape_of
+from kprep.layers.core.training import is_training
 from kprep.plan import Opaque, Plan, Reads, Value
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -21,10 +22,16 @@ register = keras.saving.register_keras_serializable(package="kprep")
 
 @dataclass(frozen=True)
 class Example:
-    """A new layer, and input that it takes. A layer that has to learn adapts to that first."""
+    """A new layer, and input that it takes. A layer that has to learn adapts to that first.
+
+    Attributes:
+        inputs: A list with an item for each row; or a tuple or a dict of such lists.
+        labels: One for each row, if the layer's `adapt` needs them.
+    """
 
     layer: "PreprocessingLayer"
     inputs: Value
+    labels: Sequence[object] | None = None
 
 
 def follows_plan(call: F) -> F:
@@ -61,10 +68,12 @@ class PreprocessingLayer(keras.layers.Layer):
         owner: How errors name the layer.
         plan: What it computes.
         reads: The input that it takes.
+        warns_in_training: Whether `note_training` is to be called.
     """
 
     plan: Plan
     reads = Reads(dtype="float32")
+    warns_in_training = False
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "autocast": False})
@@ -96,6 +105,9 @@ class PreprocessingLayer(keras.layers.Layer):
         return self._invoke_without_autograph(inputs, *args, **kwargs)
 
     def _invoke(self, inputs: Value, *args: object, **kwargs: object) -> Value:
+        may_warn = self.warns_in_training and not BACKEND.is_compiling()
+        if may_warn and is_training(inputs, kwargs.get("training")):
+            self.note_training()
         if is_symbolic(inputs) or self._needs_keras_call(inputs, kwargs):
             return super().__call__(inputs, *args, **kwargs)
         if not self.built and not BACKEND.is_compiling():
@@ -123,6 +135,9 @@ class PreprocessingLayer(keras.layers.Layer):
             return bool(keras.ops.is_tensor(inputs))
         parts = inputs.values() if isinstance(inputs, dict) else inputs
         return bool(parts) and all(map(keras.ops.is_tensor, parts))
+
+    def note_training(self) -> None:
+        """Hears that a model is being trained on what a plain call gives."""
 
     def split_inputs(self, inputs: Value) -> list[Value]:
         """The separate inputs that make up `inputs`."""

@@ -8,7 +8,9 @@ import keras
 from kprep.layers.core.adaptable import Adaptable
 from kprep.layers.core.base import plan_of
 from kprep.plan import ON_COLUMNS, Apply, Value, as_columns
+from kprep.stats.labels import Labels
 from kprep.stats.state import State
+from kprep.stats.table import feed
 
 # States by role, as a `TableState` holds them for each feature.
 States: TypeAlias = dict[str, State]
@@ -21,6 +23,12 @@ class LaterStates(State):
     def __init__(self, later: States, owner: str) -> None:
         super().__init__(owner)
         self.later = later
+
+    def update(self, data: Value) -> Self:
+        return self.update_with_labels(data, None)
+
+    def update_with_labels(self, data: Value, labels: Labels | None) -> Self:
+        raise NotImplementedError
 
     def settle(self, layer: keras.Layer) -> tuple[list[Step], States]:
         """Once every batch is in: the steps that teach `layer`, and the later layers' states."""
@@ -37,8 +45,8 @@ class AfterFixedLayer(LaterStates):
         super().__init__(later, owner)
         self._layer = layer
 
-    def update(self, data: Value) -> Self:
-        _pass_on(self._layer, data, self.later, self.owner)
+    def update_with_labels(self, data: Value, labels: Labels | None) -> Self:
+        _pass_on(self._layer, data, labels, self.later, self.owner)
         return self
 
     def _merge(self, other: Self) -> None:
@@ -53,11 +61,11 @@ class AfterLearner(LaterStates):
         super().__init__(later, owner)
         own.owner = owner
         self._own = own
-        self._batches: list[Value] = []
+        self._batches: list[tuple[Value, Labels | None]] = []
 
-    def update(self, data: Value) -> Self:
-        self._own.update(data)
-        self._batches.append(data)
+    def update_with_labels(self, data: Value, labels: Labels | None) -> Self:
+        feed(self._own, data, labels)
+        self._batches.append((data, labels))
         return self
 
     def _merge(self, other: Self) -> None:
@@ -69,12 +77,14 @@ class AfterLearner(LaterStates):
         copy = type(layer).from_config(layer.get_config())
         copy.learn_from(self._own)
         while self._batches:
-            _pass_on(copy, self._batches.pop(0), self.later, self.owner)
+            _pass_on(copy, *self._batches.pop(0), self.later, self.owner)
         return [layer.checked_step(self._own)], self.later
 
 
-def _pass_on(layer: keras.Layer, data: Value, later: States, owner: str) -> None:
+def _pass_on(
+    layer: keras.Layer, data: Value, labels: Labels | None, later: States, owner: str
+) -> None:
     plan = plan_of(layer)
     result = ON_COLUMNS.run(Apply(layer, owner) if isinstance(plan, Apply) else plan, data)
     for state in later.values():
-        state.update(as_columns(result))
+        feed(state, as_columns(result), labels)

@@ -15,6 +15,7 @@ _PLAIN = (
     "string_categorical",
     "text",
     "datetime",
+    "target_encoded",
 )
 
 

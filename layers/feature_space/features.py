@@ -17,9 +17,12 @@ from kprep.layers.integer_lookup import IntegerLookup
 from kprep.layers.normalization import Normalization
 from kprep.layers.rescaling import Rescaling
 from kprep.layers.string_lookup import StringLookup
+from kprep.layers.target_encoding import TargetEncoding
 from kprep.layers.text_vectorization import TextVectorization
 
 LIST_MODES = ("multi_hot", "count")
+# The dtype of a feature that takes strings or numbers, until its layer has seen which.
+LEARNED_DTYPE = "learned"
 
 
 @register
@@ -57,7 +60,10 @@ class Feature:
             raise TypeError(f"A feature got the preprocessor {preprocessor!r}. Pass a Keras layer.")
         standard = keras.backend.standardize_dtype
         is_each = isinstance(dtype, list | tuple)
-        self.dtype = tuple(map(standard, dtype)) if is_each else standard(dtype)
+        is_learned = dtype == LEARNED_DTYPE
+        self.dtype = (
+            dtype if is_learned else tuple(map(standard, dtype)) if is_each else standard(dtype)
+        )
         self.preprocessor = preprocessor
         self.output_mode = output_mode
         default = (None,) if output_mode in LIST_MODES else (1,)
@@ -83,6 +89,8 @@ class Feature:
         """The columns that it reads, as the feature called `name`."""
         columns = self.columns or (name,)
         dtypes = [self.dtype] * len(columns) if isinstance(self.dtype, str) else self.dtype
+        if self.dtype == LEARNED_DTYPE:
+            dtypes = getattr(self.preprocessor, "input_dtypes", ()) or dtypes
         if len(dtypes) != len(columns):
             raise ValueError(
                 f"The feature {name!r} has the dtypes {list(dtypes)} for the columns "
@@ -269,6 +277,16 @@ class FeatureFactories:
     ) -> Feature:
         """A time's period and calendar parts, as `DateEncoding` gives them."""
         return Feature("int64", DateEncoding(num_bins, parts, name=_named(name)), "float")
+
+    @classmethod
+    def target_encoded(
+        cls, smooth: Any = "auto", name: str | None = None, **options: Any
+    ) -> Feature:
+        """The mean label of a value, or with `reading` of a combination of several columns.
+
+        `options` are those of `TargetEncoding`.
+        """
+        return Feature(LEARNED_DTYPE, TargetEncoding(smooth, name=_named(name), **options), "float")
 
     @classmethod
     def float(cls, name: str | None = None) -> Feature:

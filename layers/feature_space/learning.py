@@ -15,6 +15,7 @@ from kprep.layers.feature_space.outputs import owner_of
 from kprep.layers.feature_space.profiles import Profile, can_report, profile
 from kprep.plan import Features
 from kprep.shims.numpy import known_values
+from kprep.stats.labels import Label
 from kprep.stats.table import LATER, Collected, TableState
 
 
@@ -55,6 +56,12 @@ def _settled(feature_layer: keras.Layer, states: States) -> tuple[list[Step], ke
         more, states = cast(LaterStates, states[LATER]).settle(one)
         steps += more
     return steps, layer, states
+
+
+def label_of(state: TableState) -> Label | None:
+    if state.label.seen and state.label.seen == state.label.missing:
+        raise ValueError(f"{state.owner} got only missing labels. Pass rows that have some.")
+    return state.label.label() if state.label.seen else None
 
 
 def learning_steps(table: Features, state: TableState) -> list[Step]:

@@ -10,7 +10,7 @@ from kprep.layers.core.base import plan_of
 from kprep.layers.core.numbers import NumberLayer
 from kprep.layers.core.rules import RuleLayer
 from kprep.layers.feature_space.chain import FeatureChain, layers_of
-from kprep.layers.feature_space.features import Cross, Feature
+from kprep.layers.feature_space.features import LEARNED_DTYPE, Cross, Feature
 from kprep.plan import Apply, Chain, Features, Output, Plan
 from kprep.settings import check_bytes
 
@@ -82,7 +82,9 @@ def _column_specs(space: keras.Layer, features: Mapping[str, Feature]) -> dict[s
     for name, feature in features.items():
         for spec in feature.specs(name):
             other = specs.setdefault(spec.name, spec)
-            dtypes = {spec.dtype, other.dtype}
+            dtypes = {spec.dtype, other.dtype} - {LEARNED_DTYPE}
+            if other.dtype == LEARNED_DTYPE:
+                specs[spec.name] = spec
             if spec.shape != other.shape or ("string" in dtypes and len(dtypes) > 1):
                 raise ValueError(
                     f"{space.owner} would read column {spec.name!r} as {other.dtype} of shape "

@@ -11,9 +11,11 @@ from kprep.columns.strings import as_text
 from kprep.kernel.hashing import hash_column
 from kprep.kernel.tables import NOT_FOUND
 from kprep.layers.core import stored
+from kprep.layers.feature_space.target_profiles import target_profile
 from kprep.layers.hashing import Hashing
 from kprep.layers.vocabulary.lookup import LookupLayer
 from kprep.stats import Quantiles, TokenCounts
+from kprep.stats.label_means import LabelMeans
 from kprep.stats.state import State
 
 # Drift is measured over this many groups of values, and one more each for unknown and missing.
@@ -24,12 +26,14 @@ Profile: TypeAlias = dict[str, Any]
 
 
 def can_report(state: State | None) -> bool:
-    return isinstance(state, TokenCounts | Quantiles)
+    return isinstance(state, TokenCounts | Quantiles | LabelMeans)
 
 
 def profile(layer: keras.Layer, states: dict[str, State], reference: Profile | None) -> Profile:
     """Plain figures, fit for JSON. `reference` is the adapted profile, whose groups are kept."""
     state = states.get("report", states.get("learn"))
+    if isinstance(state, LabelMeans):
+        return target_profile(layer, state, _GROUPS)
     if isinstance(state, Quantiles):
         figures, sizes = _of_numbers(state, reference)
     elif isinstance(state, TokenCounts):

@@ -15,7 +15,7 @@ from kprep.drafts import draft_of
 from kprep.kernel.arguments import check_choice
 from kprep.layers.core import stored
 from kprep.layers.core.adaptable import Adaptable, with_progress
-from kprep.layers.core.base import Config, Example, follows_plan, register
+from kprep.layers.core.base import Config, Example, follows_plan, layers_within, register
 from kprep.layers.core.layer_calls import FeatureCalls, OutputSpecs
 from kprep.layers.core.rules import RuleLayer
 from kprep.layers.core.tensors import BACKEND, Symbolic, deliver, tracer_of
@@ -24,11 +24,13 @@ from kprep.layers.feature_space import learning
 from kprep.layers.feature_space import profiles as feature_profiles
 from kprep.layers.feature_space.arguments import as_cross, as_feature
 from kprep.layers.feature_space.chain import has_to_learn, layers_of
-from kprep.layers.feature_space.features import Cross, Feature, FeatureFactories
+from kprep.layers.feature_space.features import LEARNED_DTYPE, Cross, Feature, FeatureFactories
+from kprep.layers.feature_space.labels import AboutLabel, LabelMethods
 from kprep.layers.feature_space.outputs import column_names, plan_for
 from kprep.layers.feature_space.profiles import Profile
 from kprep.layers.feature_space.report import Report, make_report, show
 from kprep.layers.hashed_crossing import HashedCrossing
+from kprep.layers.target_encoding import TargetEncoding
 from kprep.plan import ON_COLUMNS, Features, Value
 from kprep.shims import to_column
 from kprep.stats.state import State
@@ -39,14 +41,16 @@ from kprep.stats.table import TableState
 class _Kept:
     """A plain object, so that Keras neither tracks nor saves what it holds."""
 
-    layer_calls: FeatureCalls
+    feature_names: list[str]
+    layer_calls: FeatureCalls = field(init=False)
+    awaits_dtypes: bool = False
     profiles: dict[str, Profile] = field(default_factory=dict)
     inputs: dict[str, Symbolic] | None = None
     encoded: Value = None
 
 
 @register
-class FeatureSpace(FeatureFactories, Adaptable):
+class FeatureSpace(FeatureFactories, LabelMethods, Adaptable):
     """Turns a table of raw columns into model input.
 
     It takes a pandas or Polars DataFrame, an Arrow table, a dict of columns, a list of records
@@ -71,7 +75,7 @@ class FeatureSpace(FeatureFactories, Adaptable):
     [1.0, 0.0, 0.0, 1.0]
     """
 
-    stored_forms: ClassVar[stored.Forms] = {"profiles": ("uint8", 1)}
+    stored_forms: ClassVar[stored.Forms] = {"profiles": ("uint8", 1), "label": ("uint8", 1)}
     plan: Features
 
     def __init__(
@@ -106,12 +110,18 @@ class FeatureSpace(FeatureFactories, Adaptable):
             cross.name: HashedCrossing(cross.crossing_dim, name=cross.name.replace("/", "_"))
             for cross in self.crosses
         }
-        self.plan = plan_for(
-            self, {key: self.features[key] for key in features}, self.crosses_by_name
-        )
-        self._kept = _Kept(FeatureCalls(self.plan))
+        self._kept = _Kept(list(features))
+        self.about_label = AboutLabel()
+        self._make_plan()
         self._is_adapted = not self._learners()
         self.supports_jit = BACKEND.compiles_sparse or not self.sparse
+
+    def _make_plan(self) -> None:
+        kept = self._kept
+        features = {name: self.features[name] for name in kept.feature_names}
+        self.plan = plan_for(self, features, self.crosses_by_name)
+        kept.layer_calls = FeatureCalls(self.plan)
+        kept.awaits_dtypes = any(spec.dtype == LEARNED_DTYPE for spec in self.plan.specs)
 
     @classmethod
     def from_data(
@@ -159,7 +169,9 @@ class FeatureSpace(FeatureFactories, Adaptable):
         """The columns that it reads."""
         return [spec.name for spec in self.plan.specs]
 
-    def adapt(self, dataset: Any, verbose: int = 1, *, steps: int | None = None) -> None:  # type: ignore[override]
+    def adapt(  # type: ignore[override]
+        self, dataset: Any, verbose: int = 1, *, steps: int | None = None, label: Any = None
+    ) -> None:
         """Learns every feature in one pass. If this fails, all of them stay as they were.
 
         Args:
@@ -167,8 +179,18 @@ class FeatureSpace(FeatureFactories, Adaptable):
                 grain, a `PyDataset`, a `DataLoader` or a generator; or an Arrow or Ray dataset.
             verbose: 0 for no progress bar. Otherwise one appears after a second.
             steps: The most batches to read.
+            label: The name of the label's column, or for a table in memory the labels themselves.
+                Target encodings need it, unless the batches are `(x, y)`.
         """
-        super().adapt(dataset, steps, verbose=verbose)
+        if label is None and not any(isinstance(x, TargetEncoding) for x in layers_within(self)):
+            return super().adapt(dataset, steps, verbose=verbose)
+        if isinstance(label, str) and label in self.input_names:
+            raise ValueError(f"{self.owner} has a feature for its label, {label!r}. Leave it out.")
+        return self.adapt_with_labels(dataset, label, steps, verbose)
+
+    def labelled_batches(self, data: Any, steps: int | None, label: str | None) -> Batches:
+        columns = self.input_names + ([] if label is None else [label])
+        return batches_of(data, steps, self.owner, columns=columns, keeps_labels=True)
 
     def adapt_batches(self, data: Any, steps: int | None) -> Batches:
         return batches_of(data, steps, self.owner, columns=self.input_names)
@@ -178,7 +200,7 @@ class FeatureSpace(FeatureFactories, Adaptable):
         return columns
 
     def _feature_names(self) -> list[str]:
-        return [feature.name for feature in self.plan.features]
+        return self._kept.feature_names
 
     def _learners(self) -> list[str]:
         return [name for name, layer in self.preprocessors.items() if has_to_learn(layer)]
@@ -187,13 +209,16 @@ class FeatureSpace(FeatureFactories, Adaptable):
         return learning.table_state(self.plan, learns=True)
 
     def prepare(self, state: TableState) -> Callable[[], None]:
+        label = learning.label_of(state)
         steps = learning.learning_steps(self.plan, state)
 
         def take_on() -> None:
             for step in steps:
                 step()
             self._is_adapted = True
+            self.about_label.label = label or self.about_label.label
             self._kept.layer_calls = FeatureCalls(self.plan)
+            self.require_adapted()
             self._kept.profiles = learning.profiles_of(self.plan, state, {})
             self.built = True
 
@@ -226,6 +251,9 @@ class FeatureSpace(FeatureFactories, Adaptable):
             raise ValueError(
                 f"{self.owner} has features to learn: {self._learners()}. Call adapt first."
             )
+        if self._kept.awaits_dtypes:
+            # Not in `restore`, which Keras calls before the features' layers have their weights.
+            self._make_plan()
 
     @property
     def inputs(self) -> dict[str, Symbolic]:
@@ -312,11 +340,15 @@ class FeatureSpace(FeatureFactories, Adaptable):
             keras.saving.save_model(self, draft)
 
     def learned_arrays(self) -> dict[str, np.ndarray]:
-        text = self._profiles_text().encode()
-        return {"profiles": np.frombuffer(text, np.uint8)} if self._is_adapted else {}
+        texts = {"profiles": self._profiles_text(), "label": self.about_label.to_text()}
+        arrays = {name: np.frombuffer(x.encode(), np.uint8) for name, x in texts.items() if x}
+        return arrays if self._is_adapted else {}
 
     def restore(self, arrays: dict[str, np.ndarray]) -> None:
-        self._load_profiles(arrays["profiles"].tobytes().decode(errors="replace"))
+        texts = {name: array.tobytes().decode(errors="replace") for name, array in arrays.items()}
+        about_label = AboutLabel.from_text(texts.get("label"), self.owner)
+        self._load_profiles(texts["profiles"])
+        self.about_label = about_label
 
     def _profiles_text(self) -> str:
         """It names every feature in order, so that weights in another order are refused."""
@@ -337,13 +369,15 @@ class FeatureSpace(FeatureFactories, Adaptable):
             "features": [[name, serialize(self.features[name])] for name in self._feature_names()],
             "crosses": [serialize(cross) for cross in self.crosses],
             "profiles": self._profiles_text() if self._is_adapted else None,
+            **({"label": self.about_label.to_text()} if self.about_label.label else {}),
         }
 
     @classmethod
     def from_checked_config(cls, config: Config) -> Self:
         config = {**config, "features": dict(config["features"])}
-        profiles = config.pop("profiles", None)
+        profiles, label = config.pop("profiles", None), config.pop("label", None)
         space = super().from_checked_config(config)
+        space.about_label = AboutLabel.from_text(label, space.owner)
         if profiles is not None:
             space._load_profiles(profiles)
         return space

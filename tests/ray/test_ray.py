@@ -344,3 +344,30 @@ def test_the_ray_examples_in_the_docs_run(ray, tmp_path, monkeypatch):
     for example in re.findall(r"^```py(?:thon)?\n(.*?)^```", page, re.MULTILINE | re.DOTALL):
         exec(compile(example, "scale.md", "exec"), names)
     assert "ray" in names
+
+
+def test_target_encodings_adapt_on_ray_and_train_on_other_rows_labels(dataset):
+    def new_space():
+        both = kprep.FeatureSpace.target_encoded().reading("city", "id")
+        return kprep.FeatureSpace({"row": "target_encoded", "both": both})
+
+    space, local, layer = new_space(), new_space(), kprep.TargetEncoding()
+    kprep.ray.adapt(space, dataset, label="text")
+    kprep.ray.adapt(layer, dataset, ["city", "id"], label="text")
+    local.adapt(TABLE, label="text")
+    assert space.classes == sorted(set(TABLE["text"].to_pylist()))
+    want = arr(local(TABLE))
+    np.testing.assert_allclose(arr(space(TABLE)), want, atol=1e-6)
+    np.testing.assert_allclose(arr(layer(TABLE.select(["city", "id"]))), want[:, :12], atol=1e-6)
+
+    # It predicts the class that the row's own number encodes to, which only a leak gets right.
+    model = kprep.Model(
+        space.get_inputs(), space.get_encoded_features()[:, 12:] * keras.ops.ones(1)
+    )
+    model.compile("sgd", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    assert model.evaluate(dataset, "text", batch_size=100, verbose=0)[1] == 1
+    with pytest.warns(UserWarning, match="does not have any trainable weights"):
+        history = model.fit(dataset, "text", batch_size=100, verbose=0).history
+    assert history["accuracy"][0] < 0.4
+    with pytest.warns(UserWarning, match="does not cross-fit"):
+        kprep.ray.transform(space, dataset, keep="text")
