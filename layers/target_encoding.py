@@ -260,7 +260,7 @@ class TargetEncoding(Adaptable, NumberLayer, CrossFitted):
     def warns_in_training(self) -> bool:  # type: ignore[override]
         return self.num_folds is not None and not self._known.has_warned
 
-    def note_training(self) -> None:
+    def warn_of_plain_training(self) -> None:
         if self.warns_in_training:
             self._known.has_warned = True
             warnings.warn(

@@ -15,6 +15,7 @@ from kprep.columns import Column
 from kprep.columns.features import without_columns
 from kprep.data import sources
 from kprep.data.batches import is_loader, is_py_dataset, is_stream, length_of, parts_of
+from kprep.data.file_inputs import for_model
 from kprep.data.sources import check_batch_size, is_table_source, row_count, table_batches
 from kprep.model.batching import ENCODED, Batch, Stream, noting_failure, prefetched
 from kprep.model.classes import by_class_position, string_labels
@@ -104,6 +105,7 @@ class Feeder:
     ) -> dict[str, Any]:
         """With `unless_labelled`, `y` and `weights` give way to a stream's own labels."""
         owner = self.preprocess.owner
+        x = for_model(x, self.preprocess, column_names((y, weights)))
         if not is_stream(x):
             return self.in_memory(self.fitter.in_memory(self.rows(x, y, weights)))
         if not all(target is None or is_only_names(target) for target in (y, weights)):
@@ -157,7 +159,7 @@ class Feeder:
             # The whole table is its one input, which the labels must not join.
             names = set(column_names((y, weights))) - {preprocess.specs[0].name}
             features = without_columns(x, names)
-        columns = [_sliceable(column) for column in preprocess.read(features)]
+        columns = [_sliceable(column) for column in preprocess.read(features, self.is_training)]
         count = columns[0].shape[0] or 0
         self._check_labelled(y)
         labels = read_targets(y, x, count, f"{preprocess.owner}, y,", preprocess)

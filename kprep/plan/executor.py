@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from kprep.columns import Column
 from kprep.columns.features import FeatureSpec, read_features
+from kprep.data.blank_tensors import blanks_as_declared
 from kprep.kernel.concat import side_by_side, within_limit_together
 from kprep.kernel.declared import as_fixed_vectors, check_shape
 from kprep.kernel.encode import Encoding, Ids
@@ -38,11 +39,13 @@ class Executor:
         """The columns by name, and whether `inputs` was one record."""
         if not tf.executing_eagerly():
             table.hold_widths()
+            inputs = blanks_as_declared(inputs, table.specs, table.owner)
         return read_features(as_columns(inputs), table.specs, table.owner, to_column)
 
     def read_feature(
         self, table: Features, output: Output, spec: FeatureSpec, column: Value
     ) -> Value:
+        output.plan.warn_of_other_kind(spec, column)
         if len(column.shape) != 2 and (output.encoding or table.is_joined or table.layer.sparse):
             raise ValueError(
                 f"{column.owner} got shape {column.shape}. Give a value or a list a row."

@@ -9,9 +9,17 @@ from typing import Any, Self, TypeAlias, TypeVar
 import keras
 import tensorflow as tf
 
+from kprep.columns.origin import Origin
 from kprep.layers.core import stored
-from kprep.layers.core.tensors import BACKEND, NESTS, call_with_tensors, is_symbolic, shape_of
-from kprep.layers.core.training import is_training
+from kprep.layers.core.tensors import (
+    BACKEND,
+    NESTS,
+    call_with_tensors,
+    holds_tensors,
+    is_symbolic,
+    shape_of,
+)
+from kprep.layers.core.usage import Usage, if_training
 from kprep.plan import Opaque, Plan, Reads, Value
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -68,17 +76,20 @@ class PreprocessingLayer(keras.layers.Layer):
         owner: How errors name the layer.
         plan: What it computes.
         reads: The input that it takes.
-        warns_in_training: Whether `note_training` is to be called.
+        warns_in_training: Whether `warn_of_plain_training` may have something to say.
+        origin: The column names or time zones of the data that it adapted to.
     """
 
     plan: Plan
     reads = Reads(dtype="float32")
     warns_in_training = False
+    origin = Origin()
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "autocast": False})
         self.owner = f"{type(self).__name__} {self.name!r}"
         self._takes_training = "training" in inspect.signature(self.call).parameters
+        self.usage = Usage()
         BACKEND.prepare()
 
     @classmethod
@@ -105,10 +116,15 @@ class PreprocessingLayer(keras.layers.Layer):
         return self._invoke_without_autograph(inputs, *args, **kwargs)
 
     def _invoke(self, inputs: Value, *args: object, **kwargs: object) -> Value:
-        may_warn = self.warns_in_training and not BACKEND.is_compiling()
-        if may_warn and is_training(inputs, kwargs.get("training")):
-            self.note_training()
-        if is_symbolic(inputs) or self._needs_keras_call(inputs, kwargs):
+        if is_symbolic(inputs):
+            self.usage.is_in_model = True
+            return super().__call__(inputs, *args, **kwargs)
+        listens = not BACKEND.is_compiling() and (
+            self.usage.awaits_training or self.warns_in_training
+        )
+        if listens and holds_tensors(inputs):
+            if_training(notify=self._note_plain_training)
+        if self._needs_keras_call(inputs, kwargs):
             return super().__call__(inputs, *args, **kwargs)
         if not self.built and not BACKEND.is_compiling():
             self.build(self.shape_to_build(inputs))
@@ -120,6 +136,12 @@ class PreprocessingLayer(keras.layers.Layer):
         return super(keras.layers.Layer, self).__call__(inputs, *args, **kwargs)
 
     _invoke_without_autograph = tf.autograph.experimental.do_not_convert(_invoke)
+
+    def note_training(self) -> None:
+        """Tells this layer, and those inside it, that weights are learning from their output."""
+        for layer in layers_within(self):
+            if isinstance(layer, PreprocessingLayer):
+                layer.usage.note_weights()
 
     def forward(self, inputs: Value, *args: object, **kwargs: object) -> Value:
         if is_symbolic(inputs):
@@ -136,8 +158,12 @@ class PreprocessingLayer(keras.layers.Layer):
         parts = inputs.values() if isinstance(inputs, dict) else inputs
         return bool(parts) and all(map(keras.ops.is_tensor, parts))
 
-    def note_training(self) -> None:
-        """Hears that a model is being trained on what a plain call gives."""
+    def _note_plain_training(self) -> None:
+        self.note_training()
+        self.warn_of_plain_training()
+
+    def warn_of_plain_training(self) -> None:
+        """For a layer whose plain results a model must not be trained on."""
 
     def split_inputs(self, inputs: Value) -> list[Value]:
         """The separate inputs that make up `inputs`."""

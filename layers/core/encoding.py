@@ -12,6 +12,7 @@ from kprep.kernel.ids import DROPPED, REDUCING_MODES, drop_where
 from kprep.kernel.layout import encoded_shape
 from kprep.kernel.ops import numpy_dtype, ops_for
 from kprep.layers.core.base import Config
+from kprep.layers.core.numbers import values_for_rule
 from kprep.layers.core.rules import RuleLayer
 from kprep.layers.core.tensors import BACKEND, ExactTensor, Symbolic
 
@@ -50,10 +51,16 @@ class EncodingLayer(RuleLayer):
         """The number of ids there are."""
         raise NotImplementedError(f"{self.owner} needs num_ids.")
 
+    @property
+    def knows_width(self) -> bool:
+        """Whether it can tell `num_ids` yet. Until then, its symbolic output has an open width."""
+        return True
+
     def rule_on_columns(self, *columns: Column) -> Column:
         column = columns[0]
         ops = ops_for(column.values)
-        ids = self.rule(ops, *(x.values for x in columns), **self.learned_for(column.values))
+        values = values_for_rule(self.reads, columns)
+        ids = self.rule(ops, *values, **self.learned_for(column.values))
         ids = ops.cast(ids, np.int64)
         for x in columns:
             ids = drop_where(x.missing, ids)
@@ -87,7 +94,7 @@ class EncodingLayer(RuleLayer):
         return "int64" if "float" in dtype else dtype
 
     def output_shape_for(self, shapes: Sequence[Shape]) -> Shape:
-        depth = None if self.output_mode == "int" else self.num_ids
+        depth = self.num_ids if self.output_mode != "int" and self.knows_width else None
         return encoded_shape(self.ids_shape(shapes), self.output_mode, depth)
 
     def output_spec_for(self, inputs: list[Symbolic]) -> Symbolic:

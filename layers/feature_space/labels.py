@@ -107,6 +107,6 @@ class LabelMethods:
     def warns_in_training(self) -> bool:
         return self.about_label.label is not None
 
-    def note_training(self) -> None:
+    def warn_of_plain_training(self) -> None:
         for layer in cross_fitted_within(self)[:1]:
-            layer.note_training()
+            layer.warn_of_plain_training()
