@@ -6,7 +6,7 @@ import warnings
 
 import keras
 
-SECTIONS = ("stateless", "learned", "tables", "pipelines", "growth", "scale", "serving")
+SECTIONS = ("stateless", "learned", "tables", "pipelines", "growth", "scale", "serving", "quality")
 
 
 def main() -> None:

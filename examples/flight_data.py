@@ -4,6 +4,18 @@ from importlib import metadata
 
 import pandas as pd
 
+KNOWN_BEFORE_DEPARTURE = [
+    "time_hour",
+    "sched_dep_time",
+    "sched_arr_time",
+    "carrier",
+    "flight",
+    "tailnum",
+    "origin",
+    "dest",
+    "distance",
+]
+
 
 def load_flights() -> pd.DataFrame:
     # Importing the package needs pkg_resources, which setuptools no longer ships.

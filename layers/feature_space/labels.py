@@ -16,32 +16,33 @@ from kprep.stats.labels import Label
 
 @dataclass
 class AboutLabel:
-    """Attributes:
-    reasons: By feature, why `from_data` chose it.
-    leaks: By feature, the column that gives the label away, and the share of the label's
-        variance that this explains by itself.
+    """The label, and what `from_data` found.
+
+    Attributes:
+        reasons: By feature, why it was chosen.
+        left_out: By column, why it has no feature.
+        leaks: By column that gives the label away, the share of its variance that it explains.
     """
 
     label: Label | None = None
     reasons: dict[str, str] = field(default_factory=dict)
-    leaks: dict[str, tuple[str, float]] = field(default_factory=dict)
+    left_out: dict[str, str] = field(default_factory=dict)
+    leaks: dict[str, float] = field(default_factory=dict)
 
     def to_text(self) -> str | None:
         if self.label is None:
             return None
-        return stored.json_text([self.label.as_dict(), self.reasons, self.leaks])
+        return stored.json_text([self.label.as_dict(), self.reasons, self.left_out, self.leaks])
 
     @classmethod
     def from_text(cls, text: str | None, owner: str) -> Self:
         if text is None:
             return cls()
         with stored.reading(owner):
-            label, reasons, leaks = stored.from_json_text(text, owner)
-            return cls(
-                Label.from_dict(label),
-                {name: str(reason) for name, reason in reasons.items()},
-                {name: (str(column), float(share)) for name, (column, share) in leaks.items()},
-            )
+            label, *texts, leaks = stored.from_json_text(text, owner)
+            reasons, left_out = ({name: str(x) for name, x in part.items()} for part in texts)
+            shares = {name: float(share) for name, share in leaks.items()}
+            return cls(Label.from_dict(label), reasons, left_out, shares)
 
 
 class LabelMethods:

@@ -1,5 +1,6 @@
 """`FeatureSpace`."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ from kprep.layers.feature_space import profiles as feature_profiles
 from kprep.layers.feature_space.arguments import as_cross, as_feature, release
 from kprep.layers.feature_space.chain import has_to_learn, layers_of
 from kprep.layers.feature_space.features import LEARNED_DTYPE, Cross, Feature, FeatureFactories
+from kprep.layers.feature_space.from_label import space_for_label
 from kprep.layers.feature_space.labels import AboutLabel, LabelMethods
 from kprep.layers.feature_space.outputs import column_names, plan_for
 from kprep.layers.feature_space.profiles import Profile
@@ -131,20 +133,32 @@ class FeatureSpace(FeatureFactories, LabelMethods, Adaptable):
         overrides: Mapping[str, Feature | str | None] | None = None,
         crosses: Sequence[Cross | Sequence[str]] | None = None,
         *,
+        label: Any = None,
+        time: str | None = None,
         verbose: int = 1,
         **options: Any,
     ) -> "FeatureSpace":
-        """Picks a feature for each column from its type and statistics, and adapts, in one pass.
+        """Picks features for each column from its type and statistics, and adapts.
 
-        `summary` shows the choices. Leave the label out of `table`, or drop it in `overrides`.
+        `summary` shows the choices. With no `label` it reads the table once, and picks one feature
+        a column. With one it reads it twice, and picks those that help a network to predict it.
 
         Args:
             table: Anything that `adapt` takes.
             overrides: By column name, the feature to use instead, or None to drop the column.
                 Under a new name, a feature that is `reading` columns is added to the others.
-            crosses: As for the constructor, whose other arguments may follow by name.
+            crosses: As for the constructor, whose other arguments may follow by name. With a
+                label, a tuple of columns is target-encoded.
+            label: The name of the label's column, or for a table in memory the labels themselves.
+            time: With a label, the column that orders the rows. In training, a row's target
+                encodings then come from earlier rows.
         """
         overrides = dict(overrides or {})
+        if label is not None:
+            new_space = functools.partial(cls, **options)
+            return space_for_label(new_space, table, label, overrides, crosses or (), time, verbose)
+        if time is not None:
+            raise ValueError(f"FeatureSpace.from_data got time={time!r}, which needs a label.")
         given = {name: value for name, value in overrides.items() if value is not None}
         # A space of the overrides alone gathers their states, beside the survey of the rest.
         fixed = cls(given, **{**options, "output_mode": "dict"}) if given else None
@@ -196,6 +210,7 @@ class FeatureSpace(FeatureFactories, LabelMethods, Adaptable):
         return self.adapt_with_labels(dataset, label, steps, verbose)
 
     def labelled_batches(self, data: Any, steps: int | None, label: str | None) -> Batches:
+        data = file_inputs.for_features(data, self.plan.specs, labels=[label] if label else ())
         columns = self.input_names + ([] if label is None else [label])
         return batches_of(data, steps, self.owner, columns=columns, keeps_labels=True)
 

@@ -1,0 +1,65 @@
+"""A step of a feature that reads several columns, of which some must first be parsed."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import keras
+
+from kprep.layers.core.base import Config, PreprocessingLayer, follows_plan, plan_of, register
+from kprep.layers.core.layer_calls import ChainCalls, OutputSpecs
+from kprep.layers.core.tensors import deliver, unlinked
+from kprep.plan import Executor, Plan, Reads, Value
+
+
+class _Each(Plan):
+    def parts(self) -> Sequence[Plan]:
+        return list(map(plan_of, self.layer.layers))
+
+    def run(self, inputs: Value, executor: Executor) -> Value:
+        results = list(inputs)
+        for place, part in zip(self.layer.places, self.parts(), strict=True):
+            results[place] = executor.run(part, results[place])
+        return results
+
+
+@register
+class EachColumn(PreprocessingLayer):
+    """Takes a list of columns, and applies each of `layers` to the one at its place."""
+
+    encoding_name = "parsed"
+    reads = Reads(several=True)
+
+    def __init__(self, layers: Sequence[keras.Layer], places: Sequence[int], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._column_layers, self.places = list(layers), tuple(places)
+        self.plan = _Each(self)
+
+    @property
+    def layers(self) -> list[keras.Layer]:
+        return self._column_layers
+
+    def build(self, input_shape: Value) -> None:
+        """Each layer builds itself when it is first called."""
+
+    def shape_to_build(self, inputs: Value) -> None:
+        return None
+
+    @follows_plan
+    def call(self, inputs: Value) -> Value:
+        results = self.plan.run(inputs, ChainCalls(None, None))
+        return [deliver(x) if place in self.places else x for place, x in enumerate(results)]
+
+    def compute_output_spec(self, inputs: Value, *args: object, **kwargs: object) -> Value:
+        return list(map(unlinked, self.plan.run(list(map(unlinked, inputs)), OutputSpecs())))
+
+    def compute_output_shape(self, input_shape: Value) -> Value:
+        return input_shape
+
+    def get_config(self) -> Config:
+        layers = keras.saving.serialize_keras_object(list(self._column_layers))
+        return {**super().get_config(), "layers": layers, "places": list(self.places)}
+
+    @classmethod
+    def from_checked_config(cls, config: Config) -> Self:
+        layers = [keras.saving.deserialize_keras_object(layer) for layer in config["layers"]]
+        return super().from_checked_config({**config, "layers": layers})
