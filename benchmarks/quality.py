@@ -56,7 +56,8 @@ def run(tasks: Mapping[str, Task] = TASKS, seeds: int = 1) -> None:
         ratios.append(min(peers) / ours)
         errors = "".join(f"{error:13.4f}" for error in (without, *peers, ours))
         print(f"{name:16}{len(split.train) + len(split.test):13,}{errors}{ratios[-1]:13.2f}")
-    print(f"Geometric mean of the better peer's error over ours: {statistics.geometric_mean(ratios):.3f}")
+    mean = statistics.geometric_mean(ratios)
+    print(f"Geometric mean of the better peer's error over ours: {mean:.3f}")
 
 
 def main() -> None:
@@ -77,7 +78,10 @@ def main() -> None:
         read = pd.read_parquet if given.table.endswith(".parquet") else pd.read_csv
         task = Task(lambda: read(given.table), given.label, None)
     rows, label = given.rows or task.rows, given.label or task.label
-    run({given.table[-15:]: Task(lambda: task.load().drop(columns=given.drop), label, rows)}, given.seeds)
+    run(
+        {given.table[-15:]: Task(lambda: task.load().drop(columns=given.drop), label, rows)},
+        given.seeds,
+    )
 
 
 if __name__ == "__main__":

@@ -132,6 +132,11 @@ class TargetEncoding(Adaptable, NumberLayer, CrossFitted):
         return self._known.dtypes
 
     @property
+    def training_columns(self) -> list[str]:
+        """Those that `fit` reads from files, beside the inputs."""
+        return [] if self.time is None else [self.time]
+
+    @property
     def index_size(self) -> int:
         return self._known.index.numbering.size
 

@@ -16,6 +16,8 @@ from kprep.columns.tables import Table, as_arrow, as_table, check_columns, expor
 from kprep.columns.times import durations_as_floats
 
 Reader = Callable[[object, str], Column]
+# The dtype of a feature that takes strings or numbers, until its layer has seen which.
+LEARNED_DTYPE = "learned"
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
-from kprep.columns.features import FeatureSpec
+from kprep.columns.features import LEARNED_DTYPE, FeatureSpec
 from kprep.data import sources
 from kprep.data.file_columns import UNUSED
 from kprep.data.file_paths import is_path
@@ -42,14 +42,23 @@ def as_files(x: Any, takes_values: bool = True) -> Any:
 
 
 def for_features(
-    x: Any, specs: Sequence[FeatureSpec], layers: Iterable[Any] = (), labels: Sequence[str] = ()
+    x: Any,
+    specs: Sequence[FeatureSpec],
+    layers: Iterable[Any] = (),
+    labels: Sequence[str] = (),
+    untyped: Sequence[str] = (),
 ) -> Any:
-    """For what takes columns by name. Files give those alone, in the types that were learned."""
+    """For what takes columns by name. Files give those alone, in the types that were learned.
+
+    Args:
+        untyped: Further columns, to be read in the types that their values show.
+    """
     x = as_files(x, takes_values=False)
     if not isinstance(x, Files):
         return x
     wanted = [*_label_specs(labels), *specs]
-    return x.select(spec.name for spec in wanted).expecting(wanted, layers=layers)
+    typed = [spec for spec in wanted if spec.dtype != LEARNED_DTYPE]
+    return x.select([*untyped, *(spec.name for spec in wanted)]).expecting(typed, layers=layers)
 
 
 def for_one_input(
@@ -87,14 +96,22 @@ def for_model(x: Any, model: ModelInputs, labels: Sequence[str]) -> Any:
     specs = model.specs
     if not model.is_named:
         return for_one_input(x, specs[0].dtype, model.owner, specs[0].name, model.layers, labels)
-    return for_features(x, specs, model.layers, labels)
+    x = as_files(x, takes_values=False)
+    if not isinstance(x, Files):
+        return x
+    # The label that a layer knows may be strings, and its target encodings may need times.
+    layers = list(model.layers)
+    known = [name for layer in layers for name in getattr(layer, "training_columns", ())]
+    untyped = [name for name in known if labels and (name in labels or name in x.names)]
+    return for_features(x, specs, layers, [name for name in labels if name not in known], untyped)
 
 
 def for_survey(x: Any, specs: Sequence[FeatureSpec], dropped: Iterable[str]) -> Any:
     """For `from_data`, which reads every column. Those it drops are left as text, unchecked."""
     x = as_files(x, takes_values=False)
     unread = [FeatureSpec(name, UNUSED, ()) for name in dropped]
-    return x.expecting([*unread, *specs]) if isinstance(x, Files) else x
+    typed = [spec for spec in specs if spec.dtype != LEARNED_DTYPE]
+    return x.expecting([*unread, *typed]) if isinstance(x, Files) else x
 
 
 def saved_index(x: Any) -> list[str]:

@@ -6,6 +6,7 @@ scores nothing however many values it has.
 
 import heapq
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,6 +20,8 @@ CLEAR = 3.0
 LEAST_GAIN = 5e-4
 # A combination must have this many times the groups of its finest part, or it is that part again.
 _FINER = 1.1
+# An encoding that differs less than this from those of the model differs by rounding alone.
+_LEAST_NEW = 1e-3
 _USUAL_SMOOTHING = 5.0
 _SMOOTHINGS = (1.0, 3.0, 10.0, 30.0)
 # Labels further out than so many standard deviations would let a few rows decide.
@@ -54,23 +57,34 @@ class Grouping:
 
 @dataclass(frozen=True)
 class Effect:
-    """Attributes:
-    gain: The share of the label's variance that it explains.
-    clarity: Its distance above chance, in standard errors.
-    groups: The number of groups that have rows.
+    """What a grouping's target encoding adds to a linear model of the label.
+
+    Attributes:
+        direction: The part of the encoding that is new to the model, at unit length.
+        gain: The share of the label's variance that this explains.
+        clarity: Its distance above chance, in standard errors.
+        groups: The number of groups that have rows.
     """
 
-    values: np.ndarray
+    direction: np.ndarray | None
     gain: float
     clarity: float
     groups: int
 
 
+@dataclass(frozen=True)
 class Residuals:
-    """What is left to explain of a label, which has a row for each of its targets."""
+    """A label, and what a linear model of some target encodings leaves of it.
 
-    def __init__(self, values: np.ndarray, total: float) -> None:
-        self.values, self._total = values, total
+    Attributes:
+        label: Centred, at unit length, with a row for each of its targets.
+        left: Flat.
+        model: The directions of the encodings, a row each.
+    """
+
+    label: np.ndarray
+    left: np.ndarray
+    model: np.ndarray
 
     @classmethod
     def of(cls, targets: np.ndarray, clips: bool) -> "Residuals":
@@ -78,38 +92,53 @@ class Residuals:
         if clips:
             values = np.clip(values, -_FAR * values.std(), _FAR * values.std())
             values -= values.mean()
-        values /= values.std() or 1
-        return cls(values, float(np.square(values).sum()) or 1.0)
+        values /= np.sqrt(np.square(values).sum()) or 1
+        return cls(
+            values, values.ravel().astype(np.float32), np.zeros((0, values.size), np.float32)
+        )
 
     def _of_others(self, grouping: Grouping) -> tuple[np.ndarray, np.ndarray]:
-        """For each row, the sums and the number of the other rows in its group."""
-        ids = grouping.ids
-        sums = np.stack([np.bincount(ids, own).take(ids) for own in self.values])
-        sums -= self.values
-        return sums, np.bincount(ids).take(ids) - 1.0
+        """For each row, the label's sums over the other rows of its group, and their number."""
+        ids, sums = grouping.ids, np.empty(self.label.shape, np.float32)
+        for target, own in zip(self.label, sums, strict=True):
+            np.subtract(np.bincount(ids, target).take(ids), target, own, casting="same_kind")
+        return sums, np.subtract(np.bincount(ids).take(ids), 1, dtype=np.float32)
 
     def effect_of(self, grouping: Grouping, smooth: float = _USUAL_SMOOTHING) -> Effect:
-        means, others = self._of_others(grouping)
-        groups = round((1 / (others + 1)).sum())
-        means /= others + smooth
-        products = means * self.values
-        agreement = products.sum()
-        if agreement <= 1e-9 * self._total:
-            return Effect(0 * means, 0.0, 0.0, groups)
-        factor = agreement / np.einsum("ij,ij", means, means)
+        sums, others = self._of_others(grouping)
+        groups = round(float((1 / (others + 1)).sum()))
+        new = (sums / (others + smooth)).ravel()
+        # Not `@`, whose threads take longer to wake than this takes.
+        agreement, whole = _dot(new, self.left), _dot(new, new)
+        if agreement <= 0:
+            return Effect(None, 0.0, 0.0, groups)
+        if len(self.model):
+            new -= np.einsum("k,kn", np.einsum("kn,n", self.model, new), self.model)
+        if (size := _dot(new, new)) < _LEAST_NEW * whole:
+            return Effect(None, 0.0, 0.0, groups)
+        products = new * self.left
         # Each pair of rows in a group counts twice.
-        error = np.sqrt(2 * np.einsum("ij,ij", products, products))
-        means *= factor
-        return Effect(means, factor * agreement / self._total, agreement / error, groups)
+        clarity = agreement / (math.sqrt(2 * _dot(products, products)) or math.inf)
+        return Effect(new / math.sqrt(size), agreement**2 / size, clarity, groups)
 
     def best_smoothing(self, grouping: Grouping) -> float:
         """The weight of the prior, in rows, with which the other rows predict a row best."""
         sums, others = self._of_others(grouping)
-        errors = [np.square(self.values - sums / (others + k)).sum() for k in _SMOOTHINGS]
-        return _SMOOTHINGS[int(np.argmin(errors))]
+        label = self.label.astype(np.float32)
+        gaps = ((label - sums / (others + k)).ravel() for k in _SMOOTHINGS)
+        return _SMOOTHINGS[int(np.argmin([_dot(gap, gap) for gap in gaps]))]
 
     def less(self, effect: Effect) -> "Residuals":
-        return Residuals(self.values - effect.values, self._total) if effect.gain else self
+        """With the effect in the model."""
+        direction = effect.direction
+        if direction is None:
+            return self
+        left = self.left - _dot(self.left, direction) * direction
+        return Residuals(self.label, left, np.concatenate([self.model, direction[None]]))
+
+
+def _dot(a: np.ndarray, b: np.ndarray) -> float:
+    return float(np.einsum("n,n", a, b))
 
 
 @dataclass(frozen=True)

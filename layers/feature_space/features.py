@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import keras
 
-from kprep.columns.features import FeatureSpec
+from kprep.columns.features import LEARNED_DTYPE, FeatureSpec
 from kprep.kernel.arguments import check_choice, checked_size
 from kprep.layers.core.base import Config, PreprocessingLayer, register
 from kprep.layers.count_encoding import CountEncoding
@@ -27,8 +27,6 @@ from kprep.layers.target_encoding import TargetEncoding
 from kprep.layers.text_vectorization import TextVectorization
 
 LIST_MODES = ("multi_hot", "count")
-# The dtype of a feature that takes strings or numbers, until its layer has seen which.
-LEARNED_DTYPE = "learned"
 
 
 @register

@@ -5,14 +5,13 @@ import itertools
 import warnings
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import keras
 import numpy as np
 import pyarrow as pa
 
-from kprep.columns import Column, read_column
+from kprep.columns import read_column
 from kprep.columns.features import FeatureSpec, named_columns, read_features
 from kprep.data import file_inputs
 from kprep.data.batches import batches_of, is_stream
@@ -178,7 +177,9 @@ def _whole_feature(pick: Pick) -> Feature:
     return feature
 
 
-def _gathered(space: keras.Layer, picks: Mapping[str, Pick], batches: Iterable[Labelled]) -> TableState:
+def _gathered(
+    space: keras.Layer, picks: Mapping[str, Pick], batches: Iterable[Labelled]
+) -> TableState:
     """The space's state. Text is parsed once, and what features have in common is gathered once."""
     whole = space.new_state()
     fed, columns = dict(whole.states), dict(whole.columns)

@@ -61,6 +61,12 @@ class LabelMethods:
         label = self.about_label.label
         return None if label is None or label.classes is None else list(label.classes)
 
+    @property
+    def training_columns(self) -> list[str]:
+        """Those that `fit` reads from files, beside the inputs."""
+        label = self.about_label.label
+        return [] if label is None or label.name is None else [label.name]
+
     def decode_predictions(self, predictions: Any, from_logits: bool = False) -> np.ndarray:
         """The likeliest class for each row of a model's predictions.
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 import keras
 import numpy as np
 
-from kprep.columns.features import FeatureSpec
+from kprep.columns.features import LEARNED_DTYPE, FeatureSpec
 from kprep.layers.core.base import plan_of
 from kprep.layers.core.numbers import NumberLayer
 from kprep.layers.core.rules import RuleLayer
 from kprep.layers.feature_space.chain import FeatureChain, layers_of
-from kprep.layers.feature_space.features import LEARNED_DTYPE, Cross, Feature
+from kprep.layers.feature_space.features import Cross, Feature
 from kprep.plan import Apply, Chain, Features, Output, Plan
 from kprep.settings import check_bytes
 

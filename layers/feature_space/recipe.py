@@ -1,4 +1,4 @@
-"""Which encodings each column gets when `from_data` has a label. docs/which-encoding.md says why."""
+"""The encodings that `from_data` picks for a label. docs/which-encoding.md has the rules."""
 
 import itertools
 import math
@@ -27,6 +27,7 @@ NGRAM_BINS = 1024
 MOST_CROSSES = 8
 TRIES_A_COLUMN = 8
 MOST_TRIES = 120
+MOST_MAIN_EFFECTS = 24
 MOST_DATE_PAIRS = 3
 # A column that explains this share of the label's variance by itself gives the label away.
 LEAK = 0.95
@@ -79,13 +80,13 @@ class Recipe:
         self, label: Residuals, label_ranks: np.ndarray | None, rows: int, time: str | None
     ) -> None:
         self._label, self._label_ranks, self._rows, self._time = label, label_ranks, rows, time
-        self._sampled = label.values.shape[1]
+        self._sampled = label.label.shape[1]
         self._bins = int(np.clip(rows // ROWS_A_BIN, 4, MOST_BINS))
         self.picks: list[Pick] = []
         self.left_out: dict[str, str] = {}
         self.leaks: dict[str, float] = {}
         # What the features so far let a model explain, and the groupings that may be crossed.
-        self._explaining: list[Grouping] = []
+        self._explaining: list[tuple[float, Grouping]] = []
         self._keys: list[_Key] = []
 
     def add(self, column: SampledColumn) -> None:
@@ -115,7 +116,7 @@ class Recipe:
         self.picks.append(Pick(feature, tuple(key.column for key in keys), suffix, reason))
 
     def _repeats(self, counts: np.ndarray) -> bool:
-        """Whether, in the whole table, a row's value is in other rows often enough to learn from."""
+        """Whether enough rows of the whole table share their value with another to learn from."""
         shared = counts[counts > 1].sum() / self._sampled
         return bool(shared * self._rows / self._sampled >= 0.2)
 
@@ -127,7 +128,7 @@ class Recipe:
             self._pick(make.float_robust(), column, "scaled", "its overall trend", "numbers")
         bins = column.values if distinct <= MANY_VALUES else column.bins(MOST_BINS)
         trend = self._label.effect_of(bins)
-        self._explaining.append(bins)
+        self._explaining.append((trend.gain, bins))
         key = _Key(column, column.values, _finest_step(column), trend.gain)
         if distinct <= MANY_VALUES:
             self._keys.append(key)
@@ -147,33 +148,36 @@ class Recipe:
         self._target([key], key.grouping, "target", reason)
         dtype = "string" if column.kind == "string" else column.dtype
         self._pick(make.count_encoded(dtype), column, "count", "how far to trust that", "tokens")
-        self._explaining.append(key.grouping)
+        self._explaining.append((key.gain, key.grouping))
         self._keys.append(key)
 
     def _add_date(self, column: SampledColumn) -> float:
         seconds = np.nan_to_num(column.numbers).astype(np.int64)
         is_there, parts = ~np.isnan(column.numbers), []
-        time = make.float_piecewise(self._bins).after(DateDifference(origin="1970-01-01"))
+        time = make.float_piecewise(self._bins).after(DateDifference(since="1970-01-01"))
         self._pick(time, column, "", "a date: bins follow the label over time")
         periods = column.bins(MOST_BINS)
-        self._explaining.append(periods)
         for part in ("month", "weekday", "hour"):
             grouping = column.grouped_by(np.where(is_there, date_part(seconds, part), np.nan))
             if grouping.size > 1 + column.distinct.null_count:
                 parts.append(part)
-                self._explaining.append(grouping)
+                self._explaining.append((self._label.effect_of(grouping).gain, grouping))
         if parts:
             self._pick(make.datetime(1, parts), column, "parts", f"its {', '.join(parts)}")
         trend = self._label.effect_of(periods)
+        self._explaining.append((trend.gain, periods))
         left, size = self._label.less(trend), periods.size
         # Rows that come later share no day with those of the past.
         for unit, step in (("day", DAY), ("hour", HOUR)) if self._time is None else ():
             key = _Key(column, column.grouped_by(np.floor(column.numbers / step)), step, trend.gain)
-            if key.grouping.size > 2 * size and (own := left.effect_of(key.grouping)).clarity > CLEAR:
+            if (
+                key.grouping.size > 2 * size
+                and (own := left.effect_of(key.grouping)).clarity > CLEAR
+            ):
                 key.gain, left, size = key.gain + own.gain, left.less(own), key.grouping.size
                 reason = f"single {unit}s explain {_percent(own.gain)} more of the label"
                 self._target([key], key.grouping, f"{unit}_target", reason)
-                self._explaining.append(key.grouping)
+                self._explaining.append((key.gain, key.grouping))
                 self._keys.append(key)
         return trend.gain
 
@@ -188,15 +192,19 @@ class Recipe:
         least = 1 if is_small or distinct <= MANY_VALUES else LEAST_ROWS_A_CATEGORY
         least = min(least, int(counts.max()))
         is_lookup = column.distinct.type != pa.uint64()
-        if is_lookup and (is_small or counts.max() >= LEAST_ROWS_A_CATEGORY or least == 1 < counts.max()):
-            lookup = make.string_categorical if column.kind == "string" else make.integer_categorical
+        if is_lookup and (
+            is_small or counts.max() >= LEAST_ROWS_A_CATEGORY or least == 1 < counts.max()
+        ):
+            lookup = (
+                make.string_categorical if column.kind == "string" else make.integer_categorical
+            )
             feature = lookup(MOST_CATEGORIES + 1, min_frequency=least)
             which = "each" if least == 1 else f"each that has {least} rows"
             self._pick(feature, column, "", f"a category of {seen}: a column for {which}", "tokens")
         if (distinct > MANY_VALUES or len(self.picks) == count) and self._repeats(counts):
             self._add_values(key, f"{seen}, which explain {_percent(key.gain)} of the label")
         elif distinct <= MANY_VALUES:
-            self._explaining.append(column.values)
+            self._explaining.append((key.gain, column.values))
             self._keys.append(key)
         if column.kind == "string":
             self._add_spelling(column, is_alone=len(self.picks) == count)
@@ -219,8 +227,12 @@ class Recipe:
         if words >= TEXT_WORDS and 2 * len(strings) > column.counts.sum():
             self._pick(make.text(), column, "words", "text: a column for each common word")
         # Row ids are long too, but their spelling says nothing.
-        is_prose = words > 1.2 or not pc.all(pc.string_is_ascii(some.view(pa.large_string()))).as_py()
-        if (is_long and (is_prose or not is_alone)) or (is_alone and self._tells_by_spelling(column)):
+        is_prose = (
+            words > 1.2 or not pc.all(pc.string_is_ascii(some.view(pa.large_string()))).as_py()
+        )
+        if (is_long and (is_prose or not is_alone)) or (
+            is_alone and self._tells_by_spelling(column)
+        ):
             reason = "many strings, and those that are spelled alike may act alike"
             self._pick(make.string_ngrams(NGRAM_BINS), column, "ngrams", reason, "tokens")
 
@@ -246,11 +258,11 @@ class Recipe:
         for key in keys[1:]:
             grouping = grouping.crossed(key.grouping)
         self._target(keys, grouping, "", "a cross that was asked for")
-        self._explaining.append(grouping)
+        self._explaining.append((1.0, grouping))
 
     def add_helpful_crosses(self, num_columns: int) -> None:
         left = self._label
-        for grouping in sorted(self._explaining, key=lambda one: one.size):
+        for _, grouping in sorted(self._explaining, key=lambda one: -one[0])[:MOST_MAIN_EFFECTS]:
             left = left.less(left.effect_of(grouping))
         # A network finds the interactions of a few values by itself, and not those of many.
         keys = [key for key in self._keys if key.grouping.size > 1]
@@ -284,5 +296,9 @@ def _coarse_key(column: SampledColumn) -> _Key:
     if column.kind not in ("number", "date"):
         return _Key(column, column.values)
     middle = column.numbers[np.abs(column.ranks - 0.5) <= 0.25]
-    step = DAY if column.kind == "date" else _power_of_two_below(np.ptp(middle) / 4 if len(middle) else 0)
+    step = (
+        DAY
+        if column.kind == "date"
+        else _power_of_two_below(np.ptp(middle) / 4 if len(middle) else 0)
+    )
     return _Key(column, column.grouped_by(np.floor(column.numbers / step)), step)

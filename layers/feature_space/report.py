@@ -4,7 +4,7 @@ import html
 import itertools
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -12,6 +12,7 @@ import numpy as np
 
 from kprep.kernel.dates import EARLIEST, LATEST
 from kprep.layers.feature_space.chain import layers_of, up_to_reported
+from kprep.layers.feature_space.labels import AboutLabel
 from kprep.layers.feature_space.outputs import width_of
 from kprep.layers.feature_space.profiles import Profile
 from kprep.layers.vocabulary.lookup import LookupLayer
@@ -19,6 +20,7 @@ from kprep.plan import Features
 
 _FIGURES = ("distinct", "missing", "unknown", "collisions")
 _LONGEST_TEXT = 40
+_LONGEST_REASON = 200
 
 
 class Report(Mapping[str, Profile]):
@@ -31,15 +33,25 @@ class Report(Mapping[str, Profile]):
     - `unknown`: the share of the others that are out of vocabulary.
     - `collisions`: the share of distinct values that have a hash bin in common with another. For
       a cross it is an estimate, for the case that every combination of ids occurs.
+    - `reason`: why `from_data` chose it for the label.
+    - `leak`: if its column gives the label away, the share of its variance that it explains.
 
     From `check` it also has each figure for the new data, as `new_distinct` and so on;
     `new_unknown_examples`; and `drift`, the share of rows that would have to move between groups
     of values for the two distributions to agree.
     """
 
+    # Also for the pickles of reports that had none.
+    _notes: Sequence[str] = ()
+
     def __init__(
-        self, rows: dict[str, Profile], charts: dict[str, Profile], is_check: bool
+        self,
+        rows: dict[str, Profile],
+        charts: dict[str, Profile],
+        is_check: bool,
+        notes: Sequence[str] = (),
     ) -> None:
+        self._notes = notes
         self._rows, self._charts, self._is_check = rows, charts, is_check
         self._was_printed = False
 
@@ -54,7 +66,8 @@ class Report(Mapping[str, Profile]):
 
     def _cells(self) -> list[list[str]]:
         header = ["feature", "encoding", "width", *_FIGURES]
-        table = [header + ["drift", "new unknown values"] * self._is_check]
+        has_reasons = not self._is_check and any(row.get("reason") for row in self._rows.values())
+        table = [header + ["drift", "new unknown values"] * self._is_check + ["why"] * has_reasons]
         for name, row in self._rows.items():
             cells = [printable(name), row["encoding"], _figure(row, "width")]
             for key in _FIGURES:
@@ -63,20 +76,24 @@ class Report(Mapping[str, Profile]):
             if self._is_check:
                 examples = row.get("new_unknown_examples") or ()
                 cells += [_figure(row, "drift"), ", ".join(map(printable, examples))]
-            table.append(cells)
+            table.append(
+                cells + [printable(row.get("reason") or "", _LONGEST_REASON)] * has_reasons
+            )
         return table
 
     def __str__(self) -> str:
         table = self._cells()
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         table.insert(1, ["-" * width for width in widths])
-        return "\n".join(
+        figures = range(2, 8 if self._is_check else 7)
+        lines = [
             "  ".join(
-                cell.rjust(width) if 2 <= place < 8 else cell.ljust(width)
+                cell.rjust(width) if place in figures else cell.ljust(width)
                 for place, (cell, width) in enumerate(zip(cells, widths, strict=True))
             ).rstrip()
             for cells in table
-        )
+        ]
+        return "\n".join([*lines, *[""] * bool(self._notes), *self._notes])
 
     def mark_printed(self) -> None:
         """Keeps a terminal from showing it a second time, as the value of a line."""
@@ -88,13 +105,16 @@ class Report(Mapping[str, Profile]):
     def _repr_html_(self) -> str:
         header, *body = self._cells()
 
-        def line(cells: list[str], tag: str) -> str:
+        def safe(text: str) -> str:
             # Or a notebook would read what lies between two dollar signs as mathematics.
-            safe = (html.escape(cell).replace("$", "<span>$</span>") for cell in cells)
-            return "<tr>" + "".join(f"<{tag}>{cell}</{tag}>" for cell in safe) + "</tr>"
+            return html.escape(text).replace("$", "<span>$</span>")
+
+        def line(cells: list[str], tag: str) -> str:
+            return "<tr>" + "".join(f"<{tag}>{safe(cell)}</{tag}>" for cell in cells) + "</tr>"
 
         rows = "".join(line(cells, "td") for cells in body)
-        return f"<table><thead>{line(header, 'th')}</thead><tbody>{rows}</tbody></table>"
+        notes = "".join(f"<p>{safe(note)}</p>" for note in self._notes)
+        return f"<table><thead>{line(header, 'th')}</thead><tbody>{rows}</tbody></table>{notes}"
 
     def plot(self, max_features: int = 12) -> Any:
         """A matplotlib figure of the features' distributions, those that drifted most first."""
@@ -168,7 +188,7 @@ def show(report: Report) -> Report:
 def make_report(
     table: Features, adapted: dict[str, Profile], new: dict[str, Profile] | None
 ) -> Report:
-    rows, charts = {}, {}
+    rows, charts, about = {}, {}, table.layer.about_label
     by_name = {output.name: output for output in table.outputs}
     for name in [*(one.name for one in table.features), *table.layer.crosses_by_name]:
         output = by_name[name]
@@ -184,6 +204,9 @@ def make_report(
             "encoding": ("cross" if output.sources else encoding) + " list" * is_list,
             "width": width_of(table, output),
         }
+        if about.reasons:
+            column = output.specs[0].name if len(output.specs) == 1 else None
+            row |= {"reason": about.reasons.get(name), "leak": about.leaks.get(column)}
         profiles = {"": adapted.get(name, {})}
         if new is not None:
             profiles["new_"] = new.get(name, {})
@@ -203,7 +226,20 @@ def make_report(
             figures = next(filter(None, profiles.values()))
             charts[name] = {"labels": _group_labels(layer, figures), "series": series}
         rows[name] = row
-    return Report(rows, charts, new is not None)
+    return Report(rows, charts, new is not None, _notes(about) if new is None else ())
+
+
+def _notes(about: AboutLabel) -> list[str]:
+    leaks = [
+        f"Possible leak: '{printable(name)}' gives the label away, as it alone explains "
+        f"{share:.0%} of it. If it is not known before the label is, drop it in overrides."
+        for name, share in about.leaks.items()
+    ]
+    left_out = about.left_out.items()
+    return leaks + [
+        f"Left out: '{printable(name)}', as {printable(why, _LONGEST_REASON)}."
+        for name, why in left_out
+    ]
 
 
 def _group_labels(layer: keras.Layer, figures: Profile) -> list[str]:

@@ -33,7 +33,8 @@ _FEW_VALUES = 12
 _CLEANER = 0.9
 _FIRST_STRINGS = 256
 _DATE = r"^\s*(\d{1,4}[-/. ]\w{1,9}[-/. ]\d{1,4}|[A-Za-z]{3,9} \d\d?,? \d{4}|(19|20)\d{6}\s*$)"
-_NUMBER = r"^\s*(-|\+|\x{2212})?[\d.,' \x{a0}]*\d\.?([eE][-+]?\d+)?\s*$"
+# Loose: the parsers have the last word. Other bytes than ASCII may be a minus or a narrow space.
+_NUMBER = r"^\s*[-+]?([\d.,' ]|[^\x00-\x7f])*\d\.?([eE][-+]?\d+)?\s*$"
 
 
 @dataclass
@@ -106,9 +107,10 @@ def sampled_column(name: str, array: pa.Array, is_categorical: bool) -> SampledC
     is_bool = pa.types.is_boolean(array.type)
     column = _coded(name, "number", array.cast(pa.int8()) if is_bool else array)
     numbers = column.numbers[~np.isnan(column.numbers)]
-    is_whole = not pa.types.is_floating(array.type) or (
-        (np.floor(numbers) == numbers) & (np.abs(numbers) < 2.0**63)
-    ).all()
+    is_whole = (
+        not pa.types.is_floating(array.type)
+        or ((np.floor(numbers) == numbers) & (np.abs(numbers) < 2.0**63)).all()
+    )
     is_large = np.median(np.abs(numbers)) >= ID_MAGNITUDE
     if is_whole and (is_categorical or is_large or is_id_name(name)):
         column.kind = "id"

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from kprep.columns import Column
-from kprep.columns.features import read_features
+from kprep.columns.features import LEARNED_DTYPE, read_features
 from kprep.data import file_inputs
 from kprep.data.batches import Batches, VectorMeaning, batches_of
 from kprep.drafts import draft_of
@@ -26,7 +26,7 @@ from kprep.layers.feature_space import learning
 from kprep.layers.feature_space import profiles as feature_profiles
 from kprep.layers.feature_space.arguments import as_cross, as_feature, release
 from kprep.layers.feature_space.chain import has_to_learn, layers_of
-from kprep.layers.feature_space.features import LEARNED_DTYPE, Cross, Feature, FeatureFactories
+from kprep.layers.feature_space.features import Cross, Feature, FeatureFactories
 from kprep.layers.feature_space.from_label import space_for_label
 from kprep.layers.feature_space.labels import AboutLabel, LabelMethods
 from kprep.layers.feature_space.outputs import column_names, plan_for
@@ -210,7 +210,7 @@ class FeatureSpace(FeatureFactories, LabelMethods, Adaptable):
         return self.adapt_with_labels(dataset, label, steps, verbose)
 
     def labelled_batches(self, data: Any, steps: int | None, label: str | None) -> Batches:
-        data = file_inputs.for_features(data, self.plan.specs, labels=[label] if label else ())
+        data = file_inputs.for_features(data, self.plan.specs, untyped=[label] if label else ())
         columns = self.input_names + ([] if label is None else [label])
         return batches_of(data, steps, self.owner, columns=columns, keeps_labels=True)
 
