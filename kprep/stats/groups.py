@@ -1,5 +1,6 @@
 """Rows grouped by the values of one or more columns."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -154,6 +155,8 @@ def numbered(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return values, values
     lowest, highest = int(values.min()), int(values.max())
     if highest - lowest > _SLOTS_A_ROW * len(values):
+        if (highest - lowest).bit_length() + len(values).bit_length() < 63:
+            return _numbered_by_sorting(values, lowest)
         coded = pa.array(values).dictionary_encode()
         return coded.dictionary.to_numpy(), coded.indices.to_numpy()
     offsets = values - lowest if lowest else values
@@ -167,17 +170,70 @@ def numbered(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return used + lowest, places.take(offsets)
 
 
-def group_ids(columns: Sequence[tuple[np.ndarray, int]]) -> tuple[np.ndarray, int]:
-    """A number for each combination of codes that occurs, by row, and how many there are.
+def _numbered_by_sorting(values: np.ndarray, lowest: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each value carries its row in its low bits, as a plain sort is far quicker than argsort."""
+    bits = len(values).bit_length()
+    packed = values - lowest
+    packed <<= bits
+    packed |= np.arange(len(values))
+    packed.sort()
+    ordered = packed >> bits
+    is_new = _run_starts(ordered)
+    packed &= (1 << bits) - 1
+    places = np.empty(len(values), np.int64)
+    places[packed] = np.cumsum(is_new) - 1
+    return ordered[is_new] + lowest, places
 
-    Args:
-        columns: Each one's codes, and a bound on them.
-    """
-    combined, bound = columns[0][0].astype(np.int64, copy=False), columns[0][1]
-    for codes, size in columns[1:]:
-        if bound * size >= 2**63:
-            distinct, places = numbered(combined)
-            combined, bound = places.astype(np.int64), len(distinct)
-        combined, bound = combined * size + codes, bound * size
-    distinct, ids = numbered(combined)
-    return ids.astype(np.int64, copy=False), len(distinct)
+
+def _run_starts(ordered: np.ndarray) -> np.ndarray:
+    is_new = np.ones(len(ordered), bool)
+    np.not_equal(ordered[1:], ordered[:-1], is_new[1:])
+    return is_new
+
+
+def summed(
+    columns: Sequence[Coded], rows: int, weights: Sequence[np.ndarray | None]
+) -> tuple[list[Coded], list[np.ndarray]]:
+    """Each combination that occurs, once, and its sums of the weights. None counts the rows."""
+    sizes = [len(column.tokens) for column in columns]
+    bound = math.prod(sizes)
+    if bound >= 2**63:
+        ids, count = group_ids(columns, rows)
+        members = np.empty(count, np.int64)
+        members[ids] = np.arange(rows)
+        return [x.take(members) for x in columns], [np.bincount(ids, x, count) for x in weights]
+    combined = _combined(columns, rows)
+    if bound <= _SLOTS_A_ROW * rows:
+        counts = np.bincount(combined, minlength=bound)
+        distinct = np.flatnonzero(counts)
+        sums = [(counts if x is None else np.bincount(combined, x))[distinct] for x in weights]
+    elif all(x is None for x in weights):
+        ordered = np.sort(combined)
+        starts = np.flatnonzero(_run_starts(ordered))
+        distinct, sums = ordered[starts], [np.diff(starts, append=rows)] * len(weights)
+    else:
+        distinct, ids = numbered(combined)
+        sums = [np.bincount(ids, x, len(distinct)) for x in weights]
+    result = []
+    for column, size in zip(columns[::-1], sizes[::-1], strict=True):
+        rest = distinct // size
+        result.append(Coded(column.tokens, distinct - rest * size))
+        distinct = rest
+    return result[::-1], sums
+
+
+def _combined(columns: Sequence[Coded], rows: int) -> np.ndarray:
+    combined = columns[0].codes.astype(np.int64) if columns else np.zeros(rows, np.int64)
+    for column in columns[1:]:
+        combined *= len(column.tokens)
+        combined += column.codes
+    return combined
+
+
+def group_ids(columns: Sequence[Coded], rows: int) -> tuple[np.ndarray, int]:
+    """A number for each row's combination, and how many there are."""
+    ids, count = np.zeros(rows, np.int64), 1
+    for column in columns:
+        distinct, ids = numbered(ids.astype(np.int64) * len(column.tokens) + column.codes)
+        count = len(distinct)
+    return ids, count

@@ -11,7 +11,7 @@ from kprep.columns import Column, as_table, read_column
 from kprep.columns.times import as_seconds
 from kprep.settings import check_bytes
 from kprep.stats import labels as label_rules
-from kprep.stats.groups import Coded, Numbering, group_ids
+from kprep.stats.groups import Coded, Numbering, summed
 from kprep.stats.labels import Class, Label, Labels, classes_in, one_a_row
 from kprep.stats.state import State, as_float64
 
@@ -51,20 +51,25 @@ class Groups:
 
     def merged(self) -> "Groups":
         """With each combination once."""
-        keys = self.columns + ([] if self.classes is None else [self.classes])
-        ids, size = group_ids([(x.codes, len(x.tokens)) for x in keys] or [(0 * self.counts, 1)])
-        members = np.empty(size, np.int64)
-        members[ids] = np.arange(len(ids))
-        columns = [column.take(members) for column in self.columns]
-        counts = np.bincount(ids, self.counts, size)
         if self.classes is not None:
-            return Groups(columns, counts, self.classes.take(members))
+            keys, (counts,) = summed([*self.columns, self.classes], len(self), [self.counts])
+            return Groups(keys[:-1], counts, keys[-1])
         assert self.means is not None
-        # From a member's mean, so that equal labels have that very mean and no spread.
-        first = self.means[members]
-        means = first + np.bincount(ids, self.counts * (self.means - first[ids]), size) / counts
-        squares = self.squares + self.counts * (self.means - means[ids]) ** 2
-        return Groups(columns, counts, None, means, np.bincount(ids, squares, size))
+        middle = _middle(self.means, self.counts)
+        gaps = self.means - middle
+        sums = [self.counts, self.counts * gaps, self.squares + self.counts * gaps**2]
+        return _of_real_sums(*summed(self.columns, len(self), sums), middle)
+
+
+def _middle(numbers: np.ndarray, weights: np.ndarray | None = None) -> float:
+    """What to measure labels from, so that no digits cancel. Equal labels are at no distance."""
+    return float(numbers[0] + np.average(numbers - numbers[0], weights=weights))
+
+
+def _of_real_sums(columns: list[Coded], sums: list[np.ndarray], middle: float) -> Groups:
+    counts, gaps, squares = sums
+    means = gaps / counts
+    return Groups(columns, counts, None, middle + means, np.maximum(squares - gaps * means, 0))
 
 
 class LabelMeans(State):
@@ -90,7 +95,7 @@ class LabelMeans(State):
         self.needs_labels = needs_labels
         self._label_name: str | None = None
         self._is_real = target_type == "continuous"
-        self._is_bool = False
+        self._is_bool = self._is_joined = False
         self._times: set[int] = set()
         self._parts: list[Groups] = []
         self._numbered: tuple[Numbering, np.ndarray] | None = None
@@ -106,7 +111,8 @@ class LabelMeans(State):
     def update_with_labels(self, data: Any, labels: Labels | None) -> Self:
         """Takes a column, or a table or a list of them. With none, it describes the label alone."""
         table = data if isinstance(data, list | Mapping) else as_table(data)
-        given = table.values() if isinstance(table, Mapping) else [data] if table is None else table
+        given = list(table.values() if isinstance(table, Mapping) else table or ())
+        given = [data] if table is None else given
         columns = [one_a_row(read_column(x, self.owner), ONE_VALUE_ADVICE) for x in given]
         if labels is None or not self.needs_labels:
             labels = Labels(Column(np.zeros(columns[0].shape[0] or 0, np.int8)))
@@ -118,25 +124,25 @@ class LabelMeans(State):
         for place, step in enumerate(resolutions_for(self.resolution, len(columns), self.owner)):
             if holds_times(columns[place], step) and not columns[place].is_blank:
                 self._times.add(place)
-            own = Coded.of(_in_steps(columns[place], step))
-            coded.append(own if labels.kept is None else own.take(labels.kept))
+            coded.append(_coded_once(given[place], columns[place], step, labels))
         if labels.present.shape[0]:
-            self._add([self._as_groups(coded, labels).merged()])
+            self._add([self._as_groups(coded, labels)])
         self._label_name = labels.name
         self.seen += labels.count
         self.missing += labels.count - (labels.present.shape[0] or 0)
         return self
 
     def _as_groups(self, columns: list[Coded], labels: Labels) -> Groups:
-        ones = np.ones(labels.present.shape[0] or 0)
-        if labels.present.is_strings:
-            return Groups(columns, ones, labels.coded)
-        self._is_bool |= labels.present.values.dtype.kind == "b"
-        if labels.is_whole and not self._is_real:
-            classes = labels.coded
-            if self.target_type != "auto" or not _are_too_many(len(classes.tokens)):
-                return Groups(columns, ones, classes)
-        return Groups(columns, ones, None, labels.numbers, 0 * ones)
+        rows, is_strings = labels.present.shape[0] or 0, labels.present.is_strings
+        self._is_bool |= not is_strings and labels.present.values.dtype.kind == "b"
+        has_classes = is_strings or (labels.is_whole and not self._is_real)
+        if has_classes and not is_strings and self.target_type == "auto":
+            has_classes = not _are_too_many(len(labels.coded.tokens))
+        if has_classes:
+            keys, (counts,) = summed([*columns, labels.coded], rows, [None])
+            return Groups(keys[:-1], counts, keys[-1])
+        middle, gaps, squares = labels.once("gaps", lambda: _gaps(labels.numbers))
+        return _of_real_sums(*summed(columns, rows, [None, gaps, squares]), middle)
 
     def _settings(self) -> Any:
         return self.resolution, self.target_type
@@ -158,7 +164,8 @@ class LabelMeans(State):
             self._parts = [self._parts[0], self._joined(self._parts[1:])]
 
     def groups(self) -> Groups:
-        self._parts = [self._joined(self._parts)]
+        if len(self._parts) > 1 or not self._is_joined:
+            self._parts, self._is_joined = [self._joined(self._parts)], True
         return self._parts[0]
 
     def _joined(self, parts: list[Groups]) -> Groups:
@@ -263,6 +270,25 @@ class LabelMeans(State):
         ]
 
 
+def _gaps(numbers: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+    # What overflows is not finite in the end, which `LabelMeans.label` refuses.
+    with np.errstate(over="ignore", invalid="ignore"):
+        middle = _middle(numbers)
+        gaps = numbers - middle
+        return middle, gaps, gaps**2
+
+
+def _coded_once(given: object, column: Column, step: float | None, labels: Labels) -> Coded:
+    """The labelled rows of a column, which may be in many crosses."""
+
+    def code() -> tuple[object, Coded]:
+        coded = Coded.of(_in_steps(column, step))
+        # With `given`, so that no other object takes its id.
+        return given, coded if labels.kept is None else coded.take(labels.kept)
+
+    return labels.once((id(given), step), code)[1]
+
+
 def _are_too_many(numbered_classes: int) -> bool:
     return bool(numbered_classes > label_rules.MOST_NUMBERED_CLASSES)
 
@@ -289,5 +315,11 @@ def _in_steps(column: Column, resolution: float | None) -> Column:
         column = as_seconds(column)
     if resolution is None:
         return column
+    values = column.values
+    if values.dtype == np.int64 and values.size and resolution.is_integer():
+        is_exact = max(-int(values.min()), int(values.max()), resolution) < 2**40
+        if is_exact:
+            steps = values if resolution == 1 else values // int(resolution)
+            return column.with_values(steps, column.missing)
     steps = np.floor(as_float64(column) / resolution)
     return column.with_values(np.clip(steps, -MOST_STEPS, MOST_STEPS))

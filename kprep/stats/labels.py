@@ -1,8 +1,9 @@
 """What a label is, and a column of labels as numbers."""
 
 import functools
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from kprep.columns.strings import as_text
 from kprep.stats.groups import Coded
 from kprep.stats.state import as_float64
 
+T = TypeVar("T")
 Class: TypeAlias = str | int | bool
 TARGET_TYPES = ("auto", "binary", "multiclass", "continuous")
 # Whole numbers of more distinct values than this are a quantity, such as a count or a price.
@@ -117,6 +119,13 @@ class Labels:
         self.name, self.count = name, column.shape[0] or 0
         self.kept = None if missing is None else np.flatnonzero(~missing)
         self.present = column if self.kept is None else take_rows(column, self.kept)
+        self._made: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` gives, for the states that would each compute it for this batch."""
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
 
     @functools.cached_property
     def numbers(self) -> np.ndarray:

@@ -1,9 +1,10 @@
 """What each column of a sample holds, once text that is plainly dates or numbers is parsed."""
 
 import functools
+import re
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import keras
 import numpy as np
@@ -14,7 +15,7 @@ from kprep.columns import CodedStrings, Column
 from kprep.columns.strings import as_text
 from kprep.columns.times import NOT_A_TIME
 from kprep.layers.core.base import plan_of
-from kprep.layers.core.parsing import ParsingLayer
+from kprep.layers.core.parsing import FormatSurvey, Grammar, ParsingLayer
 from kprep.layers.date_parsing import DateParsing
 from kprep.layers.feature_space.choice import ID_MAGNITUDE
 from kprep.layers.feature_space.column_names import is_id_name
@@ -145,9 +146,11 @@ def _is_mostly(strings: pa.Array, pattern: str) -> bool:
     return True
 
 
-def _formats(kind: type[ParsingLayer], column: SampledColumn) -> tuple[list[str], str | None]:
+def _formats(grammar: Grammar, column: SampledColumn) -> tuple[list[str], str | None]:
     """Those that read the column, and a string on which they disagree."""
-    survey, strings = kind(None, invalid="missing").new_state(), column.distinct
+    if len(grammar.formats) < 2:
+        return list(grammar.formats), None
+    survey, strings = FormatSurvey(grammar, True, OWNER), column.distinct
     try:
         survey.update(_as_column(column.name, strings[:_FIRST_STRINGS]))
         if len(survey.formats) > 1 and survey.seen > survey.missing:
@@ -158,6 +161,19 @@ def _formats(kind: type[ParsingLayer], column: SampledColumn) -> tuple[list[str]
     return (survey.formats if survey.seen > survey.missing else []), survey.disputed
 
 
+def _date_grammar_like(example: str) -> Grammar:
+    """Only the formats that start as `example` does, since trying each takes long."""
+    first, mark = re.match(r"\s*(\w*)(\W?)", example).groups()  # type: ignore[union-attr]
+    is_year = len(first) >= 4 and first.isdigit()
+    formats = tuple(
+        layout
+        for layout in DateParsing.grammar.formats
+        if layout.startswith("%Y") == is_year
+        and layout[2] == ("%" if is_year and len(first) > 4 else mark)
+    )
+    return replace(DateParsing.grammar, formats=formats)
+
+
 def _parsed_as(
     kind: type[ParsingLayer], layout: str, column: SampledColumn
 ) -> SampledColumn | None:
@@ -165,6 +181,8 @@ def _parsed_as(
     values, is_date = known_values(result.values), kind is DateParsing
     is_gap = values == NOT_A_TIME if is_date else np.isnan(values)
     is_gap = is_gap if result.missing is None else is_gap | result.missing
+    if np.count_nonzero(is_gap) > _FIRST_STRINGS:
+        return None
     strays = [
         as_text(x) for x in column.distinct.filter(is_gap).to_pylist() if x and as_text(x).strip()
     ]
@@ -181,7 +199,9 @@ def _parsed_as(
 def _as_dates(column: SampledColumn) -> SampledColumn | None:
     if is_id_name(column.name) or not _is_mostly(column.distinct, _DATE):
         return None
-    formats, _ = _formats(DateParsing, column)
+    first = column.distinct[:_FIRST_STRINGS]
+    example = as_text(first.filter(_matches(first, _DATE))[0].as_py())
+    formats, _ = _formats(_date_grammar_like(example), column)
     if len(formats) == 1:
         return _parsed_as(DateParsing, formats[0], column)
     if formats:
@@ -205,7 +225,7 @@ def _as_numbers(column: SampledColumn) -> SampledColumn | None:
     is_code = _matches(strings, r"^\s*(0\d|\d{16})").any()
     if is_code or (len(strings) <= _FEW_VALUES and not _matches(strings, r"\d[.,]\d").any()):
         return None
-    marks, disputed = _formats(NumberParsing, column)
+    marks, disputed = _formats(NumberParsing.grammar, column)
     typed = _parsed_as(NumberParsing, marks[0], column) if marks else None
     if typed and len(marks) > 1 and disputed:
         typed.note += f", taking {marks[0]!r} for the decimal mark in {disputed[:20]!r}"

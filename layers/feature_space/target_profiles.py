@@ -21,8 +21,8 @@ def target_profile(layer: TargetEncoding, state: LabelMeans, num_groups: int) ->
         distinct = np.count_nonzero(np.bincount(ids[~is_missing]))
     else:
         ids = layer.find_groups(groups.columns)
-        kept = [(x.codes[~is_missing], len(x.tokens)) for x in groups.columns]
-        distinct = group_ids(kept)[1]
+        kept = np.flatnonzero(~is_missing)
+        distinct = group_ids([x.take(kept) for x in groups.columns], len(kept))[1]
     ids, counts, rows = ids[~is_missing], groups.counts[~is_missing], groups.counts.sum()
     steps = (encodings - encodings.min()) / (np.ptp(encodings) or 1) * num_groups
     places = np.minimum(steps.astype(np.int64), num_groups - 1)
