@@ -6,7 +6,17 @@ import warnings
 
 import keras
 
-SECTIONS = ("stateless", "learned", "tables", "pipelines", "growth", "scale", "serving", "quality")
+SECTIONS = (
+    "stateless",
+    "learned",
+    "tables",
+    "training",
+    "pipelines",
+    "growth",
+    "scale",
+    "serving",
+    "quality",
+)
 
 
 def main() -> None:

@@ -94,7 +94,9 @@ def test_a_model_learns_the_cross_from_string_labels_and_is_saved(space, tmp_pat
     assert (space.decode_predictions(predictions) == new["late"]).mean() > 0.8
     model.save(tmp_path / "model.keras")
     loaded = kprep.load_model(tmp_path / "model.keras")
-    assert loaded.evaluate(new, "late", 1000, 0) == pytest.approx(model.evaluate(new, "late", 1000, 0))
+    assert loaded.evaluate(new, "late", 1000, 0) == pytest.approx(
+        model.evaluate(new, "late", 1000, 0)
+    )
     (inner,) = (layer for layer in loaded.layers if isinstance(layer, FeatureSpace))
     assert str(inner.summary()) == str(space.summary())
 
@@ -180,7 +182,10 @@ def test_the_sample_is_drawn_from_the_whole_stream_in_bounded_memory(monkeypatch
 @once
 def test_noise_gets_no_crosses_and_no_leaks():
     rng = np.random.default_rng(0)
-    columns = {f"c{n}": rng.integers(0, size, ROWS).astype(str).astype(object) + "x" for n, size in enumerate([3, 9, 40, 200, 1500])}
+    columns = {
+        f"c{n}": rng.integers(0, size, ROWS).astype(str).astype(object) + "x"
+        for n, size in enumerate([3, 9, 40, 200, 1500])
+    }
     report = picked({**columns, "n": rng.integers(0, 200, ROWS)}).summary()
     assert not [name for name in report if "_X_" in name or name == "n_target"]
     assert "leak" not in str(report)
@@ -191,7 +196,9 @@ def test_whole_numbers_that_are_codes_get_target_encodings_and_triples_are_found
     rng = np.random.default_rng(0)
     a, b, c, code = (rng.integers(0, size, 8000) for size in (12, 12, 6, 400))
     y = rng.normal(size=(12, 12))[a, b] + rng.normal(size=(12, 12, 6))[a, b, c]
-    space = picked({"a": a, "b": b, "c": c, "code2": code * 7, "x": code}, y + rng.normal(size=400)[code])
+    space = picked(
+        {"a": a, "b": b, "c": c, "code2": code * 7, "x": code}, y + rng.normal(size=400)[code]
+    )
     crosses = [set(one.columns) for one in space.features.values() if len(one.columns) > 1]
     assert {"a", "b", "c"} in crosses
     assert "x_target" in space.features
@@ -216,7 +223,7 @@ def test_the_summary_points_out_a_column_that_gives_the_label_away(kind):
 @once
 def test_each_kind_of_column_gets_its_encodings():
     rng, rows = np.random.default_rng(0), 400
-    words = np.array("red green blue old new big small car house boat".split())
+    words = np.array(["red", "green", "blue", "old", "new", "big", "small", "car", "house", "boat"])
     start = np.datetime64("2024-01-01T00") + rng.integers(0, 9000, rows).astype("m8[h]")
     space = picked(
         {
