@@ -7,7 +7,7 @@ import warnings
 import keras
 
 SECTIONS = ("stateless", "learned", "tables", "training", "embeddings", "pipelines", "growth")
-SECTIONS += ("scale", "serving")
+SECTIONS += ("scale", "serving", "quality")
 
 
 def main() -> None:

@@ -22,6 +22,7 @@ from kprep.layers.robust_scaling import RobustScaling
 from kprep.layers.string_cleaning import StringCleaning
 from kprep.layers.string_lookup import StringLookup
 from kprep.layers.string_splitting import StringSplitting
+from kprep.layers.target_encoding import TargetEncoding
 from kprep.layers.text_vectorization import TextVectorization
 
 __all__ = [
@@ -47,5 +48,6 @@ __all__ = [
     "StringCleaning",
     "StringLookup",
     "StringSplitting",
+    "TargetEncoding",
     "TextVectorization",
 ]

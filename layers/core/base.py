@@ -77,12 +77,14 @@ class PreprocessingLayer(keras.layers.Layer):
         plan: What it computes.
         outer_plan: What other plans run in place of that, if weights come after it.
         reads: The input that it takes.
+        warns_in_training: Whether `warn_of_plain_training` may have something to say.
         origin: The column names or time zones of the data that it adapted to.
     """
 
     plan: Plan
     outer_plan: Plan | None = None
     reads = Reads(dtype="float32")
+    warns_in_training = False
     origin = Origin()
 
     def __init__(self, **kwargs: Any) -> None:
@@ -119,8 +121,11 @@ class PreprocessingLayer(keras.layers.Layer):
         if is_symbolic(inputs):
             self.usage.is_in_model = True
             return super().__call__(inputs, *args, **kwargs)
-        if not BACKEND.is_compiling() and self.usage.awaits_training and holds_tensors(inputs):
-            if_training(notify=self.note_training)
+        listens = not BACKEND.is_compiling() and (
+            self.usage.awaits_training or self.warns_in_training
+        )
+        if listens and holds_tensors(inputs):
+            if_training(notify=self._note_plain_training)
         if self._needs_keras_call(inputs, kwargs):
             return super().__call__(inputs, *args, **kwargs)
         if not self.built and not BACKEND.is_compiling():
@@ -154,6 +159,13 @@ class PreprocessingLayer(keras.layers.Layer):
             return bool(keras.ops.is_tensor(inputs))
         parts = inputs.values() if isinstance(inputs, dict) else inputs
         return bool(parts) and all(map(keras.ops.is_tensor, parts))
+
+    def _note_plain_training(self) -> None:
+        self.note_training()
+        self.warn_of_plain_training()
+
+    def warn_of_plain_training(self) -> None:
+        """For a layer whose plain results a model must not be trained on."""
 
     def split_inputs(self, inputs: Value) -> list[Value]:
         """The separate inputs that make up `inputs`."""

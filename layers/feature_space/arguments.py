@@ -19,6 +19,7 @@ _PLAIN = (
     "string_categorical",
     "text",
     "datetime",
+    "target_encoded",
 )
 # The features that a space holds already.
 _taken: weakref.WeakSet[Feature] = weakref.WeakSet()

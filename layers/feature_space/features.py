@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import keras
 
-from kprep.columns.features import FeatureSpec
+from kprep.columns.features import LEARNED_DTYPE, FeatureSpec
 from kprep.kernel.arguments import check_choice, checked_size
 from kprep.layers.core.base import Config, PreprocessingLayer, register
 from kprep.layers.count_encoding import CountEncoding
@@ -24,6 +24,7 @@ from kprep.layers.piecewise_linear_encoding import PiecewiseLinearEncoding
 from kprep.layers.rescaling import Rescaling
 from kprep.layers.robust_scaling import RobustScaling
 from kprep.layers.string_lookup import StringLookup
+from kprep.layers.target_encoding import TargetEncoding
 from kprep.layers.text_vectorization import TextVectorization
 
 LIST_MODES = ("multi_hot", "count")
@@ -65,7 +66,10 @@ class Feature:
             raise TypeError(f"A feature got the preprocessor {preprocessor!r}. Pass a Keras layer.")
         standard = keras.backend.standardize_dtype
         is_each = isinstance(dtype, list | tuple)
-        self.dtype = tuple(map(standard, dtype)) if is_each else standard(dtype)
+        is_learned = dtype == LEARNED_DTYPE
+        self.dtype = (
+            dtype if is_learned else tuple(map(standard, dtype)) if is_each else standard(dtype)
+        )
         self.preprocessor = preprocessor
         self.output_mode = output_mode
         default = (None,) if output_mode in LIST_MODES else (1,)
@@ -109,6 +113,8 @@ class Feature:
         """The columns that it reads, as the feature called `name`."""
         columns = self.columns or (name,)
         dtypes = [self.dtype] * len(columns) if isinstance(self.dtype, str) else self.dtype
+        if self.dtype == LEARNED_DTYPE:
+            dtypes = getattr(self.preprocessor, "input_dtypes", ()) or dtypes
         if len(dtypes) != len(columns):
             raise ValueError(
                 f"The feature {name!r} has the dtypes {list(dtypes)} for the columns "
@@ -337,6 +343,16 @@ class FeatureFactories:
     ) -> Feature:
         """A time's period and calendar parts, as `DateEncoding` gives them."""
         return Feature("int64", DateEncoding(num_bins, parts, name=_named(name)), "float")
+
+    @classmethod
+    def target_encoded(
+        cls, smooth: Any = "auto", name: str | None = None, **options: Any
+    ) -> Feature:
+        """The mean label of a value, or with `reading` of a combination of several columns.
+
+        `options` are those of `TargetEncoding`.
+        """
+        return Feature(LEARNED_DTYPE, TargetEncoding(smooth, name=_named(name), **options), "float")
 
     @classmethod
     def datetime_cyclic(

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import keras
 import numpy as np
 
-from kprep.columns.features import FeatureSpec
+from kprep.columns.features import LEARNED_DTYPE, FeatureSpec
 from kprep.layers.core.base import plan_of
 from kprep.layers.core.numbers import NumberLayer
 from kprep.layers.core.rules import RuleLayer
@@ -88,7 +88,9 @@ def _column_specs(space: keras.Layer, features: Mapping[str, Feature]) -> dict[s
     for name, feature in features.items():
         for spec in feature.specs(name):
             other = specs.setdefault(spec.name, spec)
-            dtypes = {spec.dtype, other.dtype}
+            dtypes = {spec.dtype, other.dtype} - {LEARNED_DTYPE}
+            if other.dtype == LEARNED_DTYPE:
+                specs[spec.name] = spec
             if spec.shape != other.shape or ("string" in dtypes and len(dtypes) > 1):
                 raise ValueError(
                     f"{space.owner} would read column {spec.name!r} as {other.dtype} of shape "
