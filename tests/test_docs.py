@@ -53,18 +53,14 @@ def test_notebook_runs(path, tmp_path, monkeypatch):
 
 
 @pytest.mark.once
-def test_the_api_page_has_every_public_name_with_its_real_arguments():
-    rows = dict(
-        re.findall(r"^\| `([\w.]+)(\(.*?\))?` \|", (ROOT / "docs/api.md").read_text(), re.M)
-    )
-    modules = {name: getattr(kprep, name) for name in ("onnx", "protocol", "ray", "stats")}
-    public = set(kprep.__all__) - {"layers", *modules}
-    public |= {f"{name}.{one}" for name, module in modules.items() for one in module.__all__}
-    assert public <= set(rows)
-    for name, arguments in rows.items():
-        if name not in ("config", "limits", "protocol.Ops"):
-            found = operator.attrgetter(name)(kprep)
-            signature = inspect.signature(found.__init__ if inspect.isclass(found) else found)
-            parameters = [p for p in signature.parameters.values() if p.name != "self"]
-            plain = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
-            assert arguments == str(plain), name
+def test_the_api_page_has_every_public_name_and_no_name_that_is_gone():
+    page = (ROOT / "docs/api.md").read_text()
+    entries = dict(re.findall(r"^::: kprep\.([\w.]+)\n((?: .*\n)*)", page, re.MULTILINE))
+    modules = [name for name in kprep.__all__ if inspect.ismodule(getattr(kprep, name))]
+    public = set(kprep.__all__) - {*modules, *kprep.layers.__all__}
+    public |= {f"{name}.{one}" for name in modules for one in getattr(kprep, name).__all__}
+    assert public <= set(entries)
+    for name, options in entries.items():
+        found = operator.attrgetter(name)(kprep)
+        for member in re.findall(r"- (\w+)", options):
+            assert hasattr(found, member), f"{name} has no {member}"
