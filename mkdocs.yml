@@ -31,6 +31,8 @@ validation:
   unrecognized_links: warn
   anchors: warn
 
+exclude_docs: "*.py"
+
 plugins:
   - search
   - mkdocstrings:
@@ -38,9 +40,9 @@ plugins:
         python:
           paths: [.]
           options:
+            extensions: [docs/fence_doctests.py]
             # A class has more methods than are promised, so the page names those that are.
             members: false
-            inherited_members: true
             heading_level: 3
             merge_init_into_class: true
             separate_signature: true

@@ -15,7 +15,7 @@ import numpy as np
 import kprep
 
 import saved_models
-from saved_models import ROWS
+from saved_models import LABELLED_ROWS, ROWS
 
 
 def plain(result):
@@ -42,6 +42,7 @@ def layers():
         (kprep.Pipeline([kprep.Hashing(3), kprep.CategoryEncoding(3)]), ROWS["tags"]),
         (space, ROWS),
         (saved_models.build(), ROWS),
+        (saved_models.build_trained(), LABELLED_ROWS),
     ]
 
 
@@ -53,7 +54,10 @@ def preprocess_functions():
     pair = keras.layers.Flatten()(keras.layers.Concatenate()([size, user]))
     outputs = [keras.layers.Embedding(4, 2)(ids), kprep.Hashing(5, output_mode="count")(pair)]
     model = keras.Model({"tags": tags, "size": size, "user": user}, outputs)
-    return [(kprep.split(one)[0], ROWS) for one in (saved_models.build(), model)]
+    trained = saved_models.build_trained()
+    plain_halves = [kprep.split(one) for one in (saved_models.build(), model, trained)]
+    halves = [*plain_halves, kprep.split(saved_models.build(), compact=True)]
+    return [(preprocess, LABELLED_ROWS) for preprocess, _ in halves]
 
 
 def save(path):

@@ -34,9 +34,23 @@ def test_kept_files_open_whole(path):
     saved_models.check(model, path)
 
 
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("tests/saved/*/trained.keras")), ids=lambda path: path.parent.name
+)
+def test_kept_trained_files_open_whole(path):
+    model = keras.saving.load_model(path)
+    saved_models.check(model, path)
+    space = next(layer for layer in model.layers if isinstance(layer, kprep.FeatureSpace))
+    assert list(space.classes) == ["no", "yes"]
+    assert int(model.embedding_optimizer.iterations.numpy()) == 1
+    model.set_weights([np.zeros_like(weight) for weight in model.get_weights()])
+    model.load_weights(path.with_suffix(".weights.h5"))
+    saved_models.check(model, path)
+
+
 @pytest.mark.parametrize("other", [name for name in BACKENDS if name != BACKEND])
 def test_a_model_saved_here_predicts_raw_rows_on_another_backend(other, tmp_path):
-    saved_models.save(tmp_path / "model.keras")
+    saved_models.save(saved_models.build(), tmp_path / "model.keras")
     printed = run_python(saved_models.__file__, "check", tmp_path / "model.keras", backend=other)
     assert printed.split() == ["agrees"]
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 VERSION_KEY = "kprep_format"
 ORIGIN_KEY = "kprep_origin"
 _CHECKSUM_KEY = "kprep_checksum"

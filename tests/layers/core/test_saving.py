@@ -120,8 +120,8 @@ def rewrite(path, change, member="config.json"):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (b'"kprep_format": 1', b'"kprep_format": 2', "Upgrade kprep"),
-        (b'"kprep_format": 1', b'"kprep_format": "x"', "damaged"),
+        (b'"kprep_format": 2', b'"kprep_format": 3', "Upgrade kprep"),
+        (b'"kprep_format": 2', b'"kprep_format": "x"', "damaged"),
         (b'["b", "a"]', b'["b"]', "damaged"),
         (b'["b", "a"]', b'"vocabulary.txt"', "may not read files"),
     ],
@@ -135,7 +135,7 @@ def test_a_newer_or_damaged_config_is_refused(tmp_path, old, new, message):
 
 @pytest.mark.once
 @pytest.mark.parametrize(
-    ("name", "value", "message"), [("bytes", 0, "checksum"), ("kprep_format", 2, "Upgrade kprep")]
+    ("name", "value", "message"), [("bytes", 0, "checksum"), ("kprep_format", 3, "Upgrade kprep")]
 )
 def test_newer_or_damaged_weights_are_refused(tmp_path, name, value, message):
     model = model_of(adapted(kprep.StringLookup(), ["a", "b"]), "string")
