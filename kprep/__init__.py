@@ -5,6 +5,7 @@ import keras as _keras  # noqa: F401
 
 from kprep import layers, onnx, protocol, ray, stats
 from kprep import old_paths as _old_paths  # noqa: F401
+from kprep.data.collating import collate
 from kprep.data.convert import from_tf, to_tf
 from kprep.data.datasets import to_dataset
 from kprep.data.schemas import schema_specs
@@ -19,6 +20,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Model",
     "Sequential",
+    "collate",
     "config",
     "encode",
     "from_tf",

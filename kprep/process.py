@@ -1,8 +1,10 @@
-"""Whether this process is a data loader's worker."""
+"""Whether this process is a data loader's worker, and whether a loader is the caller."""
 
+import inspect
 import multiprocessing
 import os
 import sys
+from types import FrameType
 
 # The child of a fork may also be the first to import kprep.
 _forked = (
@@ -28,3 +30,22 @@ def in_torch_worker() -> bool:
 def in_worker() -> bool:
     """Whether to keep off thread pools: a fork inherits them without their threads, and hangs."""
     return _forked or in_torch_worker()
+
+
+def in_torch_loader() -> bool:
+    """Whether a `DataLoader` is making a batch: in a worker, or for one of Keras's loops.
+
+    A loader with no workers leaves no sign but its place among the callers.
+    """
+    if "torch.utils.data" not in sys.modules:
+        return False
+    frame = inspect.currentframe()
+    while frame and not (frame.f_code.co_name == "__next__" and _is_of(frame, "torch.utils.data")):
+        frame = frame.f_back
+    while frame and not _is_of(frame, "keras."):
+        frame = frame.f_back
+    return frame is not None or in_torch_worker()
+
+
+def _is_of(frame: FrameType, package: str) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(package)

@@ -11,9 +11,12 @@ import pyarrow as pa
 from kprep.columns.column import Column, Shape
 from kprep.columns.layout import dense_if_even, missing_as_empty, pad_missing_rows
 from kprep.columns.numbers import splits_of
+from kprep.columns.presence import OPTIONAL, REQUIRED, lacks_a_value, misspelling_hint
 from kprep.columns.read import read_column
 from kprep.columns.tables import Table, as_arrow, as_table, check_columns, exports_arrow
 from kprep.columns.times import durations_as_floats
+from kprep.columns.transposed import unequal_rows_hint, warn_of_transposed_strings
+from kprep.settings import check_bytes
 
 Reader = Callable[[object, str], Column]
 
@@ -24,11 +27,13 @@ class FeatureSpec:
 
     Attributes:
         shape: That of one row: `(1,)` for a single value, `(None,)` for a list.
+        presence: `REQUIRED` or `OPTIONAL`, if either was declared.
     """
 
     name: str
     dtype: str
     shape: Shape
+    presence: str = ""
 
     @property
     def is_single(self) -> bool:
@@ -134,16 +139,43 @@ def read_features(
             f"{owner} got a {type(data).__name__}. Pass a DataFrame, an Arrow table, a dict of "
             "columns, a list of records or one record."
         )
-    check_columns([spec.name for spec in specs], table, owner)
+    given = [spec for spec in specs if spec.presence != OPTIONAL or spec.name in table]
+    check_columns([spec.name for spec in given], table, owner)
     if is_row:
-        _check_unrounded(table, specs, owner)
-    columns = [read(table[spec.name], f"{owner}, column {spec.name!r},") for spec in specs]
-    is_record = not isinstance(table, Table) and _is_record(table, columns, specs, is_batch)
+        _check_unrounded(table, given, owner)
+    columns = [read(table[spec.name], f"{owner}, column {spec.name!r},") for spec in given]
+    is_record = not isinstance(table, Table) and _is_record(table, columns, given, is_batch)
     if is_record:
-        columns = list(map(_as_only_row, columns))
-    named = {spec.name: spec.conform(column) for column, spec in zip(columns, specs, strict=True)}
-    check_same_rows(named, owner)
+        columns, is_record = _with_batch_axis(columns, given)
+    named = {spec.name: spec.conform(column) for column, spec in zip(columns, given, strict=True)}
+    check_same_rows(named, owner, table)
+    for spec in given:
+        column = named[spec.name]
+        is_required = spec.presence == REQUIRED
+        if is_required and lacks_a_value(table[spec.name], column, spec.is_single, is_record):
+            hint = misspelling_hint(spec.name, set(table) - {one.name for one in specs})
+            raise ValueError(
+                f"{column.owner} is required, but a row has no value for it. Give it one, or "
+                f"declare the column optional.{hint}"
+            )
+        if column.from_lists and not isinstance(table, Table):
+            warn_of_transposed_strings(table, spec.name, column.owner)
+    if len(given) < len(specs):
+        rows = next(iter(named.values())).shape[0] if named else _row_count(data, table)
+        named = {x.name: named.get(x.name) or _all_missing(x, rows, table, owner) for x in specs}
     return named, is_record
+
+
+def _row_count(data: Any, table: Mapping[Any, Any]) -> int:
+    """For data that has none of the columns."""
+    return len(data) if isinstance(table, Table) else 1
+
+
+def _all_missing(spec: FeatureSpec, rows: int | None, table: Collection[str], owner: str) -> Column:
+    if rows is None:
+        # A graph does not know how many rows to fill.
+        check_columns([spec.name], table, owner)
+    return spec.conform(read_column([None] * (rows or 0), f"{owner}, column {spec.name!r},"))
 
 
 def could_be_record(ranks: Sequence[int], specs: Sequence[FeatureSpec]) -> bool:
@@ -176,16 +208,57 @@ def _check_unrounded(row: Mapping[str, object], specs: Sequence[FeatureSpec], ow
             )
 
 
+def _with_batch_axis(
+    columns: list[Column], specs: Sequence[FeatureSpec]
+) -> tuple[list[Column], bool]:
+    """One record's values as a row, or repeated for each row of the columns beside them.
+
+    The second result is whether they were one record.
+    """
+    counts = list(map(_rows_in, columns, specs))
+    # A record may hold a single value as a list of one.
+    several = [n for n, spec in zip(counts, specs, strict=True) if n != 1 or not spec.is_single]
+    rows = next((count for count in several if count is not None), None)
+    if rows is None:
+        return list(map(_as_only_row, columns)), True
+    pairs = zip(columns, counts, strict=True)
+    return [_repeated(column, rows) if n is None else column for column, n in pairs], False
+
+
+def _rows_in(column: Column, spec: FeatureSpec) -> int | None:
+    """The number of its rows, or None if it is the value of one."""
+    shape = column.shape
+    return shape[0] if len(shape) > (0 if spec.is_single else len(spec.shape)) else None
+
+
 def _as_only_row(column: Column) -> Column:
     if not column.is_dense:
         raise ValueError(f"{column.owner} got many rows beside the single values of one record.")
     return column.indexed((None,))
 
 
-def check_same_rows(columns: Mapping[str, Column], owner: str) -> None:
+def _repeated(column: Column, rows: int) -> Column:
+    row = _as_only_row(column)
+    if row.is_in_numpy:
+        check_bytes(8 * rows * row.values.size, row.owner, f"its value in each of {rows:,} rows")
+        return row.indexed(np.zeros(rows, np.intp))
+    if not hasattr(row.values, "numpy"):
+        raise ValueError(
+            f"{row.owner} got one value beside columns of {rows} rows. In a graph, repeat it."
+        )
+    return _repeated(read_column(column.values.numpy(), column.owner), rows)
+
+
+def check_same_rows(
+    columns: Mapping[str, Column], owner: str, given: Mapping[str, Any] | None = None
+) -> None:
+    """`given` is what the columns were read from."""
     rows = {name: column.shape[0] for name, column in columns.items() if column.shape}
     if len(set(rows.values()) - {None}) > 1:
-        raise ValueError(f"{owner} got columns of unequal length: {rows}. Give each the same rows.")
+        raise ValueError(
+            f"{owner} got columns of unequal length: {rows}. Give each the same rows."
+            + unequal_rows_hint(given or {}, rows)
+        )
 
 
 def take_rows(column: Column, rows: np.ndarray) -> Column:

@@ -17,6 +17,7 @@ from kprep.columns.arrow import read_arrow
 from kprep.columns.column import CodedStrings, Column, decoded, placeholder
 from kprep.columns.numbers import exact_decimals, exact_floats, splits_of
 from kprep.columns.packed import Packed
+from kprep.columns.strings import shortened
 from kprep.columns.times import zone_of
 
 _TEXT = frozenset({str, bytes})
@@ -147,7 +148,9 @@ def _as_row(item: object, owner: str) -> Sequence[object] | np.ndarray:
         return item
     if is_missing(item):
         return ()
-    raise ValueError(f"{owner} got lists beside the single value {item!r}. Make every row a list.")
+    raise ValueError(
+        f"{owner} got lists beside the single value {shortened(item)}. Make every row a list."
+    )
 
 
 def _are_like_vectors(rows: Sequence[object]) -> bool:

@@ -11,13 +11,16 @@ from kprep.columns.column import Column, decoded, placeholder
 from kprep.columns.numbers import exact_floats
 from kprep.columns.python import read_numpy, read_python
 from kprep.columns.tables import Table, as_arrow, as_table, pandas_as_arrow
+from kprep.columns.transposed import as_rows
 
 
 def read_column(data: Any, owner: str) -> Column:
     """Reads anything but a framework's tensor. A table's columns become the last axis."""
     if isinstance(data, np.ndarray):
         return read_numpy(data, owner)
-    if isinstance(data, list | tuple | str | bytes | int | float):
+    if isinstance(data, list):
+        return read_python(as_rows(data, owner), owner)
+    if isinstance(data, tuple | str | bytes | int | float):
         return read_python(data, owner)
     if isinstance(data, Column):
         return data.owned_by(owner)

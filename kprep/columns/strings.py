@@ -3,10 +3,15 @@
 A token is its bytes, as in TensorFlow. As text, bytes that are not UTF-8 become lone surrogates.
 """
 
+import reprlib
 from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+
+_LONGEST_SHOWN = 80
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = _LONGEST_SHOWN
 
 
 def as_bytes(string: str | bytes) -> bytes:
@@ -40,3 +45,9 @@ def text_list(strings: pa.Array) -> list[str]:
 def object_array(items: Sequence[object]) -> np.ndarray:
     """A flat array. NumPy's own string dtypes drop trailing NULs and pad to the longest."""
     return np.fromiter(items, object, len(items))
+
+
+def shortened(value: object) -> str:
+    """A value as Python writes it, cut to a length that a message can hold."""
+    shown = _SHORT.repr(value.tolist() if isinstance(value, np.ndarray | np.generic) else value)
+    return shown if len(shown) <= _LONGEST_SHOWN else shown[: _LONGEST_SHOWN - 3] + "..."

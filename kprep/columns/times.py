@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kprep.columns.column import CodedStrings, Column
+from kprep.columns.strings import shortened
 
 # Arrow follows a zone's listed changes, which end here, and not its rule for the years after.
 _LAST_LISTED = np.datetime64("2037-12-31")
@@ -117,6 +118,6 @@ def _parsed_one(string: str | bytes, owner: str) -> object:
         return datetime.fromisoformat(text).replace(tzinfo=None, microsecond=0)
     except ValueError:
         raise ValueError(
-            f"{owner} got {string!r}, which is not a date. Write it as 2024-12-31 or "
+            f"{owner} got {shortened(string)}, which is not a date. Write it as 2024-12-31 or "
             "2024-12-31T23:59, or pass a column of dates."
         ) from None

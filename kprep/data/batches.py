@@ -14,6 +14,7 @@ import tensorflow as tf
 from kprep.columns import Column
 from kprep.columns.tables import check_columns
 from kprep.data import sources
+from kprep.data.collating import loader_batches
 from kprep.shims.frameworks import framework_of
 
 _SCALARS_A_BATCH = 4096
@@ -68,7 +69,7 @@ def batches_of(
     count = length_of(data)
     if steps is None and is_py_dataset(data) and count is None:
         raise _endless(owner)
-    elements = _py_dataset_batches(data) if is_py_dataset(data) else data
+    elements = _py_dataset_batches(data) if is_py_dataset(data) else loader_batches(data)
     from_loader = is_loader(data)
 
     def without_labels(element: Any) -> Any:

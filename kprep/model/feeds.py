@@ -14,6 +14,7 @@ import tensorflow as tf
 from kprep.columns import Column
 from kprep.columns.features import without_columns
 from kprep.data.batches import is_loader, is_py_dataset, is_stream, length_of, parts_of
+from kprep.data.collating import loader_batches
 from kprep.data.sources import check_batch_size, is_table_source, row_count, table_batches
 from kprep.model.batching import ENCODED, Batch, Stream, noting_failure, prefetched
 from kprep.model.padding import CoreShapes, longest_rows, padded_to, round_length
@@ -289,7 +290,7 @@ class Feeder:
                 return _order(count, next(seeds)).tolist() if self.shuffle else range(count)
 
             return lambda: reader.one_pass(order_of), length_of(x)
-        return lambda: x, length_of(x)
+        return lambda: loader_batches(x), length_of(x)
 
 
 def first_batch(x: Any) -> tuple[Any, Any]:
@@ -302,7 +303,7 @@ def first_batch(x: Any) -> tuple[Any, Any]:
         except StopIteration as error:
             raise stopped_early(x, 0, "The model") from error
     else:
-        first = next(table_batches(x, 1) if is_table_source(x) else iter(x), None)
+        first = next(table_batches(x, 1) if is_table_source(x) else iter(loader_batches(x)), None)
     if first is None:
         raise ValueError("The model got a stream with no batches. Pass data that has some.")
     raw, _, _ = _unpacked(first, is_loader(x))

@@ -12,6 +12,7 @@ from kprep import process
 from kprep.columns import Column, read_column
 from kprep.shims import tensorflow as tf_shim
 from kprep.shims.backend import Backend, Tensor
+from kprep.shims.loader_arrays import for_loader
 
 BACKENDS = ("tensorflow", "jax", "torch", "numpy")
 _framework_by_type: dict[type, str | None] = {}
@@ -63,6 +64,8 @@ def from_column(column: Column, backend: str) -> Tensor:
     if column.splits:
         # Keras takes no ragged tensor but TensorFlow's, on any backend.
         return tf_shim.from_column(column)
+    if backend in ("tensorflow", "jax") and not column.is_sparse and process.in_torch_loader():
+        return for_loader(shim("numpy").from_column(column))
     if backend != "torch" and process.in_worker():
         # jax hangs in a fork, and no loader collates tf tensors.
         backend = "torch" if column.is_sparse and process.in_torch_worker() else "numpy"

@@ -12,7 +12,7 @@ from kprep.columns.numbers import exact_floats
 from kprep.kernel.encode import Ids
 from kprep.kernel.ops import to_engine
 from kprep.plan import Value, as_column
-from kprep.process import in_worker
+from kprep.process import in_torch_loader, in_worker
 from kprep.shims import Backend, Tensor, framework_of, from_column, shim, to_column
 
 # Loaded now, as torch.compile cannot trace an import.
@@ -90,7 +90,7 @@ def deliver(result: Value) -> Tensor:
 
 
 def _has_device() -> bool:
-    return not in_worker() and BACKEND.has_accelerator()
+    return not in_worker() and BACKEND.has_accelerator() and not in_torch_loader()
 
 
 def _new_tensor() -> Tensor:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from kprep.columns import Array, Column
+from kprep.columns.strings import shortened
 
 Salt: TypeAlias = tuple[int, int] | None
 # An int, or in a graph that does not know it yet, an int64 scalar.
@@ -150,6 +151,6 @@ def raise_if_known(bad: Array, values: Array, message: str, then: Array) -> Arra
     if bad is not False and np.any(bad):
         first = np.asarray(values)[bad].flat[0]
         before, _, after = message.rpartition("{}")
-        shown = repr(first) if isinstance(first, str | bytes) else str(first)
+        shown = shortened(first) if isinstance(first, str | bytes) else str(first)
         raise ValueError(before + shown + after)
     return then
