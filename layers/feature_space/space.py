@@ -10,6 +10,7 @@ import numpy as np
 
 from kprep.columns import Column
 from kprep.columns.features import read_features
+from kprep.data import file_inputs
 from kprep.data.batches import Batches, VectorMeaning, batches_of
 from kprep.drafts import draft_of
 from kprep.kernel.arguments import check_choice
@@ -22,7 +23,7 @@ from kprep.layers.core.tensors import BACKEND, Symbolic, deliver, tracer_of
 from kprep.layers.feature_space import choice as feature_choice
 from kprep.layers.feature_space import learning
 from kprep.layers.feature_space import profiles as feature_profiles
-from kprep.layers.feature_space.arguments import as_cross, as_feature
+from kprep.layers.feature_space.arguments import as_cross, as_feature, release
 from kprep.layers.feature_space.chain import has_to_learn, layers_of
 from kprep.layers.feature_space.features import Cross, Feature, FeatureFactories
 from kprep.layers.feature_space.outputs import column_names, plan_for
@@ -139,13 +140,18 @@ class FeatureSpace(FeatureFactories, Adaptable):
         fixed = cls(given, **{**options, "output_mode": "dict"}) if given else None
         state = fixed.new_state() if fixed else None
         added = [k for k, x in given.items() if k not in (getattr(x, "columns", None) or [k])]
-        survey = feature_choice.Survey({k: x for k, x in overrides.items() if k not in added})
-        for batch in with_progress(batches_of(table, None, survey.owner), verbose):
+        specs = fixed.plan.specs if fixed else ()
+        table = file_inputs.for_survey(table, specs, overrides.keys() - given.keys())
+        settled = {name: value for name, value in overrides.items() if name not in added}
+        survey = feature_choice.Survey(dict.fromkeys(file_inputs.saved_index(table)) | settled)
+        batches = batches_of(table, None, survey.owner, columns=file_inputs.all_columns(table))
+        for batch in with_progress(batches, verbose):
             survey.update(batch)
             if fixed and state:
                 state.update(fixed.read_batch(batch, VectorMeaning.COLUMN))
         features, states = survey.choices()
         if fixed and isinstance(state, TableState):
+            release(fixed.features.values())
             features, states = features | dict(fixed.features), states | state.states
         ordered = {name: features[name] for name in [*survey.names, *added] if name in features}
         space = cls(ordered, crosses=crosses, **options)
@@ -164,13 +170,15 @@ class FeatureSpace(FeatureFactories, Adaptable):
 
         Args:
             dataset: A table in any form that a call takes; or batches of them from tf.data,
-                grain, a `PyDataset`, a `DataLoader` or a generator; or an Arrow or Ray dataset.
+                grain, a `PyDataset`, a `DataLoader` or a generator; or files, or an Arrow or Ray
+                dataset.
             verbose: 0 for no progress bar. Otherwise one appears after a second.
             steps: The most batches to read.
         """
         super().adapt(dataset, steps, verbose=verbose)
 
     def adapt_batches(self, data: Any, steps: int | None) -> Batches:
+        data = file_inputs.for_features(data, self.plan.specs)
         return batches_of(data, steps, self.owner, columns=self.input_names)
 
     def read_batch(self, batch: Value, vector: VectorMeaning) -> dict[str, Column]:
@@ -208,6 +216,7 @@ class FeatureSpace(FeatureFactories, Adaptable):
         """The summary's figures for `new_data` beside the adapted ones, so that drift shows."""
         self.require_adapted()
         state = learning.table_state(self.plan, learns=False)
+        new_data = file_inputs.for_features(new_data, self.plan.specs, self.preprocessors.values())
         for batch in with_progress(self.adapt_batches(new_data, None), verbose):
             state.update(self.read_batch(batch, VectorMeaning.COLUMN))
         if not state.seen:
