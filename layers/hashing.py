@@ -33,6 +33,7 @@ class Hashing(EncodingLayer):
     """
 
     encoding_name = "hashed"
+    hashes_values = True
     compute_dtype = "int64"
 
     def __init__(

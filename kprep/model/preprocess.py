@@ -14,6 +14,7 @@ from kprep.columns.features import FeatureSpec, check_same_rows, named_columns, 
 from kprep.columns.layout import dense_if_even
 from kprep.columns.numbers import exact_floats, is_float
 from kprep.columns.origin import Origin
+from kprep.columns.presence import REQUIRED
 from kprep.data.blank_tensors import blanks_as_declared
 from kprep.kernel.declared import as_fixed_vectors, check_shape
 from kprep.kernel.encode import Ids
@@ -25,7 +26,7 @@ from kprep.layers.core.rules import RuleLayer
 from kprep.layers.core.tensors import BACKEND, keeps_64_bits
 from kprep.model.host_layers import Move, known_or_traced
 from kprep.model.recording import LayerCall, Nest, Placeholder, Recording, values_in
-from kprep.plan import ON_COLUMNS, Executor, Value, as_columns
+from kprep.plan import ON_COLUMNS, Executor, Features, Value, as_columns
 from kprep.shims import Tensor, from_column, to_column
 
 _WIDTH_HINT = (
@@ -56,7 +57,7 @@ class Preprocess:
         self._inputs = values_in(graph.inputs)
         # In the order in which Keras flattens the inputs.
         self.specs = [
-            FeatureSpec(name, value.dtype, value.shape[1:])
+            FeatureSpec(name, value.dtype, value.shape[1:], _declared_presence(value, steps))
             for name, value in zip(graph.input_names, self._inputs, strict=True)
         ]
         self.steps = steps
@@ -203,6 +204,20 @@ class Preprocess:
 def core_dtype(dtype: str) -> str:
     """The dtype in which Keras's data adapters hand `dtype` to a model."""
     return BACKEND.model_dtype(dtype, keeps_64_bits())
+
+
+def _declared_presence(value: Placeholder, steps: list[LayerCall]) -> str:
+    """What the feature spaces that read an input say of it. To be required outweighs the rest."""
+    ours = (x for x in steps if isinstance(x.operation, PreprocessingLayer) and value in x.reads)
+    tables = [(x.operation.plan, x.args[0]) for x in ours if hasattr(x.operation, "plan")]
+    declared = [
+        spec.presence
+        for table, given in tables
+        if isinstance(table, Features) and isinstance(given, Mapping)
+        for spec in table.specs
+        if given[spec.name] is value
+    ]
+    return REQUIRED if REQUIRED in declared else max(declared, default="")
 
 
 def _as_grid(lists: Column) -> Column:

@@ -19,10 +19,11 @@ from kprep.model.batching import ENCODED
 from kprep.model.compiling import Compiling
 from kprep.model.feeds import Feeder
 from kprep.model.saving import Saving
+from kprep.model.serving import Serving, naming_bad_rows
 from kprep.model.targets import column_names, is_only_names
 
 
-class RawInput(Compiling, Saving):
+class RawInput(Compiling, Saving, Serving):
     """Comes ahead of a Keras model class among the bases."""
 
     def _with_known_input(self, x: Any, *targets: Any) -> Any:
@@ -69,6 +70,7 @@ class RawInput(Compiling, Saving):
         is_stock = all(getattr(type(self), name) is getattr(keras.Model, name) for name in names)
         return is_stock and any(loss is not None for loss in keras.tree.flatten(self.loss))
 
+    @naming_bad_rows
     def fit(
         self,
         x: Any = None,
@@ -129,6 +131,7 @@ class RawInput(Compiling, Saving):
                 validation_freq=validation_freq,
             )
 
+    @naming_bad_rows
     def evaluate(
         self,
         x: Any = None,
@@ -153,6 +156,7 @@ class RawInput(Compiling, Saving):
         with feeder.feeding(), self._keeping_state(is_one_step=False):
             return super().evaluate(**data, **options)
 
+    @naming_bad_rows
     def predict(
         self,
         x: Any,
@@ -172,6 +176,7 @@ class RawInput(Compiling, Saving):
             with self._keeping_state(is_one_step=False):
                 return super().predict(**data, verbose=verbose, steps=steps, callbacks=callbacks)
 
+    @naming_bad_rows
     def train_on_batch(
         self,
         x: Any,
@@ -185,6 +190,7 @@ class RawInput(Compiling, Saving):
         with self._keeping_state(is_one_step=True):
             return super().train_on_batch(*batch, return_dict=return_dict)
 
+    @naming_bad_rows
     def test_on_batch(
         self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
     ) -> Any:
@@ -193,6 +199,7 @@ class RawInput(Compiling, Saving):
         with self._keeping_state(is_one_step=True):
             return super().test_on_batch(*batch, return_dict=return_dict)
 
+    @naming_bad_rows
     def predict_on_batch(self, x: Any) -> Any:
         self.halves(x)
         batch, predictor = self._feeder("predict_step").one_batch(x), self._own_predictor()

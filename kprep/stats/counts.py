@@ -121,6 +121,10 @@ class TokenCounts(State):
         elif len(self._parts) > _MAX_PARTS:
             self._parts = [self._parts[0], _joined(self._parts[1:])]
 
+    def tokens_of(self, column: Column) -> Column:
+        """What it counts of a batch."""
+        return column
+
     def tally(self) -> Tally:
         if len(self._parts) > 1:
             self._parts = [_joined(self._parts)]

@@ -1,5 +1,6 @@
 """What all states have in common."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Self
@@ -26,6 +27,8 @@ class State:
     # So that a subclass's own `__init__` need not call this one's.
     owner, seen, missing = "State", 0, 0
     origin = Origin()
+    # The lengths of the rows, and their squares, summed.
+    _lengths = _squared_lengths = 0.0
     convert: Callable[[Column], Column] | None = None
 
     def __init__(self, owner: str | None = None) -> None:
@@ -43,8 +46,17 @@ class State:
 
     def update(self, data: object) -> Self:
         """Takes in a batch: a list, a NumPy array, or a pandas, Polars or Arrow column."""
-        self._update(read_column(data, self.owner))
+        column = read_column(data, self.owner)
+        self._update(column)
+        lengths, squared_lengths = _summed_lengths(column)
+        self._lengths += lengths
+        self._squared_lengths += squared_lengths
         return self
+
+    @property
+    def independent_values(self) -> float:
+        """What `seen` is worth as a sample, if the values of one list may all go together."""
+        return self.seen * self._lengths / self._squared_lengths if self._lengths else self.seen
 
     def merge(self, other: Self) -> Self:
         """Takes in another state of the same kind, and leaves that one as it is."""
@@ -55,6 +67,8 @@ class State:
         self.origin = origin
         self.seen += other.seen
         self.missing += other.missing
+        self._lengths += other._lengths
+        self._squared_lengths += other._squared_lengths
         return self
 
     def _update(self, column: Column) -> None:
@@ -74,6 +88,19 @@ class State:
     def _settings(self) -> object:
         """The arguments on which two states must agree to be merged."""
         return None
+
+
+def _summed_lengths(column: Column) -> tuple[float, float]:
+    rows, *inner = column.values.shape or (1,)
+    width = math.prod(inner)
+    if column.indices is not None:
+        lengths = np.unique(column.indices[:, 0], return_counts=True)[1].astype(float)
+    elif column.splits:
+        lengths = np.diff(functools.reduce(lambda outer, edges: edges[outer], column.splits))
+        lengths = lengths * float(width)
+    else:
+        return float(rows * width), float(rows * width**2)
+    return float(lengths.sum()), float(np.square(lengths).sum())
 
 
 def _present_values(column: Column) -> np.ndarray:

@@ -10,6 +10,7 @@ from kprep.columns.features import FeatureSpec, read_features
 from kprep.columns.times import as_seconds, warn_of_merged_durations
 from kprep.stats.counts import TokenCounts
 from kprep.stats.quantiles import Quantiles
+from kprep.stats.sketch import ValueSketch, token_hashes
 from kprep.stats.state import State
 from kprep.stats.text import TextCounts
 from kprep.threads import for_each_block
@@ -22,7 +23,13 @@ LATER = "later"
 
 
 class CappedCounts(TokenCounts):
-    """Counts strings or integers, whichever come first, up to `MOST_REPORTED_TOKENS` of them."""
+    """Counts strings or integers, whichever come first, up to `MOST_REPORTED_TOKENS` of them.
+
+    Attributes:
+        uncounted: A sketch of the values that came after that, if any did.
+    """
+
+    uncounted: ValueSketch | None = None
 
     def __init__(self, owner: str = "CappedCounts") -> None:
         super().__init__("string", owner=owner)
@@ -43,6 +50,12 @@ class CappedCounts(TokenCounts):
         if not self.is_capped:
             super()._add(parts)
             self.is_capped = len(self._parts[0].tokens) > MOST_REPORTED_TOKENS
+            return
+        for part in parts:
+            self._sketch(ValueSketch.of(token_hashes(part.tokens), part.counts[:, 0]))
+
+    def _sketch(self, more: ValueSketch) -> None:
+        self.uncounted = more if self.uncounted is None else self.uncounted.merged(more)
 
     def _merge(self, other: Self) -> None:
         if other.seen == other.missing:
@@ -53,6 +66,8 @@ class CappedCounts(TokenCounts):
             raise TypeError(f"{self.owner} got both strings and integers. Pass only one kind.")
         super()._merge(other)
         self.is_capped |= other.is_capped
+        if other.uncounted is not None:
+            self._sketch(other.uncounted)
 
 
 class TimeQuantiles(Quantiles):

@@ -37,6 +37,9 @@ class TextCounts(TokenCounts):
             self._count_in_chunks(column.values)
         self.seen, self.missing = seen, missing
 
+    def tokens_of(self, column: Column) -> Column:
+        return self._tokenize(as_texts(column))
+
     def _count_in_chunks(self, texts: Any) -> None:
         start, step = 0, _FIRST_TEXTS
         while start < texts.shape[0]:

@@ -18,7 +18,7 @@ from kprep.columns.origin import Origin
 from kprep.data import file_inputs
 from kprep.data.batches import Batches, VectorMeaning, batches_of
 from kprep.kernel.ops import TENSORFLOW, ops_for
-from kprep.layers.core import stored
+from kprep.layers.core import profiles, stored
 from kprep.layers.core.base import Config, PreprocessingLayer
 from kprep.layers.core.numbers import values_for_rule
 from kprep.plan import Reads, Value
@@ -57,6 +57,7 @@ class Adaptable(PreprocessingLayer):
     rows_a_step: int | None = 2**22
     stored_forms: ClassVar[stored.Forms | None] = None
     _learned: "_Learned | None" = None
+    _profile_text = "{}"
     _gathered: State | None = None
     _refusal: _Refusal | None = None
 
@@ -154,6 +155,12 @@ class Adaptable(PreprocessingLayer):
 
     def learn_from(self, state: State) -> None:
         self.checked_step(state)()
+        # A space keeps the profiles of its own layers, and so does not come this way.
+        self._profile_text = stored.json_text(profiles.profile(self, {"learn": state}, None))
+
+    def adapted_profile(self) -> profiles.Profile:
+        """The figures of the data that it learned from, for a model's `check`. May be empty."""
+        return profiles.from_text(self._profile_text, self.owner)
 
     def checked_step(self, state: State) -> Callable[[], None]:
         if state.seen == state.missing:
@@ -165,7 +172,7 @@ class Adaptable(PreprocessingLayer):
 
         def take_on() -> None:
             step()
-            self.origin = state.origin
+            self.origin, self._profile_text = state.origin, "{}"
 
         return take_on
 
@@ -212,6 +219,8 @@ class Adaptable(PreprocessingLayer):
         arrays = dict(self.learned_arrays())
         if self.origin:
             arrays[stored.ORIGIN_KEY] = np.frombuffer(self.origin.to_json().encode(), np.uint8)
+        if self._profile_text != "{}":
+            arrays[stored.PROFILE_KEY] = np.frombuffer(self._profile_text.encode(), np.uint8)
         stored.write_arrays(store, arrays)
 
     def load_own_variables(self, store: stored.Store) -> None:
@@ -237,13 +246,15 @@ class Adaptable(PreprocessingLayer):
             self.load_keras_variables(store)
         elif arrays:
             text = arrays.pop(stored.ORIGIN_KEY, None)
+            figures = bytes(arrays.pop(stored.PROFILE_KEY, b"{}")).decode(errors="replace")
+            profiles.from_text(figures, self.owner)
             with stored.reading(self.owner):
                 origin = Origin() if text is None else Origin.from_json(text.tobytes())
             try:
                 self.restore(arrays)
             except KeyError as error:
                 raise stored.of_another_kind(self.owner, arrays) from error
-            self.origin = origin
+            self.origin, self._profile_text = origin, figures
 
 
 def _as_read(reads: Reads, column: Column) -> Column:

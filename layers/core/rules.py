@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from kprep.columns import Array, Column, Shape, as_table
 from kprep.kernel.encode import Ids
 from kprep.kernel.ops import Ops
@@ -22,11 +24,13 @@ class RuleLayer(PreprocessingLayer):
 
     Attributes:
         encoding_name: What `FeatureSpace.summary` calls its encoding. By default its class.
+        hashes_values: Whether its rule gives each value a bin that others may share.
         traced_state: Gives learned arrays to graphs, which then follow a later `adapt`.
     """
 
     reads = Reads()
     encoding_name = ""
+    hashes_values = False
     sparse = False
 
     def __init__(self, **kwargs: Any) -> None:
@@ -70,6 +74,10 @@ class RuleLayer(PreprocessingLayer):
         if self.reads.several:
             return None
         return {"numbers": Quantiles, "times": TimeQuantiles}.get(self.reads.kind, CappedCounts)()
+
+    def find_tokens(self, tokens: Array) -> np.ndarray | None:
+        """For reports: each token's place in its vocabulary, or -1. None if it has none."""
+        return None
 
     def as_output(self, result: Column) -> Column | Ids:
         """The rule's result, as the layer gives it."""

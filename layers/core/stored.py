@@ -11,6 +11,7 @@ import numpy as np
 FORMAT_VERSION = 1
 VERSION_KEY = "kprep_format"
 ORIGIN_KEY = "kprep_origin"
+PROFILE_KEY = "kprep_profile"
 _CHECKSUM_KEY = "kprep_checksum"
 # The dtype and rank of each array that a layer may store. None is any rank.
 Forms = Mapping[str, tuple[str, int | None]]
@@ -81,7 +82,8 @@ def read_arrays(store: Store, forms: Forms | None, owner: str) -> dict[str, np.n
         check_version(version.tolist(), owner)
         if checksum.tolist() != _checksum(arrays):
             raise damaged(owner, "its checksum does not match")
-        return _in_forms(arrays, forms and {**forms, ORIGIN_KEY: ("uint8", 1)}, owner)
+        texts = dict.fromkeys((ORIGIN_KEY, PROFILE_KEY), ("uint8", 1))
+        return _in_forms(arrays, forms and {**forms, **texts}, owner)
 
 
 def arrays_from_lists(lists: object, forms: Forms | None, owner: str) -> dict[str, np.ndarray]:

@@ -8,11 +8,11 @@ import numpy as np
 
 from kprep.layers.core.adaptable import Adaptable
 from kprep.layers.core.later_states import AfterFixedLayer, AfterLearner, LaterStates, States, Step
+from kprep.layers.core.profiles import Profile, can_report, profile
 from kprep.layers.core.rules import RuleLayer
 from kprep.layers.core.tensors import with_nan
 from kprep.layers.feature_space.chain import has_to_learn, up_to_reported
 from kprep.layers.feature_space.outputs import owner_of
-from kprep.layers.feature_space.profiles import Profile, can_report, profile
 from kprep.plan import Features
 from kprep.shims.numpy import known_values
 from kprep.stats.table import LATER, Collected, TableState

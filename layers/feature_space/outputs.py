@@ -1,11 +1,13 @@
 """A `FeatureSpace`'s plan, and the widths and column names of its outputs."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import keras
 import numpy as np
 
 from kprep.columns.features import FeatureSpec
+from kprep.columns.presence import presence_by_column
 from kprep.layers.core.base import plan_of
 from kprep.layers.core.numbers import NumberLayer
 from kprep.layers.core.rules import RuleLayer
@@ -20,9 +22,15 @@ _ENCODINGS = {"one_hot": "multi_hot", "multi_hot": "multi_hot", "count": "count"
 
 
 def plan_for(
-    space: keras.Layer, features: Mapping[str, Feature], crosses: Mapping[str, Cross]
+    space: keras.Layer,
+    features: Mapping[str, Feature],
+    crosses: Mapping[str, Cross],
+    required: Sequence[str] | bool = (),
+    optional: Sequence[str] | bool = (),
 ) -> Features:
     specs = _column_specs(space, features)
+    presence = presence_by_column(specs, required, optional, space.owner)
+    specs = {name: replace(spec, presence=presence[name]) for name, spec in specs.items()}
     read, crossed = [], []
     for name, feature in features.items():
         layer, own = space.preprocessors[name], tuple(specs[x.name] for x in feature.specs(name))
@@ -52,6 +60,15 @@ def plan_for(
                 'it output_mode="one_hot", or the space output_mode="dict".'
             )
     return table
+
+
+def declared_columns(table: Features) -> dict[str, list[str]]:
+    """The `required` and `optional` of a space's config, where it has any."""
+    declared: dict[str, list[str]] = {}
+    for spec in table.specs:
+        if spec.presence:
+            declared.setdefault(spec.presence, []).append(spec.name)
+    return declared
 
 
 def owner_of(space: keras.Layer, specs: Sequence[FeatureSpec]) -> str:

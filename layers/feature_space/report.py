@@ -1,24 +1,27 @@
 """The table that `FeatureSpace.summary` and `check` give."""
 
+import copy
 import html
 import itertools
 import math
+import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
+from kprep.data.bad_rows import Finding
 from kprep.kernel.dates import EARLIEST, LATEST
-from kprep.layers.feature_space.chain import layers_of, up_to_reported
-from kprep.layers.feature_space.outputs import width_of
-from kprep.layers.feature_space.profiles import Profile
-from kprep.layers.vocabulary.lookup import LookupLayer
-from kprep.plan import Features
+from kprep.layers.core.profiles import Profile, holds_dates
+from kprep.layers.feature_space import drift
+from kprep.layers.feature_space.watching import Watched
 
 _FIGURES = ("distinct", "missing", "unknown", "collisions")
 _LONGEST_TEXT = 40
+# What MathJax's delimiters and commands start with. It looks for none across an element's edge.
+_STARTS_MATH = re.compile(r"[$\\`]")
 
 
 class Report(Mapping[str, Profile]):
@@ -32,15 +35,34 @@ class Report(Mapping[str, Profile]):
     - `collisions`: the share of distinct values that have a hash bin in common with another. For
       a cross it is an estimate, for the case that every combination of ids occurs.
 
-    From `check` it also has each figure for the new data, as `new_distinct` and so on;
-    `new_unknown_examples`; and `drift`, the share of rows that would have to move between groups
-    of values for the two distributions to agree.
+    From `check` it also has each figure for the new data, as `new_distinct` and so on, and:
+
+    - `drifted`: whether the data differs by more than chance, or None with nothing to compare it
+      to; and `drift_reason`, in what.
+    - `drift`: the share of rows that would have to move between groups of values for the two
+      distributions to agree.
+    - `new_unseen`: the share of values that `adapt` did not see, or of numbers outside their
+      range; and `unseen`, the share to expect of unchanged data.
+    - `new_unknown_examples`: the commonest values that are unknown, or else unseen.
+    - `bad`: the number of rows that are refused for this feature's columns; and `bad_rows`, the
+      first of them.
+
+    Attributes:
+        bad_rows: Those of every column, each a dict of its "row", "column", "value" and "message".
     """
 
+    # Also for the pickles of reports that had none.
+    bad_rows: Sequence[Finding] = ()
+
     def __init__(
-        self, rows: dict[str, Profile], charts: dict[str, Profile], is_check: bool
+        self,
+        rows: dict[str, Profile],
+        charts: dict[str, Profile],
+        is_check: bool,
+        bad_rows: Sequence[Finding],
     ) -> None:
         self._rows, self._charts, self._is_check = rows, charts, is_check
+        self.bad_rows = list(bad_rows)
         self._was_printed = False
 
     def __getitem__(self, name: str) -> Profile:
@@ -52,31 +74,44 @@ class Report(Mapping[str, Profile]):
     def __len__(self) -> int:
         return len(self._rows)
 
+    def to_dict(self) -> dict[str, Profile]:
+        """A copy of the figures by feature, in the types that `json.dumps` takes."""
+        return copy.deepcopy(self._rows)
+
     def _cells(self) -> list[list[str]]:
-        header = ["feature", "encoding", "width", *_FIGURES]
-        table = [header + ["drift", "new unknown values"] * self._is_check]
+        of_a_check = ["unseen", "drift", "bad", "drifted", "new unknown values"]
+        table = [["feature", "encoding", "width", *_FIGURES] + of_a_check * self._is_check]
         for name, row in self._rows.items():
             cells = [printable(name), row["encoding"], _figure(row, "width")]
-            for key in _FIGURES:
+            for key in (*_FIGURES, *["unseen"] * self._is_check):
                 has_new = row.get(f"new_{key}") is not None
                 cells.append(_figure(row, key) + (f" -> {_figure(row, f'new_{key}')}" * has_new))
             if self._is_check:
-                examples = row.get("new_unknown_examples") or ()
-                cells += [_figure(row, "drift"), ", ".join(map(printable, examples))]
+                verdict = {True: f"yes: {row.get('drift_reason')}", False: "no", None: ""}
+                examples = ", ".join(map(printable, row.get("new_unknown_examples") or ()))
+                cells += [_figure(row, "drift"), _figure(row, "bad") if row.get("bad") else ""]
+                cells += [verdict[row.get("drifted")], examples]
             table.append(cells)
         return table
+
+    def _first_bad_row(self) -> str:
+        if not self.bad_rows:
+            return ""
+        row, column, value = (self.bad_rows[0][key] for key in ("row", "column", "value"))
+        return printable(f"The first bad value is in row {row}, column {column!r}: {value}", 200)
 
     def __str__(self) -> str:
         table = self._cells()
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         table.insert(1, ["-" * width for width in widths])
-        return "\n".join(
+        lines = [
             "  ".join(
-                cell.rjust(width) if 2 <= place < 8 else cell.ljust(width)
+                cell.rjust(width) if 2 <= place < 10 else cell.ljust(width)
                 for place, (cell, width) in enumerate(zip(cells, widths, strict=True))
             ).rstrip()
             for cells in table
-        )
+        ]
+        return "\n".join([*lines, self._first_bad_row()]).rstrip()
 
     def mark_printed(self) -> None:
         """Keeps a terminal from showing it a second time, as the value of a line."""
@@ -89,12 +124,14 @@ class Report(Mapping[str, Profile]):
         header, *body = self._cells()
 
         def line(cells: list[str], tag: str) -> str:
-            # Or a notebook would read what lies between two dollar signs as mathematics.
-            safe = (html.escape(cell).replace("$", "<span>$</span>") for cell in cells)
-            return "<tr>" + "".join(f"<{tag}>{cell}</{tag}>" for cell in safe) + "</tr>"
+            return "<tr>" + "".join(f"<{tag}>{_as_html(cell)}</{tag}>" for cell in cells) + "</tr>"
 
-        rows = "".join(line(cells, "td") for cells in body)
-        return f"<table><thead>{line(header, 'th')}</thead><tbody>{rows}</tbody></table>"
+        rows, note = "".join(line(cells, "td") for cells in body), self._first_bad_row()
+        return (
+            '<table class="tex2jax_ignore mathjax_ignore">'
+            + f"<caption>{_as_html(note)}</caption>" * bool(note)
+            + f"<thead>{line(header, 'th')}</thead><tbody>{rows}</tbody></table>"
+        )
 
     def plot(self, max_features: int = 12) -> Any:
         """A matplotlib figure of the features' distributions, those that drifted most first."""
@@ -131,8 +168,8 @@ class Report(Mapping[str, Profile]):
             axes.bar(np.arange(len(used)) + offset, heights, 0.8 / len(series), label=label)
         ticks = [printable(labels[group], 14) for group in used]
         axes.set_xticks(range(len(used)), ticks, rotation=45, ha="right", parse_math=False)
-        drift = _figure(self[name], "drift")
-        axes.set_title(printable(name) + f", drift {drift}" * bool(drift), parse_math=False)
+        moved = _figure(self[name], "drift")
+        axes.set_title(printable(name) + f", drift {moved}" * bool(moved), parse_math=False)
         axes.set_ylabel("% of values")
 
 
@@ -140,6 +177,10 @@ def printable(text: object, longest: int = _LONGEST_TEXT) -> str:
     """`text` on one line, with nothing in it that a terminal would act on."""
     shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text)[: longest + 1])
     return shown if len(shown) <= longest else shown[: longest - 3] + "..."
+
+
+def _as_html(text: str) -> str:
+    return _STARTS_MATH.sub(r"<span>\g<0></span>", html.escape(text))
 
 
 def _figure(row: Profile, key: str) -> str:
@@ -166,50 +207,51 @@ def show(report: Report) -> Report:
 
 
 def make_report(
-    table: Features, adapted: dict[str, Profile], new: dict[str, Profile] | None
+    features: Sequence[Watched],
+    new: Mapping[str, Profile] | None = None,
+    bad_rows: Sequence[Finding] = (),
+    bad_counts: Mapping[str | None, int] | None = None,
 ) -> Report:
+    """The summary, or with the profiles of `new` data the report of a check."""
     rows, charts = {}, {}
-    by_name = {output.name: output for output in table.outputs}
-    for name in [*(one.name for one in table.features), *table.layer.crosses_by_name]:
-        output = by_name[name]
-        layer, is_list = (
-            up_to_reported(output.layer)[-1],
-            any(None in x.shape for x in output.specs),
-        )
-        encoding = ", ".join(
-            getattr(one, "encoding_name", "") or type(one).__name__
-            for one in layers_of(output.layer)
-        )
-        row: Profile = {
-            "encoding": ("cross" if output.sources else encoding) + " list" * is_list,
-            "width": width_of(table, output),
-        }
-        profiles = {"": adapted.get(name, {})}
-        if new is not None:
-            profiles["new_"] = new.get(name, {})
+    for one in features:
+        profiles = {"": one.adapted} | ({} if new is None else {"new_": new[one.name]})
+        row = dict(one.description)
         for prefix, figures in profiles.items():
-            row |= {prefix + key: figures.get(key) for key in _FIGURES}
+            row = row | {prefix + key: figures.get(key) for key in _FIGURES} | one.description
             row[f"{prefix}distinct_is_exact"] = figures.get("is_exact")
-        if output.sources:
-            combinations = math.prod(table.num_ids(by_name[source]) for source in output.sources)
-            row["collisions"] = 1 - (1 - 1 / layer.num_bins) ** float(combinations - 1)
+        if new is not None:
+            columns = [spec.name for spec in one.specs]
+            row |= _comparison(one, new[one.name])
+            row["bad"] = sum((bad_counts or {}).get(name, 0) for name in columns)
+            row["bad_rows"] = [bad for bad in bad_rows if bad["column"] in columns]
         labelled = zip(("adapted", "new"), profiles.values(), strict=False)
         series = {label: figures["shares"] for label, figures in labelled if figures}
-        if new is not None:
-            row["new_unknown_examples"] = profiles["new_"].get("examples")
-            gaps = np.abs(np.subtract(*series.values())) if len(series) == 2 else None
-            row["drift"] = None if gaps is None else float(gaps.sum() / 2)
         if series:
             figures = next(filter(None, profiles.values()))
-            charts[name] = {"labels": _group_labels(layer, figures), "series": series}
-        rows[name] = row
-    return Report(rows, charts, new is not None)
+            charts[one.name] = {"labels": _group_labels(one.layer, figures), "series": series}
+        rows[one.name] = row
+    if new is not None:
+        for name, reason in drift.verdicts(features, new).items():
+            rows[name] |= {"drifted": None if reason is None else bool(reason)}
+            rows[name] |= {"drift_reason": reason or None}
+    return Report(rows, charts, new is not None, bad_rows)
+
+
+def _comparison(feature: Watched, new: Profile) -> Profile:
+    old = feature.adapted
+    return {
+        "unseen": old.get("unseen"),
+        "new_unseen": new.get("unseen") if old else None,
+        "new_unknown_examples": new.get("examples"),
+        "drift": drift.distance(old, new, holds_dates(feature.layer, old)),
+    }
 
 
 def _group_labels(layer: keras.Layer, figures: Profile) -> list[str]:
     groups = len(figures["shares"]) - 1
     if "edges" in figures:
-        is_date = bool(getattr(layer, "parts", ())) and layer.reads.kind == "times"
+        is_date = holds_dates(layer, figures)
         edges = [
             str(np.datetime64(int(x), "s"))[:10]
             if is_date and EARLIEST <= x <= LATEST
@@ -217,7 +259,7 @@ def _group_labels(layer: keras.Layer, figures: Profile) -> list[str]:
             for x in figures["edges"]
         ]
         labels = [f"< {edges[0]}", *(f"≥ {edge}" for edge in edges)] if edges else ["all"]
-    elif isinstance(layer, LookupLayer):
+    elif "unknown" in figures and hasattr(layer, "get_vocabulary"):
         tokens = layer.get_vocabulary(False)[:groups]
         labels = [*map(str, tokens[: groups - 1]), *[""] * groups][: groups - 1] + ["unknown"]
         if len(tokens) >= groups:

@@ -11,24 +11,27 @@ import numpy as np
 from kprep.columns import Column
 from kprep.columns.features import read_features
 from kprep.data import file_inputs
+from kprep.data.bad_rows import REFUSALS, Finding
 from kprep.data.batches import Batches, VectorMeaning, batches_of
 from kprep.drafts import draft_of
 from kprep.kernel.arguments import check_choice
+from kprep.layers.core import profiles as feature_profiles
 from kprep.layers.core import stored
 from kprep.layers.core.adaptable import Adaptable, with_progress
 from kprep.layers.core.base import Config, Example, follows_plan, register
 from kprep.layers.core.layer_calls import FeatureCalls, OutputSpecs
+from kprep.layers.core.profiles import Profile
 from kprep.layers.core.rules import RuleLayer
 from kprep.layers.core.tensors import BACKEND, Symbolic, deliver, tracer_of
+from kprep.layers.feature_space import checking, inspecting, learning
 from kprep.layers.feature_space import choice as feature_choice
-from kprep.layers.feature_space import learning
-from kprep.layers.feature_space import profiles as feature_profiles
 from kprep.layers.feature_space.arguments import as_cross, as_feature, release
 from kprep.layers.feature_space.chain import has_to_learn, layers_of
+from kprep.layers.feature_space.collisions import warn_of_collisions
 from kprep.layers.feature_space.features import Cross, Feature, FeatureFactories
-from kprep.layers.feature_space.outputs import column_names, plan_for
-from kprep.layers.feature_space.profiles import Profile
+from kprep.layers.feature_space.outputs import column_names, declared_columns, plan_for
 from kprep.layers.feature_space.report import Report, make_report, show
+from kprep.layers.feature_space.watching import Watched, features_of, subject_of_space
 from kprep.layers.hashed_crossing import HashedCrossing
 from kprep.plan import ON_COLUMNS, Features, Value
 from kprep.shims import to_column
@@ -63,6 +66,8 @@ class FeatureSpace(FeatureFactories, Adaptable):
         hashing_dim: That of a hashed feature that is given by name.
         num_discretization_bins: That of a "float_discretized" one.
         sparse: Whether encoded output is the backend's sparse tensor.
+        required: The columns that no row may lack a value for, or True for all but the optional.
+        optional: Those that may be absent from a table or a record, and are then missing values.
 
     >>> space = kprep.FeatureSpace({"city": "string_categorical", "age": "float_normalized"})
     >>> space.adapt({"city": ["Oslo", "Rome"], "age": [20, 40]})
@@ -86,6 +91,8 @@ class FeatureSpace(FeatureFactories, Adaptable):
         name: str | None = None,
         *,
         sparse: bool = False,
+        required: Sequence[str] | bool = (),
+        optional: Sequence[str] | bool = (),
         **kwargs: Any,
     ) -> None:
         super().__init__(name=name, **kwargs)
@@ -108,7 +115,11 @@ class FeatureSpace(FeatureFactories, Adaptable):
             for cross in self.crosses
         }
         self.plan = plan_for(
-            self, {key: self.features[key] for key in features}, self.crosses_by_name
+            self,
+            {key: self.features[key] for key in features},
+            self.crosses_by_name,
+            required,
+            optional,
         )
         self._kept = _Kept(FeatureCalls(self.plan))
         self._is_adapted = not self._learners()
@@ -137,7 +148,11 @@ class FeatureSpace(FeatureFactories, Adaptable):
         overrides = dict(overrides or {})
         given = {name: value for name, value in overrides.items() if value is not None}
         # A space of the overrides alone gathers their states, beside the survey of the rest.
-        fixed = cls(given, **{**options, "output_mode": "dict"}) if given else None
+        fixed = (
+            cls(given, **{**options, "output_mode": "dict", "required": (), "optional": ()})
+            if given
+            else None
+        )
         state = fixed.new_state() if fixed else None
         added = [k for k, x in given.items() if k not in (getattr(x, "columns", None) or [k])]
         specs = fixed.plan.specs if fixed else ()
@@ -158,6 +173,7 @@ class FeatureSpace(FeatureFactories, Adaptable):
         gathered = TableState(space.plan.specs, states, space.owner)
         gathered.seen = survey.rows
         space.learn_from(gathered)
+        warn_of_collisions(space._kept.profiles, overrides)
         return space
 
     @property
@@ -175,7 +191,14 @@ class FeatureSpace(FeatureFactories, Adaptable):
             verbose: 0 for no progress bar. Otherwise one appears after a second.
             steps: The most batches to read.
         """
-        super().adapt(dataset, steps, verbose=verbose)
+        try:
+            super().adapt(dataset, steps, verbose=verbose)
+        except REFUSALS as error:
+            subject_of_space(self).name_bad_row(error, dataset, self._gather_rows)
+            raise
+
+    def _gather_rows(self, table: Value) -> None:
+        self.new_state().update(table)
 
     def adapt_batches(self, data: Any, steps: int | None) -> Batches:
         data = file_inputs.for_features(data, self.plan.specs)
@@ -210,19 +233,33 @@ class FeatureSpace(FeatureFactories, Adaptable):
     def summary(self) -> Report:
         """Shows each feature's encoding and width, and what `adapt` saw of it."""
         self.require_adapted()
-        return show(make_report(self.plan, self._kept.profiles, None))
+        return show(make_report(self.watched_features()))
 
-    def check(self, new_data: Any, verbose: int = 1) -> Report:
-        """The summary's figures for `new_data` beside the adapted ones, so that drift shows."""
+    def check(self, new_data: Any, verbose: int = 1, *, reference: Any = None) -> Report:
+        """The summary's figures for `new_data` beside the adapted ones, with a verdict on drift.
+
+        Args:
+            new_data: Anything that `adapt` takes. Its bad rows are reported, and do not raise.
+            reference: Data to compare with, in place of that which `adapt` saw.
+        """
         self.require_adapted()
-        state = learning.table_state(self.plan, learns=False)
-        new_data = file_inputs.for_features(new_data, self.plan.specs, self.preprocessors.values())
-        for batch in with_progress(self.adapt_batches(new_data, None), verbose):
-            state.update(self.read_batch(batch, VectorMeaning.COLUMN))
-        if not state.seen:
-            raise ValueError(f"{self.owner} got no rows to check. Pass a table that has some.")
-        adapted = self._kept.profiles
-        return make_report(self.plan, adapted, learning.profiles_of(self.plan, state, adapted))
+        return checking.check(subject_of_space(self), new_data, reference, verbose)
+
+    def inspect(self, request: Any) -> list[Finding]:
+        """The values of a request that are "bad", "missing" or "unknown", in the order of rows.
+
+        Each is a dict of its "row", "column", "value" as short text, "problem" and "message".
+
+        >>> space = kprep.FeatureSpace.from_data({"city": ["Oslo", "Rome"]})
+        >>> [(x["row"], x["problem"]) for x in space.inspect({"city": ["Olso", None, "Rome"]})]
+        [(0, 'unknown'), (1, 'missing')]
+        """
+        self.require_adapted()
+        return inspecting.inspect(subject_of_space(self), request)
+
+    def watched_features(self) -> list[Watched]:
+        """Serves the reports, a model's too, and may change."""
+        return features_of(self.plan, self._kept.profiles)
 
     def get_feature_names_out(self, input_features: object = None) -> np.ndarray:
         """A name for each column of the concatenated output, as scikit-learn gives them."""
@@ -285,7 +322,12 @@ class FeatureSpace(FeatureFactories, Adaptable):
             layer = layers_of(output.layer)[0]
             if isinstance(layer, RuleLayer) and layer.narrowing.wide:
                 layer.narrowing.report(enumerate(inputs.get(spec.name) for spec in output.specs))
-        return deliver(self.plan.run(inputs, ON_COLUMNS))
+        try:
+            return deliver(self.plan.run(inputs, ON_COLUMNS))
+        except REFUSALS as error:
+            if self._is_adapted:
+                subject_of_space(self).name_bad_row(error, inputs)
+            raise
 
     def _needs_layer_calls(self, inputs: Value) -> bool:
         """Whether a compiled step or a gradient rules out a run on columns."""
@@ -344,6 +386,7 @@ class FeatureSpace(FeatureFactories, Adaptable):
             **{name: getattr(self, name) for name in names},
             # Pairs, as a column may be named like a key that Keras gives meaning to.
             "features": [[name, serialize(self.features[name])] for name in self._feature_names()],
+            **declared_columns(self.plan),
             "crosses": [serialize(cross) for cross in self.crosses],
             "profiles": self._profiles_text() if self._is_adapted else None,
         }

@@ -300,6 +300,9 @@ class LookupLayer(Adaptable, EncodingLayer):
     def report_state(self) -> State | None:
         return None if self.invert else self.new_state()
 
+    def find_tokens(self, tokens: Array) -> np.ndarray:
+        return self.table.find(tokens)
+
     def learned_arrays(self) -> dict[str, np.ndarray]:
         if not self._has_tokens:
             return {}
