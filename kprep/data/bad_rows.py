@@ -1,6 +1,7 @@
 """Finds the rows of a table that its encoding refuses, by trying halves of it."""
 
 import collections
+import contextlib
 import datetime
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
@@ -69,7 +70,13 @@ def name_first_bad_row(
     except REFUSALS:
         return
     every = np.arange(rows.count)
-    first = next(_Search(rows, attempt).findings(every, step), None)
+
+    def trial(table: Table) -> None:
+        # A warning that is set to raise must not take the error's place.
+        with contextlib.suppress(Warning):
+            attempt(table)
+
+    first = next(_Search(rows, trial).findings(every, step), None)
     first = first or next(iter(odd_rows(rows, every)), None)
     if first is not None and first["column"] is not None:
         place = f"row {first['row']}, column {first['column']!r}: {first['value']}"

@@ -56,7 +56,7 @@ class Serving(HasHalves):
         >>> scores.predictions.tolist(), scores.bad_rows[0]["value"]
         ([[30.0], [nan]], "'old'")
         """
-        preprocess, core = self.halves()
+        preprocess, core = self.running_halves()
         names = [spec.name for spec in preprocess.specs]
         declared = presence_by_column(names, required, (), preprocess.owner)
         subject = subject_of(preprocess, [x for x in names if declared[x] == REQUIRED])
@@ -91,17 +91,17 @@ class Serving(HasHalves):
 
     def inspect(self, request: Any) -> list[Finding]:
         """The values of a request that are bad, missing or unknown, as `FeatureSpace.inspect`."""
-        return inspecting.inspect(subject_of(self.halves()[0]), request)
+        return inspecting.inspect(subject_of(self.running_halves()[0]), request)
 
     def check(self, new_data: Any, verbose: int = 1, *, reference: Any = None) -> Report:
         """As `FeatureSpace.check`, for its spaces' features and each of its other inputs."""
-        return checking.check(subject_of(self.halves()[0]), new_data, reference, verbose)
+        return checking.check(subject_of(self.running_halves()[0]), new_data, reference, verbose)
 
     def name_bad_row(self, error: Exception, x: Any) -> None:
         """Serves `naming_bad_rows`, and may change."""
         preprocess = self._parts.preprocess
         if preprocess is not None and _is_from(preprocess, error):
-            subject_of(preprocess).name_bad_row(error, x)
+            subject_of(self.running_halves()[0]).name_bad_row(error, x)
 
 
 def naming_bad_rows(method: F) -> F:

@@ -57,7 +57,7 @@ class Adaptable(PreprocessingLayer):
     rows_a_step: int | None = 2**22
     stored_forms: ClassVar[stored.Forms | None] = None
     _learned: "_Learned | None" = None
-    _profile_text = "{}"
+    _profile = profiles.LayerProfile()
     _gathered: State | None = None
     _refusal: _Refusal | None = None
 
@@ -156,11 +156,11 @@ class Adaptable(PreprocessingLayer):
     def learn_from(self, state: State) -> None:
         self.checked_step(state)()
         # A space keeps the profiles of its own layers, and so does not come this way.
-        self._profile_text = stored.json_text(profiles.profile(self, {"learn": state}, None))
+        self._profile = profiles.LayerProfile.of(self, state)
 
     def adapted_profile(self) -> profiles.Profile:
         """The figures of the data that it learned from, for a model's `check`. May be empty."""
-        return profiles.from_text(self._profile_text, self.owner)
+        return self._profile.figures(self)
 
     def checked_step(self, state: State) -> Callable[[], None]:
         if state.seen == state.missing:
@@ -172,7 +172,7 @@ class Adaptable(PreprocessingLayer):
 
         def take_on() -> None:
             step()
-            self.origin, self._profile_text = state.origin, "{}"
+            self.origin, self._profile = state.origin, profiles.LayerProfile()
 
         return take_on
 
@@ -219,8 +219,8 @@ class Adaptable(PreprocessingLayer):
         arrays = dict(self.learned_arrays())
         if self.origin:
             arrays[stored.ORIGIN_KEY] = np.frombuffer(self.origin.to_json().encode(), np.uint8)
-        if self._profile_text != "{}":
-            arrays[stored.PROFILE_KEY] = np.frombuffer(self._profile_text.encode(), np.uint8)
+        if figures := self.adapted_profile():
+            arrays[stored.PROFILE_KEY] = np.frombuffer(stored.json_text(figures).encode(), np.uint8)
         stored.write_arrays(store, arrays)
 
     def load_own_variables(self, store: stored.Store) -> None:
@@ -247,14 +247,14 @@ class Adaptable(PreprocessingLayer):
         elif arrays:
             text = arrays.pop(stored.ORIGIN_KEY, None)
             figures = bytes(arrays.pop(stored.PROFILE_KEY, b"{}")).decode(errors="replace")
-            profiles.from_text(figures, self.owner)
+            profile = profiles.LayerProfile.from_text(figures, self.owner)
             with stored.reading(self.owner):
                 origin = Origin() if text is None else Origin.from_json(text.tobytes())
             try:
                 self.restore(arrays)
             except KeyError as error:
                 raise stored.of_another_kind(self.owner, arrays) from error
-            self.origin, self._profile_text = origin, figures
+            self.origin, self._profile = origin, profile
 
 
 def _as_read(reads: Reads, column: Column) -> Column:

@@ -23,6 +23,8 @@ from kprep.stats.table import CappedCounts
 _GROUPS = 10
 _EXAMPLES = 3
 _COMMONEST = 32
+# Past this, counts take too much memory to be kept until their profile is needed.
+_MOST_KEPT_TOKENS = 2**18
 # With less of it free, a sketch says too little about new values.
 _LEAST_FREE = 0.01
 # A value that occurs this often may still be in only one list or text.
@@ -252,12 +254,31 @@ def _has_sound_sketch(figures: Profile) -> bool:
     return True
 
 
-def from_text(text: str, owner: str) -> Profile:
-    """The profile that a layer saved of its own input."""
-    figures = stored.from_json_text(text, owner)
-    if not is_profile(figures):
-        raise stored.damaged(owner, "its summary cannot be read")
-    return dict(figures)
+class LayerProfile:
+    """That of a layer which adapted by itself. It is made when it is first needed, if ever."""
+
+    def __init__(self, source: Profile | State | None = None) -> None:
+        self._source = {} if source is None else source
+
+    @classmethod
+    def of(cls, layer: keras.Layer, state: State) -> "LayerProfile":
+        if not isinstance(state, TokenCounts | Quantiles):
+            return cls()
+        is_large = isinstance(state, TokenCounts) and len(state.tally().tokens) > _MOST_KEPT_TOKENS
+        return cls(profile(layer, {"learn": state}, None) if is_large else state)
+
+    @classmethod
+    def from_text(cls, text: str, owner: str) -> "LayerProfile":
+        figures = stored.from_json_text(text, owner)
+        if not is_profile(figures):
+            raise stored.damaged(owner, "its summary cannot be read")
+        return cls(figures)
+
+    def figures(self, layer: keras.Layer) -> Profile:
+        source = self._source
+        if isinstance(source, State):
+            source = self._source = profile(layer, {"learn": source}, None)
+        return source
 
 
 def restored(text: str, names: list[str], owner: str) -> dict[str, Profile]:

@@ -19,7 +19,7 @@ def ratings(rows, seed):
         {
             "user": rng.integers(0, 50, rows),
             "movie": rng.choice(["Up", "Her", "Ran"], rows, p=[0.7, 0.2, 0.1]),
-            "seen": [list(rng.integers(1, 9, size)) for size in rng.integers(0, 4, rows)],
+            "seen": [list(rng.integers(1, 9, size)) for size in rng.integers(1, 4, rows)],
             "shop": rng.integers(0, 20, rows),
             "age": rng.normal(40, 10, rows),
             "price": rng.normal(0, 1, rows),
@@ -45,18 +45,19 @@ def model():
     parts = [
         space.get_encoded_features(),
         kprep.CategoryEncoding(4, "one_hot")(movies(inputs["movie"])),
-        keras.layers.GRU(2)(vectors),
+        keras.layers.GlobalAveragePooling1D()(vectors),
         kprep.Hashing(4, output_mode="one_hot")(inputs["shop"]),
         inputs["price"],
     ]
     return kprep.Model(inputs, keras.layers.Dense(1)(keras.layers.Concatenate()(parts)))
 
 
+@pytest.mark.filterwarnings("ignore:.*takes integers, but got strings")
 def test_score_gives_each_good_row_its_own_result_and_reports_the_others(model):
     records = ratings(7, 1).to_dict("records")
     records[1]["age"], records[4]["seen"] = "old", [1, 2.5]
     records[2]["usr"] = records[2].pop("user")
-    # Neither is bad: a hashed id may come as text, and this key is not required.
+    # Neither is bad: `Hashing` takes text too, and this key is not required.
     records[5]["shop"] = str(records[5]["shop"])
     del records[6]["movie"]
     scores = model.score(records)

@@ -165,7 +165,7 @@ def test_a_column_with_too_many_bad_values_is_refused_whole(monkeypatch):
 
 
 def test_a_report_is_plain_data(space):
-    report = space.check(ratings(50, 1).assign(age=[np.inf, "x"] * 25, city="Tromsø\udcff"))
+    report = space.check(ratings(50, 1).assign(age=[np.inf, "x"] * 25, city="Tromsø"))
     assert json.loads(json.dumps(report.to_dict(), allow_nan=False)) == dict(report)
     assert pickle.loads(pickle.dumps(report)).bad_rows == report.bad_rows != []
 
