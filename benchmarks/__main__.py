@@ -6,17 +6,8 @@ import warnings
 
 import keras
 
-SECTIONS = (
-    "stateless",
-    "learned",
-    "tables",
-    "training",
-    "pipelines",
-    "growth",
-    "scale",
-    "serving",
-    "latency",
-)
+SECTIONS = ("stateless", "learned", "tables", "training", "embeddings", "pipelines", "growth")
+SECTIONS += ("scale", "serving", "latency", "quality")
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ from kprep.layers.date_difference import DateDifference
 from kprep.layers.date_encoding import DateEncoding
 from kprep.layers.date_parsing import DateParsing
 from kprep.layers.discretization import Discretization
+from kprep.layers.embedding_bag import EmbeddingBag
 from kprep.layers.feature_space import FeatureSpace
 from kprep.layers.hashed_crossing import HashedCrossing
 from kprep.layers.hashing import Hashing
@@ -21,6 +22,7 @@ from kprep.layers.robust_scaling import RobustScaling
 from kprep.layers.string_cleaning import StringCleaning
 from kprep.layers.string_lookup import StringLookup
 from kprep.layers.string_splitting import StringSplitting
+from kprep.layers.target_encoding import TargetEncoding
 from kprep.layers.text_vectorization import TextVectorization
 
 __all__ = [
@@ -31,6 +33,7 @@ __all__ = [
     "DateEncoding",
     "DateParsing",
     "Discretization",
+    "EmbeddingBag",
     "FeatureSpace",
     "HashedCrossing",
     "Hashing",
@@ -45,5 +48,6 @@ __all__ = [
     "StringCleaning",
     "StringLookup",
     "StringSplitting",
+    "TargetEncoding",
     "TextVectorization",
 ]

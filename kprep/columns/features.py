@@ -19,6 +19,8 @@ from kprep.columns.transposed import unequal_rows_hint, warn_of_transposed_strin
 from kprep.settings import check_bytes
 
 Reader = Callable[[object, str], Column]
+# The dtype of a feature that takes strings or numbers, until its layer has seen which.
+LEARNED_DTYPE = "learned"
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import keras
 from kprep.columns import Column, as_table
 from kprep.columns.features import without_columns
 from kprep.data.file_inputs import for_one_input
-from kprep.layers import FeatureSpace
+from kprep.layers import EmbeddingBag, FeatureSpace
 from kprep.layers.core.base import PreprocessingLayer, layers_within, register
 from kprep.layers.core.rules import RuleLayer
 from kprep.layers.core.stored import ORIGIN_KEY
@@ -19,12 +19,13 @@ from kprep.model.parts import SAVED_ON, Parts
 from kprep.model.preprocess import Preprocess
 from kprep.model.raw_input import RawInput
 from kprep.model.recording import symbolic_ends
+from kprep.model.row_updates.mixin import RowUpdates
 from kprep.model.targets import column_names
 from kprep.shims import to_column
 
 
 @register
-class Model(RawInput, keras.Model):
+class Model(RowUpdates, RawInput, keras.Model):
     """A functional Keras model that takes raw data on every backend.
 
     Its preprocessing layers run on the host, where strings, missing values, lists and 64-bit ids
@@ -56,7 +57,7 @@ class Model(RawInput, keras.Model):
 
 
 @register
-class Sequential(RawInput, keras.Sequential):
+class Sequential(RowUpdates, RawInput, keras.Sequential):
     """A `keras.Sequential` that takes raw data on every backend, as `kprep.Model` does.
 
     It needs no `Input`: the first data that it sees settles that. It may start with a
@@ -152,7 +153,8 @@ class Sequential(RawInput, keras.Sequential):
     def _inputs_for(self, x: Any) -> Any:
         first, owner = self.layers[0], f"Sequential {self.name!r}"
         if not (isinstance(first, RuleLayer) and first.reads.several):
-            return _input_for(to_column(x, owner), first, None)
+            is_pooled = any(isinstance(layer, EmbeddingBag) for layer in layers_within(self))
+            return _input_for(to_column(x, owner), first, None, is_pooled)
         table = x if isinstance(x, dict) else as_table(x)
         if table is None:
             return [
@@ -165,7 +167,7 @@ class Sequential(RawInput, keras.Sequential):
             return super()._host_layers()
         leading: list[Any] = []
         for layer in self.layers:
-            if not isinstance(layer, PreprocessingLayer):
+            if not isinstance(layer, PreprocessingLayer) or isinstance(layer, EmbeddingBag):
                 break
             leading += layers_within(layer)
         return leading
@@ -207,11 +209,12 @@ class Sequential(RawInput, keras.Sequential):
         return model
 
 
-def _input_for(column: Column, layer: Any, name: str | None) -> Any:
+def _input_for(column: Column, layer: Any, name: str | None, is_pooled: bool = False) -> Any:
     """An Input as wide as any of the column's kind, with the length of its lists left open."""
     shape = column.shape[1:] or (1,)
     is_ours = isinstance(layer, PreprocessingLayer)
-    if getattr(layer, "output_mode", None) in ("multi_hot", "count", "tf_idf") and shape[-1] != 1:
+    is_pooled |= getattr(layer, "output_mode", None) in ("multi_hot", "count", "tf_idf")
+    if is_pooled and shape[-1] != 1:
         shape = (*shape[:-1], None)
     if column.is_strings:
         dtype = "string"

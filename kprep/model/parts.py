@@ -38,6 +38,7 @@ class Parts:
         host_layers: The layers that only the host runs.
         saved_on: The backend that wrote the model's config, or None if that does not say.
         names_its_class: Whether `save` is writing an `.h5` file, and will mend its class name.
+        compile_options: The arguments of Keras's `compile`, by name, once that has run.
     """
 
     def __init__(self, model: keras.Model) -> None:
@@ -51,6 +52,7 @@ class Parts:
         self.host_layers: list[Any] = []
         self.saved_on: str | None = keras.backend.backend()
         self.names_its_class = False
+        self.compile_options: dict[str, Any] | None = None
         self._origin = Origin()
         self.jax_state = JaxState(model)
         self.jax_predictor = JaxPredictor(model, self.jax_state)
@@ -112,3 +114,7 @@ class HasHalves(_Base):
     def _host_layers(self) -> list[Any]:
         self.halves()
         return self._parts.host_layers
+
+
+def parts_of(model: HasHalves) -> Parts:
+    return model._parts

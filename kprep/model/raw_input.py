@@ -13,10 +13,12 @@ import numpy as np
 
 from kprep.data import file_inputs
 from kprep.data.batches import is_stream
+from kprep.layers import TargetEncoding
 from kprep.layers.core.tensors import is_symbolic, tracer_of
 from kprep.model import export
 from kprep.model.batching import ENCODED
 from kprep.model.compiling import Compiling
+from kprep.model.cross_fitting import fitters_for
 from kprep.model.feeds import Feeder
 from kprep.model.saving import Saving
 from kprep.model.serving import Serving, naming_bad_rows
@@ -99,8 +101,9 @@ class RawInput(Compiling, Saving, Serving):
         held_out_size = validation_batch_size or batch_size
         held_out = self._feeder("test_step", held_out_size, passes=passes, steps=validation_steps)
         data = validation = None
+        train.fitter, held_out.fitter = fitters_for(train.preprocess, validation_data is not None)
         if validation_data is not None:
-            # Training data first, as it settles the order of a table's columns.
+            # Training data first: it settles the order of a table's columns, and target encodings.
             data = train.arguments(x, y, sample_weight)
             validation = _validation(held_out, validation_data, y, sample_weight)
         elif validation_split:
@@ -112,6 +115,7 @@ class RawInput(Compiling, Saving, Serving):
                 )
             rows = train.rows(x, y, sample_weight)
             cut = int(len(rows) * (1 - validation_split))
+            rows = train.fitter.in_memory(rows, cut)
             validation = held_out.in_memory(rows.take(np.arange(cut, len(rows))))
             data = train.in_memory(rows.take(np.arange(cut)))
         data = data or train.arguments(x, y, sample_weight)
@@ -186,6 +190,10 @@ class RawInput(Compiling, Saving, Serving):
         return_dict: bool = False,
     ) -> Any:
         x = self._with_known_input(x, y, sample_weight)
+        for layer in self._host_layers():
+            if isinstance(layer, TargetEncoding):
+                layer.warn_of_plain_training()
+                break
         batch = self._feeder("train_step", class_weight=class_weight).one_batch(x, y, sample_weight)
         with self._keeping_state(is_one_step=True):
             return super().train_on_batch(*batch, return_dict=return_dict)

@@ -1,5 +1,6 @@
 """Runs a plan on columns: eagerly, in tf.data, on Ray and ahead of a model's compiled step."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import tensorflow as tf
@@ -14,7 +15,7 @@ from kprep.kernel.ids import checked_ids, may_miss
 from kprep.kernel.layout import as_lists
 from kprep.kernel.ops import numpy_dtype
 from kprep.plan.features import Features, Output
-from kprep.plan.steps import Plan, Value, as_columns
+from kprep.plan.steps import Layer, Plan, Value, as_columns
 from kprep.shims import to_column
 
 
@@ -25,9 +26,11 @@ class Executor:
     Attributes:
         has_rows_first: Whether input of rank 1 is one value a row, even for a layer that would
             take it for the values of one row.
+        substitute: Gives a layer's result for its columns in place of its rule, or else None.
     """
 
     has_rows_first: bool = False
+    substitute: Callable[[Layer, list[Column]], Column | None] | None = None
 
     def run(self, plan: Plan, inputs: Value) -> Value:
         return plan.run(inputs, self)
@@ -50,7 +53,8 @@ class Executor:
         if output.has_fixed_shape:
             # Or it would broadcast, and shift the columns after it.
             return check_shape(spec, as_fixed_vectors(spec, column))
-        may_drop = output.encoding and column.from_lists and not output.plan.needs_tensors
+        is_list = output.encoding or output.holds_lists
+        may_drop = is_list and column.from_lists and not output.plan.needs_tensors
         return as_lists(column) if may_drop and column.is_dense and may_miss(column) else column
 
     def encode(self, table: Features, output: Output, result: Value) -> Value:

@@ -2,6 +2,7 @@
 
 import base64
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -74,6 +75,15 @@ def token_hashes(tokens: pa.Array) -> np.ndarray:
     starts = range(0, len(tokens), _TOKENS_AT_ONCE)
     parts = [_hashed(tokens[start : start + _TOKENS_AT_ONCE]) for start in starts]
     return np.concatenate([np.zeros(0, np.int64), *parts])
+
+
+def combination_hashes(columns: Sequence[tuple[pa.Array, np.ndarray]]) -> np.ndarray:
+    """As `token_hashes`, for rows. Each column is its tokens, and each row's place among them."""
+    first, *others = (token_hashes(tokens)[places] for tokens, places in columns)
+    for hashes in others:
+        mixed = _mixed(_mixed(first.view(np.uint64)) + hashes.view(np.uint64))
+        first = (mixed >> np.uint64(11)).view(np.int64)
+    return first
 
 
 def _hashed(tokens: pa.Array) -> np.ndarray:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from kprep.columns import CodedStrings, Column, read_column
 from kprep.columns.numbers import check_numbers, is_float
 from kprep.columns.origin import Origin
 from kprep.columns.strings import as_text, object_array
+
+if TYPE_CHECKING:
+    from kprep.stats.labels import Labels
 
 
 class State:
@@ -57,6 +60,10 @@ class State:
     def independent_values(self) -> float:
         """What `seen` is worth as a sample, if the values of one list may all go together."""
         return self.seen * self._lengths / self._squared_lengths if self._lengths else self.seen
+
+    def update_with_labels(self, data: object, labels: "Labels") -> Self:
+        """As `update`, with the batch's labels, for a state that has a use for them."""
+        return self.update(data)
 
     def merge(self, other: Self) -> Self:
         """Takes in another state of the same kind, and leaves that one as it is."""

@@ -1,6 +1,6 @@
 """The states of many features, gathered in one pass over a table."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -8,7 +8,9 @@ import numpy as np
 from kprep.columns import Column
 from kprep.columns.features import FeatureSpec, read_features
 from kprep.columns.times import NOT_A_TIME, as_seconds, warn_of_merged_durations
-from kprep.stats.counts import TokenCounts
+from kprep.stats.counts import Tally, TokenCounts
+from kprep.stats.label_means import LabelMeans
+from kprep.stats.labels import Labels
 from kprep.stats.quantiles import Quantiles
 from kprep.stats.sketch import ValueSketch, token_hashes
 from kprep.stats.state import State
@@ -35,7 +37,7 @@ class CappedCounts(TokenCounts):
         super().__init__("string", owner=owner)
         self.is_capped = False
 
-    def _settings(self) -> Any:
+    def _settings(self) -> object:
         return None
 
     def _update(self, column: Column) -> None:
@@ -46,7 +48,7 @@ class CappedCounts(TokenCounts):
             column = column.with_values(column.values.view(np.int64), column.missing)
         super()._update(column)
 
-    def _add(self, parts: Any) -> None:
+    def _add(self, parts: Iterable[Tally]) -> None:
         if not self.is_capped:
             super()._add(parts)
             self.is_capped = len(self._parts[0].tokens) > MOST_REPORTED_TOKENS
@@ -89,9 +91,6 @@ class Collected(State):
         super().__init__(owner)
         self.columns: list[Column] = []
 
-    def _settings(self) -> Any:
-        return None
-
     def _update(self, column: Column) -> None:
         self.columns.append(column)
         self.seen += column.shape[0] or 0
@@ -122,16 +121,26 @@ class TableState(State):
         self.specs = tuple(specs)
         self.states = states
         self.columns = {name: (columns or {}).get(name, [name]) for name in states}
+        self.label = LabelMeans(owner=owner)
 
     def update(self, data: Any) -> Self:
         """Takes in a DataFrame, an Arrow table, a dict of columns or a list of records."""
+        return self.update_with_labels(data, None)
+
+    def update_with_labels(self, data: Any, labels: Labels | None) -> Self:
         columns, _ = read_features(data, self.specs, self.owner)
         rows = next(iter(columns.values())).shape[0] or 0
+        if labels is not None:
+            if labels.count != rows:
+                raise ValueError(
+                    f"{self.owner} got {rows} rows and {labels.count} labels. Give one a row."
+                )
+            self.label.update_with_labels([], labels)
 
         def update(name: str) -> None:
             own = [columns[column] for column in self.columns[name]]
             for state in self.states[name].values():
-                state.update(own if len(own) > 1 else own[0])
+                feed(state, own if len(own) > 1 else own[0], labels)
 
         # A user's function may tokenize text, or be a layer of a chain. It stays on this thread.
         stays = {n: rows < _WORTH_THREADS or _may_call_user(self.states[n]) for n in self.states}
@@ -141,13 +150,18 @@ class TableState(State):
         self.seen += rows
         return self
 
-    def _settings(self) -> Any:
+    def _settings(self) -> object:
         return self.specs
 
     def _merge(self, other: Self) -> None:
+        self.label.merge(other.label)
         for name, states in self.states.items():
             for role, state in states.items():
                 state.merge(other.states[name][role])
+
+
+def feed(state: State, data: object, labels: Labels | None) -> State:
+    return state.update(data) if labels is None else state.update_with_labels(data, labels)
 
 
 def _may_call_user(states: dict[str, State]) -> bool:

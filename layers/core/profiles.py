@@ -14,7 +14,9 @@ from kprep.kernel.hashing import hash_column
 from kprep.kernel.tables import NOT_FOUND
 from kprep.layers.core import stored
 from kprep.layers.core.rules import RuleLayer
+from kprep.layers.core.target_profiles import combinations_in
 from kprep.stats import Quantiles, TokenCounts
+from kprep.stats.label_means import LabelMeans
 from kprep.stats.sketch import GROUPS, ValueSketch, token_hashes
 from kprep.stats.state import State
 from kprep.stats.table import CappedCounts
@@ -38,31 +40,45 @@ _REPEATS_IN_A_ROW = 3
 #   commonest   the hashes of the commonest tokens, and `commonest_shares` theirs
 #   unseen      the share of values that the reference lacks. With none, the share to expect
 #   rarely_known  the share of known values that other data might have left out of the vocabulary
+#   has_times   whether a target encoding groups its rows by day, hour or the like
 # Release 0.1 saved only the first.
 Profile: TypeAlias = dict[str, Any]
 
 
 def can_report(state: State | None) -> bool:
-    return isinstance(state, TokenCounts | Quantiles)
+    return isinstance(state, TokenCounts | Quantiles | LabelMeans)
 
 
-def profile(layer: keras.Layer, states: dict[str, State], reference: Profile | None) -> Profile:
-    """Plain figures, fit for JSON. `reference` is the adapted profile, whose groups are kept."""
+def profile(
+    layer: keras.Layer, states: dict[str, State], reference: Profile | None, moves_on: bool = False
+) -> Profile:
+    """Plain figures, fit for JSON.
+
+    Args:
+        reference: The adapted profile, whose groups are kept.
+        moves_on: Whether the values are points in time, so that later ones are to be expected.
+    """
     state = states.get("report", states.get("learn"))
+    if isinstance(state, LabelMeans):
+        return _of_combinations(layer, state, reference) if state.seen else {}
     if isinstance(state, Quantiles):
-        figures, sizes = _of_numbers(state, reference, holds_dates(layer, reference))
+        figures, sizes = _of_numbers(state, reference, moves_on)
     elif isinstance(state, TokenCounts):
         figures, sizes = _of_tokens(layer, state, reference)
     else:
         return {}
-    missing = state.missing / max(state.seen, 1)
+    return figures | _sized(sizes, state.missing / max(state.seen, 1), state.independent_values)
+
+
+def _sized(sizes: np.ndarray, missing: float, sample: float) -> Profile:
     shares = [*(_shares(sizes) * (1 - missing)).tolist(), missing]
-    counts = {"values": int(sizes.sum()), "sample": state.independent_values}
-    return {**figures, **counts, "missing": missing, "shares": shares}
+    return {"values": int(sizes.sum()), "sample": sample, "missing": missing, "shares": shares}
 
 
 def holds_dates(layer: keras.Layer, figures: Profile | None) -> bool:
     """Whether its values are points in time, which move on, and not durations."""
+    if figures and figures.get("has_times"):
+        return True
     if not isinstance(layer, RuleLayer) or layer.reads.kind != "times" or not figures:
         return False
     seconds = [*figures.get("edges", ()), *figures.get("range", ())]
@@ -142,14 +158,13 @@ def _of_tokens(
     is_capped = isinstance(state, CappedCounts) and state.is_capped
     hashes, shares = token_hashes(tokens), _shares(counts)
     figures: Profile = {"distinct": len(tokens), "is_exact": not is_capped}
-    figures |= _sketched(state, hashes, counts, reference)
+    uncounted = state.uncounted if isinstance(state, CappedCounts) else None
+    figures |= _sketched(hashes, counts, reference, uncounted)
     seen_before = sketch_of(reference)
     is_new = np.zeros(len(tokens), bool) if seen_before is None else seen_before.lacks(hashes)
-    if seen_before is not None:
-        # So many more new values have fallen on slots that were marked.
-        figures["unseen"] = min(1.0, float(shares[is_new].sum()) / seen_before.free_share)
-    elif not reference:
-        figures |= _expected_unseen(state, counts)
+    if not reference:
+        has_lists = not state.independent_values == state.seen >= counts.sum()
+        figures |= _expected_unseen(counts, _independent_present(state), has_lists)
 
     places = vocabulary_places(layer, tokens)
     if places is None:
@@ -179,13 +194,31 @@ def _of_tokens(
     return figures, sizes
 
 
+def _of_combinations(layer: keras.Layer, state: LabelMeans, reference: Profile | None) -> Profile:
+    found = combinations_in(state, layer, _GROUPS)
+    sizes = np.bincount(found.groups, found.counts, _GROUPS + 1)
+    figures: Profile = {"distinct": len(found.counts), "is_exact": True}
+    figures |= {"unknown": float(_shares(sizes)[-1]), "has_times": state.has_times}
+    figures |= _sketched(found.hashes, found.counts, reference)
+    if not reference:
+        figures |= _expected_unseen(found.counts, sizes.sum(), has_lists=False)
+    return figures | _sized(sizes, float(1 - sizes.sum() / found.rows), found.rows)
+
+
 def _sketched(
-    state: TokenCounts, hashes: np.ndarray, counts: np.ndarray, reference: Profile | None
+    hashes: np.ndarray,
+    counts: np.ndarray,
+    reference: Profile | None,
+    uncounted: ValueSketch | None = None,
 ) -> Profile:
     sketch = ValueSketch.of(hashes, counts)
-    uncounted = state.uncounted if isinstance(state, CappedCounts) else None
     sketch = sketch if uncounted is None else sketch.merged(uncounted)
-    figures = {"sketch": sketch.slots_text(), "hash_shares": _shares(sketch.counts).tolist()}
+    figures: Profile = {"sketch": sketch.slots_text()}
+    figures["hash_shares"] = _shares(sketch.counts).tolist()
+    if (seen_before := sketch_of(reference)) is not None:
+        lacked = float(_shares(counts)[seen_before.lacks(hashes)].sum())
+        # So many more new values have fallen on slots that were marked.
+        figures["unseen"] = min(1.0, lacked / seen_before.free_share)
     if uncounted is not None:
         return figures
     if reference:
@@ -201,13 +234,12 @@ def _sketched(
     return {**figures, "commonest": commonest, "commonest_shares": shares}
 
 
-def _expected_unseen(state: TokenCounts, counts: np.ndarray) -> Profile:
+def _expected_unseen(counts: np.ndarray, independent: float, has_lists: bool) -> Profile:
     """Good and Turing's estimate: new values come as often as those that were seen just once."""
-    has_lists = not state.independent_values == state.seen >= counts.sum()
     once = counts[counts <= (_REPEATS_IN_A_ROW if has_lists else 1)].sum()
     # Its error also grows with the values seen twice, which it might have seen once.
     spread = (once + 2 * np.count_nonzero(counts == 2) + 1) / (once + 1)
-    sample = min(_independent_present(state), counts.sum()) / spread
+    sample = min(independent, counts.sum()) / spread
     return {"unseen": float(once / max(counts.sum(), 1)), "unseen_sample": float(sample)}
 
 
@@ -262,9 +294,11 @@ class LayerProfile:
 
     @classmethod
     def of(cls, layer: keras.Layer, state: State) -> "LayerProfile":
-        if not isinstance(state, TokenCounts | Quantiles):
+        if not can_report(state):
             return cls()
-        is_large = isinstance(state, TokenCounts) and len(state.tally().tokens) > _MOST_KEPT_TOKENS
+        is_large = isinstance(state, LabelMeans) or (
+            isinstance(state, TokenCounts) and len(state.tally().tokens) > _MOST_KEPT_TOKENS
+        )
         return cls(profile(layer, {"learn": state}, None) if is_large else state)
 
     @classmethod

@@ -12,7 +12,7 @@ from kprep.data.raw_rows import RawRows
 from kprep.layers.core.adaptable import with_progress
 from kprep.layers.core.profiles import Profile, profile
 from kprep.layers.feature_space.report import Report, make_report
-from kprep.layers.feature_space.watching import Subject, Watched
+from kprep.layers.feature_space.watching import Subject, Watched, moving_with_time
 from kprep.stats.state import State
 
 # A report counts every bad row, and keeps so many of each column's.
@@ -50,8 +50,9 @@ class Gathering:
 
     def profiles(self) -> dict[str, Profile]:
         states = {name: {"report": state} for name, state in self._states.items()}
+        dated = moving_with_time(self._features)
         return {
-            one.name: profile(one.layer, states.get(one.name, {}), one.adapted)
+            one.name: profile(one.layer, states.get(one.name, {}), one.adapted, one.name in dated)
             for one in self._features
         }
 

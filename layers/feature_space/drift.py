@@ -12,8 +12,8 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kprep.layers.core.profiles import Profile, holds_dates, sketch_of
-from kprep.layers.feature_space.watching import Watched
+from kprep.layers.core.profiles import Profile, sketch_of
+from kprep.layers.feature_space.watching import Watched, moving_with_time
 
 FALSE_ALARMS = 0.05
 # The most by which a share can be off, once `Quantiles` has thinned its values.
@@ -35,10 +35,8 @@ class Evidence:
 
 def verdicts(features: Sequence[Watched], new: Mapping[str, Profile]) -> dict[str, str | None]:
     """For each feature, in what it has drifted: "" if it has not, and None if that is unknown."""
-    found = {
-        one.name: evidence(one.adapted, new[one.name], holds_dates(one.layer, one.adapted))
-        for one in features
-    }
+    dated = moving_with_time(features)
+    found = {one.name: evidence(one.adapted, new[one.name], one.name in dated) for one in features}
     tested = {name: one for name, one in found.items() if one is not None}
     reasons: dict[str, str | None] = {}
     for one in features:
@@ -75,7 +73,8 @@ def distance(old: Profile, new: Profile, moves_on: bool) -> float | None:
     if not new or not old:
         return None
     if moves_on:
-        earlier = _below_edges(new) - _below_edges(old) if new["missing"] < 1 else np.zeros(0)
+        has_order = "edges" in old and new["missing"] < 1
+        earlier = _below_edges(new) - _below_edges(old) if has_order else np.zeros(0)
         return max(abs(new["missing"] - old["missing"]), float(earlier.max(initial=0)))
     moved = float(np.abs(np.subtract(old["shares"], new["shares"])).sum() / 2)
     # Groups of hashes hold new values as they did the old ones.
@@ -97,6 +96,9 @@ def _tests(old: Profile, new: Profile, moves_on: bool) -> Iterator[Evidence]:
     m, n = old_sample * (1 - old["missing"]), new["sample"] * (1 - new["missing"])
     if "edges" in old:
         yield from _number_tests(old, m, new, n, moves_on)
+    elif moves_on:
+        # These are days or hours as categories, and every later one is new.
+        return
     elif "sketch" in old:
         yield from _token_tests(old, m, new, n)
     else:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import keras
 
-from kprep.columns.features import FeatureSpec
+from kprep.columns.features import LEARNED_DTYPE, FeatureSpec
 from kprep.kernel.arguments import check_choice, checked_size
 from kprep.layers.core.base import Config, PreprocessingLayer, register
 from kprep.layers.count_encoding import CountEncoding
@@ -14,6 +14,7 @@ from kprep.layers.cyclic_date_encoding import CyclicDateEncoding
 from kprep.layers.date_difference import DateDifference
 from kprep.layers.date_encoding import DateEncoding
 from kprep.layers.discretization import Discretization
+from kprep.layers.embedding.options import EmbeddingOptions, config_of, options_from
 from kprep.layers.feature_space.chain import FeatureChain, layers_of
 from kprep.layers.hashing import Hashing
 from kprep.layers.integer_lookup import IntegerLookup
@@ -23,6 +24,7 @@ from kprep.layers.piecewise_linear_encoding import PiecewiseLinearEncoding
 from kprep.layers.rescaling import Rescaling
 from kprep.layers.robust_scaling import RobustScaling
 from kprep.layers.string_lookup import StringLookup
+from kprep.layers.target_encoding import TargetEncoding
 from kprep.layers.text_vectorization import TextVectorization
 
 LIST_MODES = ("multi_hot", "count")
@@ -43,6 +45,7 @@ class Feature:
 
     # Also for the pickles of features that had none.
     columns: tuple[str, ...] | None = None
+    embedding: EmbeddingOptions | None = None
 
     def __init__(
         self,
@@ -63,7 +66,10 @@ class Feature:
             raise TypeError(f"A feature got the preprocessor {preprocessor!r}. Pass a Keras layer.")
         standard = keras.backend.standardize_dtype
         is_each = isinstance(dtype, list | tuple)
-        self.dtype = tuple(map(standard, dtype)) if is_each else standard(dtype)
+        is_learned = dtype == LEARNED_DTYPE
+        self.dtype = (
+            dtype if is_learned else tuple(map(standard, dtype)) if is_each else standard(dtype)
+        )
         self.preprocessor = preprocessor
         self.output_mode = output_mode
         default = (None,) if output_mode in LIST_MODES else (1,)
@@ -107,6 +113,8 @@ class Feature:
         """The columns that it reads, as the feature called `name`."""
         columns = self.columns or (name,)
         dtypes = [self.dtype] * len(columns) if isinstance(self.dtype, str) else self.dtype
+        if self.dtype == LEARNED_DTYPE:
+            dtypes = getattr(self.preprocessor, "input_dtypes", ()) or dtypes
         if len(dtypes) != len(columns):
             raise ValueError(
                 f"The feature {name!r} has the dtypes {list(dtypes)} for the columns "
@@ -121,11 +129,18 @@ class Feature:
             "preprocessor": keras.saving.serialize_keras_object(self.preprocessor),
             "output_mode": self.output_mode,
             "shape": list(self.shape),
+            **config_of(self.embedding),
         }
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
-        return cls(**config)
+        return _from_config(cls, config)
+
+
+def _from_config(kind: Any, config: Config) -> Any:
+    described = kind(**{key: value for key, value in config.items() if key != "embedding"})
+    described.embedding = options_from(config.get("embedding"))
+    return described
 
 
 def _column_names(columns: Sequence[str]) -> tuple[str, ...]:
@@ -139,6 +154,8 @@ def _column_names(columns: Sequence[str]) -> tuple[str, ...]:
 @register
 class Cross:
     """A cross of the ids of two or more features, hashed into `crossing_dim` bins."""
+
+    embedding: EmbeddingOptions | None = None
 
     def __init__(
         self, feature_names: Sequence[str], crossing_dim: int, output_mode: str = "one_hot"
@@ -160,11 +177,12 @@ class Cross:
             "feature_names": names,
             "crossing_dim": self.crossing_dim,
             "output_mode": self.output_mode,
+            **config_of(self.embedding),
         }
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
-        return cls(**keras.saving.deserialize_keras_object(config))
+        return _from_config(cls, keras.saving.deserialize_keras_object(config))
 
 
 def _named(name: str | None) -> str | None:
@@ -325,6 +343,16 @@ class FeatureFactories:
     ) -> Feature:
         """A time's period and calendar parts, as `DateEncoding` gives them."""
         return Feature("int64", DateEncoding(num_bins, parts, name=_named(name)), "float")
+
+    @classmethod
+    def target_encoded(
+        cls, smooth: Any = "auto", name: str | None = None, **options: Any
+    ) -> Feature:
+        """The mean label of a value, or with `reading` of a combination of several columns.
+
+        `options` are those of `TargetEncoding`.
+        """
+        return Feature(LEARNED_DTYPE, TargetEncoding(smooth, name=_named(name), **options), "float")
 
     @classmethod
     def datetime_cyclic(

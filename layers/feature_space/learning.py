@@ -1,6 +1,5 @@
 """The states that a `FeatureSpace` gathers for each feature, and what its layers learn of them."""
 
-from collections.abc import Mapping
 from typing import cast
 
 import keras
@@ -23,6 +22,8 @@ from kprep.layers.feature_space.chain import has_to_learn, up_to_reported
 from kprep.layers.feature_space.outputs import owner_of
 from kprep.plan import Features
 from kprep.shims.numpy import known_values
+from kprep.stats.labels import Label
+from kprep.stats.state import State
 from kprep.stats.table import LATER, Collected, TableState
 
 
@@ -69,9 +70,17 @@ def _settled(feature_layer: keras.Layer, states: States) -> tuple[list[Step], ke
     return steps, layer, states
 
 
+def label_of(state: TableState) -> Label | None:
+    if state.label.seen and state.label.seen == state.label.missing:
+        raise ValueError(f"{state.owner} got only missing labels. Pass rows that have some.")
+    return state.label.label() if state.label.seen else None
+
+
 def learning_steps(table: Features, state: TableState) -> list[Step]:
     """Checks what `state` shows, and gives steps that take it on and cannot fail."""
     steps, foreign = [], []
+    # The features of one embedding table share a layer, which learns from them all.
+    gathered: dict[Adaptable, list[State]] = {}
     for feature in table.features:
         if has_to_learn(feature.layer):
             earlier, layer, states = _settled(feature.layer, state.states[feature.name])
@@ -79,18 +88,25 @@ def learning_steps(table: Features, state: TableState) -> list[Step]:
             if isinstance(states.get("learn"), Collected):
                 foreign.append((layer, states["learn"].columns))
             elif "learn" in states:
-                steps.append(layer.checked_step(states["learn"]))
+                gathered.setdefault(layer, []).append(states["learn"])
+    for layer, parts in gathered.items():
+        steps.append(layer.checked_step(parts[0] if len(parts) == 1 else _merged(layer, parts)))
     for layer, columns in foreign:
         layer.adapt(np.concatenate([known_values(with_nan(c).values) for c in columns]))
     return steps
 
 
-def profiles_of(
-    table: Features, state: TableState, references: Mapping[str, Profile]
-) -> dict[str, Profile]:
-    """Each feature's figures. `references` are the adapted ones, whose groups are kept."""
+def _merged(layer: Adaptable, parts: list[State]) -> State:
+    whole = layer.checked_new_state()
+    whole.owner = parts[0].owner
+    for part in parts:
+        whole.merge(part)
+    return whole
+
+
+def profiles_of(table: Features, state: TableState) -> dict[str, Profile]:
     profiles = {}
     for feature in table.features:
         _, layer, states = _settled(feature.layer, state.states[feature.name])
-        profiles[feature.name] = profile(layer, states, references.get(feature.name))
+        profiles[feature.name] = profile(layer, states, None)
     return profiles

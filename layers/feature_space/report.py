@@ -16,10 +16,12 @@ from kprep.data.bad_rows import Finding
 from kprep.kernel.dates import EARLIEST, LATEST
 from kprep.layers.core.profiles import Profile, holds_dates
 from kprep.layers.feature_space import drift
-from kprep.layers.feature_space.watching import Watched
+from kprep.layers.feature_space.labels import AboutLabel
+from kprep.layers.feature_space.watching import Watched, moving_with_time
 
 _FIGURES = ("distinct", "missing", "unknown", "collisions")
 _LONGEST_TEXT = 40
+_LONGEST_REASON = 200
 # What MathJax's delimiters and commands start with. It looks for none across an element's edge.
 _STARTS_MATH = re.compile(r"[$\\`]")
 
@@ -34,6 +36,8 @@ class Report(Mapping[str, Profile]):
     - `unknown`: the share of the others that are out of vocabulary.
     - `collisions`: the share of distinct values that have a hash bin in common with another. For
       a cross it is an estimate, for the case that every combination of ids occurs.
+    - `reason`: why `from_data` chose it for the label.
+    - `leak`: if its column gives the label away, the share of its variance that it explains.
 
     From `check` it also has each figure for the new data, as `new_distinct` and so on, and:
 
@@ -53,14 +57,17 @@ class Report(Mapping[str, Profile]):
 
     # Also for the pickles of reports that had none.
     bad_rows: Sequence[Finding] = ()
+    _notes: Sequence[str] = ()
 
     def __init__(
         self,
         rows: dict[str, Profile],
         charts: dict[str, Profile],
         is_check: bool,
-        bad_rows: Sequence[Finding],
+        bad_rows: Sequence[Finding] = (),
+        notes: Sequence[str] = (),
     ) -> None:
+        self._notes = notes
         self._rows, self._charts, self._is_check = rows, charts, is_check
         self.bad_rows = list(bad_rows)
         self._was_printed = False
@@ -80,7 +87,9 @@ class Report(Mapping[str, Profile]):
 
     def _cells(self) -> list[list[str]]:
         of_a_check = ["unseen", "drift", "bad", "drifted", "new unknown values"]
-        table = [["feature", "encoding", "width", *_FIGURES] + of_a_check * self._is_check]
+        has_reasons = not self._is_check and any(row.get("reason") for row in self._rows.values())
+        header = ["feature", "encoding", "width", *_FIGURES]
+        table = [header + of_a_check * self._is_check + ["why"] * has_reasons]
         for name, row in self._rows.items():
             cells = [printable(name), row["encoding"], _figure(row, "width")]
             for key in (*_FIGURES, *["unseen"] * self._is_check):
@@ -91,27 +100,32 @@ class Report(Mapping[str, Profile]):
                 examples = ", ".join(map(printable, row.get("new_unknown_examples") or ()))
                 cells += [_figure(row, "drift"), _figure(row, "bad") if row.get("bad") else ""]
                 cells += [verdict[row.get("drifted")], examples]
-            table.append(cells)
+            table.append(
+                cells + [printable(row.get("reason") or "", _LONGEST_REASON)] * has_reasons
+            )
         return table
 
-    def _first_bad_row(self) -> str:
+    def _all_notes(self) -> Sequence[str]:
         if not self.bad_rows:
-            return ""
+            return self._notes
         row, column, value = (self.bad_rows[0][key] for key in ("row", "column", "value"))
-        return printable(f"The first bad value is in row {row}, column {column!r}: {value}", 200)
+        first = f"The first bad value is in row {row}, column {column!r}: {value}"
+        return [*self._notes, printable(first, _LONGEST_REASON)]
 
     def __str__(self) -> str:
         table = self._cells()
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         table.insert(1, ["-" * width for width in widths])
+        figures = range(2, 10 if self._is_check else 7)
         lines = [
             "  ".join(
-                cell.rjust(width) if 2 <= place < 10 else cell.ljust(width)
+                cell.rjust(width) if place in figures else cell.ljust(width)
                 for place, (cell, width) in enumerate(zip(cells, widths, strict=True))
             ).rstrip()
             for cells in table
         ]
-        return "\n".join([*lines, self._first_bad_row()]).rstrip()
+        notes = self._all_notes()
+        return "\n".join([*lines, *[""] * bool(notes), *notes])
 
     def mark_printed(self) -> None:
         """Keeps a terminal from showing it a second time, as the value of a line."""
@@ -126,12 +140,10 @@ class Report(Mapping[str, Profile]):
         def line(cells: list[str], tag: str) -> str:
             return "<tr>" + "".join(f"<{tag}>{_as_html(cell)}</{tag}>" for cell in cells) + "</tr>"
 
-        rows, note = "".join(line(cells, "td") for cells in body), self._first_bad_row()
-        return (
-            '<table class="tex2jax_ignore mathjax_ignore">'
-            + f"<caption>{_as_html(note)}</caption>" * bool(note)
-            + f"<thead>{line(header, 'th')}</thead><tbody>{rows}</tbody></table>"
-        )
+        rows = "".join(line(cells, "td") for cells in body)
+        table = f"<table><thead>{line(header, 'th')}</thead><tbody>{rows}</tbody></table>"
+        notes = "".join(f"<p>{_as_html(note)}</p>" for note in self._all_notes())
+        return f'<div class="tex2jax_ignore mathjax_ignore">{table}{notes}</div>'
 
     def plot(self, max_features: int = 12) -> Any:
         """A matplotlib figure of the features' distributions, those that drifted most first."""
@@ -190,7 +202,7 @@ def _figure(row: Profile, key: str) -> str:
     if isinstance(value, int):
         return f"{'>' * (row.get(f'{key}_is_exact') is False)}{value:,}"
     shown = "<0.1%" if 0 < value < 0.0005 else f"{value:.1%}"
-    return "~" * (row["encoding"] == "cross") + shown
+    return "~" * row["encoding"].startswith("cross") + shown
 
 
 def _in_notebook() -> bool:
@@ -211,9 +223,10 @@ def make_report(
     new: Mapping[str, Profile] | None = None,
     bad_rows: Sequence[Finding] = (),
     bad_counts: Mapping[str | None, int] | None = None,
+    notes: Sequence[str] = (),
 ) -> Report:
     """The summary, or with the profiles of `new` data the report of a check."""
-    rows, charts = {}, {}
+    rows, charts, dated = {}, {}, moving_with_time(features)
     for one in features:
         profiles = {"": one.adapted} | ({} if new is None else {"new_": new[one.name]})
         row = dict(one.description)
@@ -222,7 +235,7 @@ def make_report(
             row[f"{prefix}distinct_is_exact"] = figures.get("is_exact")
         if new is not None:
             columns = [spec.name for spec in one.specs]
-            row |= _comparison(one, new[one.name])
+            row |= _comparison(one.adapted, new[one.name], one.name in dated)
             row["bad"] = sum((bad_counts or {}).get(name, 0) for name in columns)
             row["bad_rows"] = [bad for bad in bad_rows if bad["column"] in columns]
         labelled = zip(("adapted", "new"), profiles.values(), strict=False)
@@ -235,17 +248,29 @@ def make_report(
         for name, reason in drift.verdicts(features, new).items():
             rows[name] |= {"drifted": None if reason is None else bool(reason)}
             rows[name] |= {"drift_reason": reason or None}
-    return Report(rows, charts, new is not None, bad_rows)
+    return Report(rows, charts, new is not None, bad_rows, notes)
 
 
-def _comparison(feature: Watched, new: Profile) -> Profile:
-    old = feature.adapted
+def _comparison(old: Profile, new: Profile, moves_on: bool) -> Profile:
     return {
         "unseen": old.get("unseen"),
         "new_unseen": new.get("unseen") if old else None,
         "new_unknown_examples": new.get("examples"),
-        "drift": drift.distance(old, new, holds_dates(feature.layer, old)),
+        "drift": drift.distance(old, new, moves_on),
     }
+
+
+def label_notes(about: AboutLabel) -> list[str]:
+    leaks = [
+        f"Possible leak: '{printable(name)}' gives the label away, as it alone explains "
+        f"{share:.0%} of it. If it is not known before the label is, drop it in overrides."
+        for name, share in about.leaks.items()
+    ]
+    left_out = about.left_out.items()
+    return leaks + [
+        f"Left out: '{printable(name)}', as {printable(why, _LONGEST_REASON)}."
+        for name, why in left_out
+    ]
 
 
 def _group_labels(layer: keras.Layer, figures: Profile) -> list[str]:

@@ -15,10 +15,12 @@ from kprep.data.bad_rows import Attempt, name_first_bad_row
 from kprep.data.batches import Batches, VectorMeaning, is_stream
 from kprep.data.raw_rows import RawRows
 from kprep.layers.core.base import plan_of
-from kprep.layers.core.profiles import Profile
+from kprep.layers.core.profiles import Profile, holds_dates
 from kprep.layers.core.rules import RuleLayer
+from kprep.layers.date_parsing import DateParsing
 from kprep.layers.feature_space.chain import layers_of, up_to_reported
 from kprep.layers.feature_space.outputs import width_of
+from kprep.layers.target_encoding import TargetEncoding
 from kprep.plan import ON_COLUMNS, Features, Value, as_columns
 from kprep.stats import Quantiles
 from kprep.stats.state import State
@@ -66,6 +68,25 @@ class Watched:
         for layer in self.layers[:-1]:
             x = as_columns(ON_COLUMNS.run(plan_of(layer), x))
         return x
+
+
+def moving_with_time(features: Sequence[Watched]) -> set[str]:
+    """The names of those that describe points in time, which move on without any drift."""
+    dated = [one for one in features if _is_of_dates(one)]
+    columns = {one.specs[0].name for one in dated if len(one.specs) == 1}
+    # To a target encoding, a date may be just a number of seconds.
+    targets = [one for one in features if isinstance(one.layer, TargetEncoding)]
+    by_date = [one for one in targets if any(spec.name in columns for spec in one.specs)]
+    return {one.name for one in dated + by_date}
+
+
+def _is_of_dates(feature: Watched) -> bool:
+    earlier = [layer for layer in feature.layers[:-1] if isinstance(layer, RuleLayer)]
+    # The time between two dates stays as it is, but not that since a fixed one.
+    return holds_dates(feature.layer, feature.adapted) or any(
+        isinstance(x, DateParsing) or (x.reads.kind == "times" and not x.reads.several)
+        for x in earlier
+    )
 
 
 @dataclass(frozen=True)
@@ -122,10 +143,16 @@ def subject_of_space(space: keras.Layer) -> Subject:
 def features_of(table: Features, profiles: Mapping[str, Profile]) -> list[Watched]:
     """A space's features in the order in which they were given, and then its crosses."""
     by_name, features = {output.name: output for output in table.outputs}, []
+    about = table.layer.about_label
     for name in [*(one.name for one in table.features), *table.layer.crosses_by_name]:
         output = by_name[name]
         encoding = "cross" if output.sources else encoding_of(layers_of(output.layer), output.specs)
         description: Profile = {"encoding": encoding, "width": width_of(table, output)}
+        if name in table.layer.embedded.features:
+            description["encoding"] += ", embedded"
+        if about.reasons:
+            column = output.specs[0].name if len(output.specs) == 1 else None
+            description |= {"reason": about.reasons.get(name), "leak": about.leaks.get(column)}
         if output.sources:
             combinations = math.prod(table.num_ids(by_name[source]) for source in output.sources)
             bins = table.num_ids(output)

@@ -62,7 +62,7 @@ def test_tensorflow_engine_runs_the_rule_and_agrees(case, monkeypatch):
     )
     wanted = [layer(case.inputs), layer(case.tensor_rows)]
     monkeypatch.setattr(kprep.config, "engine", "tensorflow")
-    rules = [one for one in layers_within(layer) if isinstance(one, RuleLayer)]
+    rules = [one for one in dict.fromkeys(layers_within(layer)) if isinstance(one, RuleLayer)]
     arrays = {id(one): [] for one in rules}
     for kind in {type(one) for one in rules}:
 

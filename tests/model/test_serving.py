@@ -34,10 +34,10 @@ def model():
     space = make({"age": "float_normalized", "user": "integer_hashed"}, required=["user"])
     space.adapt(table)
     inputs = space.get_inputs() | {
-        "movie": keras.Input((1,), dtype="string"),
-        "seen": keras.Input((None,), dtype="int64"),
-        "shop": keras.Input((1,), dtype="int64"),
-        "price": keras.Input((1,)),
+        "movie": keras.Input((1,), dtype="string", name="movie"),
+        "seen": keras.Input((None,), dtype="int64", name="seen"),
+        "shop": keras.Input((1,), dtype="int64", name="shop"),
+        "price": keras.Input((1,), name="price"),
     }
     movies = adapted(kprep.StringLookup(), table.movie)
     seen = adapted(kprep.IntegerLookup(mask_token=0), table.seen)

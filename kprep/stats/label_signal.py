@@ -1,0 +1,210 @@
+"""How much of a label the values of columns explain, and which combinations explain more.
+
+Every figure comes from predicting each row by the other rows of its group, so a column of noise
+scores nothing however many values it has.
+"""
+
+import heapq
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kprep.stats.groups import numbered
+
+# Standard errors above chance. With some hundred candidates, few pass this by luck.
+CLEAR = 3.0
+# The share of the label's variance that a combination must add.
+LEAST_GAIN = 5e-4
+# A combination must have this many times the groups of its finest part, or it is that part again.
+_FINER = 1.1
+# An encoding that differs less than this from those of the model differs by rounding alone.
+_LEAST_NEW = 1e-3
+_USUAL_SMOOTHING = 5.0
+_SMOOTHINGS = (1.0, 3.0, 10.0, 30.0)
+# Labels further out than so many standard deviations would let a few rows decide.
+_FAR = 4
+_SLOTS_A_ROW = 8
+_MIXER = np.int64(-0x61C8864680B583EB)
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """A group for each row, numbered below `size`."""
+
+    ids: np.ndarray
+    size: int
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> "Grouping":
+        distinct, ids = numbered(values.astype(np.int64, copy=False))
+        return cls(ids.astype(np.intp, copy=False), len(distinct))
+
+    def counts(self) -> np.ndarray:
+        return np.bincount(self.ids, minlength=self.size)
+
+    def crossed(self, other: "Grouping") -> "Grouping":
+        """Many combinations are hashed, and the few that then collide only add a little noise."""
+        ids, size = self.ids * other.size + other.ids, self.size * other.size
+        bits = (_SLOTS_A_ROW * len(ids)).bit_length() - 1
+        if size <= 2**bits:
+            return Grouping(ids, size)
+        ids *= _MIXER
+        return Grouping((ids.view(np.uint64) >> np.uint64(64 - bits)).view(np.intp), 2**bits)
+
+
+@dataclass(frozen=True)
+class Effect:
+    """What a grouping's target encoding adds to a linear model of the label.
+
+    Attributes:
+        direction: The part of the encoding that is new to the model, at unit length.
+        gain: The share of the label's variance that this explains.
+        clarity: Its distance above chance, in standard errors.
+        groups: The number of groups that have rows.
+    """
+
+    direction: np.ndarray | None
+    gain: float
+    clarity: float
+    groups: int
+
+
+@dataclass(frozen=True)
+class Residuals:
+    """A label, and what a linear model of some target encodings leaves of it.
+
+    Attributes:
+        label: Centred, at unit length, with a row for each of its targets.
+        left: Flat.
+        model: The directions of the encodings, a row each.
+    """
+
+    label: np.ndarray
+    left: np.ndarray
+    model: np.ndarray
+
+    @classmethod
+    def of(cls, targets: np.ndarray, clips: bool) -> "Residuals":
+        values = np.ascontiguousarray(targets.T) - targets.mean(0)[:, None]
+        if clips:
+            values = np.clip(values, -_FAR * values.std(), _FAR * values.std())
+            values -= values.mean()
+        values /= np.sqrt(np.square(values).sum()) or 1
+        return cls(
+            values, values.ravel().astype(np.float32), np.zeros((0, values.size), np.float32)
+        )
+
+    def _of_others(self, grouping: Grouping) -> tuple[np.ndarray, np.ndarray]:
+        """For each row, the label's sums over the other rows of its group, and their number."""
+        ids, sums = grouping.ids, np.empty(self.label.shape, np.float32)
+        for target, own in zip(self.label, sums, strict=True):
+            np.subtract(np.bincount(ids, target).take(ids), target, own, casting="same_kind")
+        return sums, np.subtract(np.bincount(ids).take(ids), 1, dtype=np.float32)
+
+    def effect_of(self, grouping: Grouping, smooth: float = _USUAL_SMOOTHING) -> Effect:
+        sums, others = self._of_others(grouping)
+        groups = round(float((1 / (others + 1)).sum()))
+        new = (sums / (others + smooth)).ravel()
+        # Not `@`, whose threads take longer to wake than this takes.
+        agreement, whole = _dot(new, self.left), _dot(new, new)
+        if agreement <= 0:
+            return Effect(None, 0.0, 0.0, groups)
+        if len(self.model):
+            new -= np.einsum("k,kn", np.einsum("kn,n", self.model, new), self.model)
+        if (size := _dot(new, new)) < _LEAST_NEW * whole:
+            return Effect(None, 0.0, 0.0, groups)
+        products = new * self.left
+        # Each pair of rows in a group counts twice.
+        clarity = agreement / (math.sqrt(2 * _dot(products, products)) or math.inf)
+        return Effect(new / math.sqrt(size), agreement**2 / size, clarity, groups)
+
+    def best_smoothing(self, grouping: Grouping) -> float:
+        """The weight of the prior, in rows, with which the other rows predict a row best."""
+        sums, others = self._of_others(grouping)
+        label = self.label.astype(np.float32)
+        gaps = ((label - sums / (others + k)).ravel() for k in _SMOOTHINGS)
+        return _SMOOTHINGS[int(np.argmin([_dot(gap, gap) for gap in gaps]))]
+
+    def less(self, effect: Effect) -> "Residuals":
+        """With the effect in the model."""
+        direction = effect.direction
+        if direction is None:
+            return self
+        left = self.left - _dot(self.left, direction) * direction
+        return Residuals(self.label, left, np.concatenate([self.model, direction[None]]))
+
+
+def _dot(a: np.ndarray, b: np.ndarray) -> float:
+    return float(np.einsum("n,n", a, b))
+
+
+@dataclass(frozen=True)
+class Combination:
+    """`members` are positions among the groupings that were searched."""
+
+    members: tuple[int, ...]
+    grouping: Grouping
+    gain: float
+
+
+def helpful_combinations(
+    left: Residuals,
+    groupings: Sequence[Grouping],
+    columns: Sequence[str],
+    most: int,
+    most_tries: int,
+) -> list[Combination]:
+    """Takes the combination that explains most of what is `left`, again and again.
+
+    It tries pairs, and then each one that it took with a further member.
+
+    Args:
+        groupings: The most promising first.
+        columns: Where each comes from. No combination has a column twice.
+        most_tries: A bound on the combinations that it scores, which bounds its cost.
+    """
+    sizes = {(n,): np.count_nonzero(one.counts()) for n, one in enumerate(groupings)}
+    queue: list[tuple[float, tuple[int, ...], int]] = []
+    tried: set[tuple[int, ...]] = set()
+    taken: list[Combination] = []
+
+    def grouping_of(members: tuple[int, ...]) -> Grouping:
+        grouping = groupings[members[0]]
+        for member in members[1:]:
+            grouping = grouping.crossed(groupings[member])
+        return grouping
+
+    def score(members: tuple[int, ...]) -> Effect:
+        effect = left.effect_of(grouping_of(members))
+        sizes[members] = effect.groups
+        parts = itertools.combinations(members, len(members) - 1)
+        is_finer = effect.groups > _FINER * max(sizes.get(part, 0) for part in parts)
+        if is_finer and effect.clarity > CLEAR and effect.gain > LEAST_GAIN:
+            heapq.heappush(queue, (-effect.gain, members, len(taken)))
+        return effect
+
+    def try_out(members: tuple[int, ...], limit: int) -> None:
+        is_apart = len({columns[n] for n in members}) == len(members)
+        if is_apart and members not in tried and len(tried) < limit:
+            tried.add(members)
+            score(members)
+
+    for last in range(len(groupings)):
+        for first in range(last):
+            try_out((first, last), most_tries * 2 // 3)
+    while queue and len(taken) < most:
+        _, members, scored_at = heapq.heappop(queue)
+        if scored_at < len(taken):
+            # Gains only shrink as others are taken, so only the leader is scored again.
+            score(members)
+            continue
+        grouping = grouping_of(members)
+        effect = left.effect_of(grouping)
+        taken.append(Combination(members, grouping, effect.gain))
+        left = left.less(effect)
+        for further in range(len(groupings)) if len(members) < 3 else ():
+            try_out(tuple(sorted((*members, further))), most_tries)
+    return taken
