@@ -33,6 +33,7 @@ def test_whole_numbers_are_categories_if_named_like_ids():
         ("share", ["0,5", "1,25", "0,5"], "numbers as text"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*of them collide")
 def test_doubtful_columns_are_pointed_out(name, values, message):
     with pytest.warns(UserWarning, match=f"'{name}'.*{message}"):
         FeatureSpace.from_data(pd.DataFrame({name: values}), verbose=0)

@@ -244,6 +244,7 @@ CHOICES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*'(session|barcode)'.*of them collide")
 def test_from_data_picks_by_type_and_statistics():
     table = mixed_table()
     with pytest.warns(UserWarning, match="'(session|barcode)'.*nearly every row"):
