@@ -39,3 +39,13 @@ __all__ = [
     "to_tf",
 ]
 __all__ += layers.__all__
+
+
+def __getattr__(name: str) -> object:
+    # Imported on first use, as scikit-learn is an extra. It stays out of __all__, where it would
+    # hide scikit-learn itself from a program that imports *.
+    if name != "sklearn":
+        raise AttributeError(f"module 'kprep' has no attribute {name!r}")
+    import kprep.sklearn
+
+    return kprep.sklearn
