@@ -116,7 +116,7 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         # A feature's layer learns in place, and scikit-learn's parameters must stay as they are.
         overrides, crosses = copy.deepcopy((self.overrides, self.crosses))
         options = {"time": self.time, "sparse": self.sparse, "dtype": "float32", "verbose": 0}
-        space = FeatureSpace.from_data(table, overrides, crosses, label=y, **options)
+        space = FeatureSpace.from_data(table, overrides, crosses, label=y, embed=False, **options)
         if space.embedded.features:
             raise ValueError(
                 f"{_OWNER} got embeddings for {list(space.embedded.features)}, which only a Keras "

@@ -35,6 +35,8 @@ class PiecewiseLinearEncoding(Adaptable, NumberLayer):
         num_bins: The most bins to learn, each with a like share of the values. Quantiles that
             tie are merged, which leaves fewer.
         missing: What a missing value gives: "zeros", or "flag" for a last column that marks it.
+        unit_length: Whether to divide the bins by the root of their number. All of them full then
+            have length 1, as a one-hot has, and do not drown a network's other inputs.
 
     >>> layer = kprep.PiecewiseLinearEncoding(edges=[0, 10, 30])
     >>> keras.ops.convert_to_numpy(layer([5, 15, 1000])).tolist()
@@ -44,11 +46,20 @@ class PiecewiseLinearEncoding(Adaptable, NumberLayer):
     encoding_name = "piecewise linear"
     lists_hold_batches = True
     stored_forms: ClassVar[stored.Forms] = {"edges": ("float64", 1)}
+    # Also for the pickles of layers that had none.
+    unit_length = False
 
     def __init__(
-        self, edges: Any = None, num_bins: int = 48, *, missing: str = "zeros", **kwargs: Any
+        self,
+        edges: Any = None,
+        num_bins: int = 48,
+        *,
+        missing: str = "zeros",
+        unit_length: bool = False,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        self.unit_length = bool(unit_length)
         check_choice(self.owner, "missing", missing, ("zeros", "flag"))
         self.num_bins, self.missing = checked_size(self.owner, "num_bins", num_bins), missing
         check_bytes(8 * self.num_bins, self.owner, "its edges")
@@ -67,6 +78,11 @@ class PiecewiseLinearEncoding(Adaptable, NumberLayer):
     @property
     def width(self) -> int:  # type: ignore[override]
         return self._count_bins() + (self.missing == "flag")
+
+    @property
+    def height(self) -> float:
+        """What a full bin gives."""
+        return self._count_bins() ** -0.5 if self.unit_length else 1.0
 
     def _count_bins(self) -> int:
         arrays = self.learned_arrays()
@@ -90,6 +106,8 @@ class PiecewiseLinearEncoding(Adaptable, NumberLayer):
         starts = np.arange(self._count_bins(), dtype=np.float64)
         beyond = self.position(ops, values, edges)[..., None] - starts
         filled = ops.minimum(ops.maximum(beyond, np.float64(0)), np.float64(1))
+        if self.unit_length:
+            filled = filled * np.float64(self.height)
         if self.missing != "flag":
             return filled
         return ops.concat([filled, ops.cast(ops.isnan(values), np.float64)[..., None]], -1)
@@ -156,9 +174,14 @@ class PiecewiseLinearEncoding(Adaptable, NumberLayer):
         return [
             Example(cls(num_bins=3, missing="flag"), [4.0, None, 9.0, 1.0, 4.5, -20.0]),
             Example(cls([0, 10, 30]), [[-5, 15], [10, 1000]]),
+            Example(cls([0, 1, 2, 4, 8], missing="flag", unit_length=True), [0.5, None, 3.0, 9.0]),
         ]
 
     def get_config(self) -> dict[str, Any]:
         edges = self.edges if self._are_edges_given else None
         own = {"edges": edges, "num_bins": self.num_bins, "missing": self.missing}
-        return {**super().get_config(), **own}
+        return {
+            **super().get_config(),
+            **own,
+            **({"unit_length": True} if self.unit_length else {}),
+        }

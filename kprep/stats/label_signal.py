@@ -7,7 +7,7 @@ scores nothing however many values it has.
 import heapq
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -104,18 +104,30 @@ class Residuals:
             np.subtract(np.bincount(ids, target).take(ids), target, own, casting="same_kind")
         return sums, np.subtract(np.bincount(ids).take(ids), 1, dtype=np.float32)
 
-    def effect_of(self, grouping: Grouping, smooth: float = _USUAL_SMOOTHING) -> Effect:
+    def effect_of(
+        self, grouping: Grouping, smooth: float = _USUAL_SMOOTHING, least_gain: float = 0
+    ) -> Effect:
+        """An effect below `least_gain` counts as none, which spares measuring its clarity."""
         sums, others = self._of_others(grouping)
         groups = round(float((1 / (others + 1)).sum()))
-        new = (sums / (others + smooth)).ravel()
+        return self._effect_along((sums / (others + smooth)).ravel(), groups, least_gain)
+
+    def beyond_model(self, effect: Effect) -> Effect:
+        """What this model lacks of an effect that was measured with none."""
+        direction = effect.direction
+        return effect if direction is None else self._effect_along(direction.copy(), effect.groups)
+
+    def _effect_along(self, new: np.ndarray, groups: int, least_gain: float = 0) -> Effect:
         # Not `@`, whose threads take longer to wake than this takes.
         agreement, whole = _dot(new, self.left), _dot(new, new)
         if agreement <= 0:
             return Effect(None, 0.0, 0.0, groups)
-        if len(self.model):
-            new -= np.einsum("k,kn", np.einsum("kn,n", self.model, new), self.model)
-        if (size := _dot(new, new)) < _LEAST_NEW * whole:
+        known = np.einsum("kn,n", self.model, new)
+        size = whole - _dot(known, known)
+        if size < _LEAST_NEW * whole or agreement**2 < least_gain * size:
             return Effect(None, 0.0, 0.0, groups)
+        new -= np.einsum("k,kn", known, self.model)
+        size = _dot(new, new)
         products = new * self.left
         # Each pair of rows in a group counts twice.
         clarity = agreement / (math.sqrt(2 * _dot(products, products)) or math.inf)
@@ -153,7 +165,7 @@ class Combination:
 def helpful_combinations(
     left: Residuals,
     groupings: Sequence[Grouping],
-    columns: Sequence[str],
+    may_try: Callable[[tuple[int, ...]], bool],
     most: int,
     most_tries: int,
 ) -> list[Combination]:
@@ -163,7 +175,7 @@ def helpful_combinations(
 
     Args:
         groupings: The most promising first.
-        columns: Where each comes from. No combination has a column twice.
+        may_try: Whether a combination of those at these positions could be of use.
         most_tries: A bound on the combinations that it scores, which bounds its cost.
     """
     sizes = {(n,): np.count_nonzero(one.counts()) for n, one in enumerate(groupings)}
@@ -178,17 +190,16 @@ def helpful_combinations(
         return grouping
 
     def score(members: tuple[int, ...]) -> Effect:
-        effect = left.effect_of(grouping_of(members))
+        effect = left.effect_of(grouping_of(members), least_gain=LEAST_GAIN)
         sizes[members] = effect.groups
         parts = itertools.combinations(members, len(members) - 1)
         is_finer = effect.groups > _FINER * max(sizes.get(part, 0) for part in parts)
-        if is_finer and effect.clarity > CLEAR and effect.gain > LEAST_GAIN:
+        if is_finer and effect.clarity > CLEAR:
             heapq.heappush(queue, (-effect.gain, members, len(taken)))
         return effect
 
     def try_out(members: tuple[int, ...], limit: int) -> None:
-        is_apart = len({columns[n] for n in members}) == len(members)
-        if is_apart and members not in tried and len(tried) < limit:
+        if len(tried) < limit and members not in tried and may_try(members):
             tried.add(members)
             score(members)
 

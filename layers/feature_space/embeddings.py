@@ -73,7 +73,8 @@ class Embeddings:
         self.tables: dict[str, FeatureTable] = {}
         self.parts: list[SpacePart] = []
         self._dims: dict[str, int] = {}
-        self._readers: dict[str, Output] = {}
+        # By table, the name of the first output that reads it. The space may make its plan anew.
+        self._readers: dict[str, str] = {}
         described = {**space.features, **space.crosses_by_name}
         for output in space.plan.outputs:
             if (options := described[output.name].embedding) is not None:
@@ -93,7 +94,7 @@ class Embeddings:
     ) -> None:
         space, name = self._space, output.name
         key, source = table_of(name, described[name]), output.plan.flattened()[-1].layer
-        first = self._readers.setdefault(key, output).name
+        first = self._readers.setdefault(key, name)
         if first == name:
             layer_name = f"{space.name}_{key}".replace("/", "_")
             self.tables[key] = FeatureTable(options.hashes, name=layer_name, dtype=space.dtype)
@@ -118,7 +119,7 @@ class Embeddings:
 
     def vocabularies(self) -> dict[str, pa.Array]:
         """By table, the tokens that its rows belong to now."""
-        sources = {key: self.features[one.name].source for key, one in self._readers.items()}
+        sources = {key: self.features[name].source for key, name in self._readers.items()}
         return {
             key: source.table.tokens
             for key, source in sources.items()
@@ -134,8 +135,9 @@ class Embeddings:
         if not self.features:
             return
         space, whole = self._space, self._space.plan
+        by_name = {output.name: output for output in whole.outputs}
         for key, table in self.tables.items():
-            rows = whole.num_ids(self._readers[key])
+            rows = whole.num_ids(by_name[self._readers[key]])
             usual = min(round(1.6 * rows**0.56), _WIDEST_DEFAULT)
             old_rows = table.embeddings.numpy() if before and key in before else None
             table.resize(rows, self._dims.get(key, usual))
@@ -164,7 +166,7 @@ class Embeddings:
                 f"{self._space.owner} has no embedding {name!r}. Its tables are {[*self.tables]}, "
                 f"for the features {[*self.features]}."
             )
-        return self.features[self._readers[name].name if name in self.tables else name]
+        return self.features[self._readers.get(name, name)]
 
     def width(self, name: str) -> int | None:
         """That of an output's vectors, if it is embedded."""

@@ -256,9 +256,12 @@ class FeatureFactories:
         name: str | None = None,
         *,
         missing: str = "flag",
+        unit_length: bool = False,
     ) -> Feature:
         """A number as a thermometer over bins, as `PiecewiseLinearEncoding` gives it."""
-        layer = PiecewiseLinearEncoding(edges, num_bins, missing=missing, name=_named(name))
+        layer = PiecewiseLinearEncoding(
+            edges, num_bins, missing=missing, unit_length=unit_length, name=_named(name)
+        )
         return Feature("float64", layer, "float")
 
     @classmethod

@@ -18,6 +18,7 @@ from kprep.data.batches import batches_of, is_stream
 from kprep.layers.core.adaptable import with_progress
 from kprep.layers.core.labelled import check_labels_suit, split_labels
 from kprep.layers.feature_space.each_column import EachColumn
+from kprep.layers.feature_space.evidence import Evidence
 from kprep.layers.feature_space.features import Cross, Feature
 from kprep.layers.feature_space.recipe import Pick, Recipe
 from kprep.layers.feature_space.sampled_columns import SampledColumn, parsed, sampled_column
@@ -41,6 +42,7 @@ def space_for_label(
     overrides: Mapping[str, Feature | str | None],
     crosses: Sequence[Cross | Sequence[str]],
     time: str | None,
+    may_embed: bool,
     verbose: int,
 ) -> keras.Layer:
     """`new_space` makes a space of features and crosses."""
@@ -60,7 +62,7 @@ def space_for_label(
         )
 
     asked = [cross for cross in crosses if not isinstance(cross, Cross)]
-    recipe = _recipe(sample, asked, time)
+    recipe = _recipe(sample, asked, time, may_embed)
     picks = _named(recipe.picks, taken={*sample.names, *given})
     features: dict[str, Feature | str] = {key: _whole_feature(x) for key, x in picks.items()}
     reasons = {key: _reason(key, pick) for key, pick in picks.items()}
@@ -114,11 +116,14 @@ def _sampled(sample: Sample, table: Any, label: Any, verbose: int) -> Iterable[L
     return itertools.chain(first, batches)
 
 
-def _recipe(sample: Sample, crosses: Sequence[Sequence[str]], time: str | None) -> Recipe:
+def _recipe(
+    sample: Sample, crosses: Sequence[Sequence[str]], time: str | None, may_embed: bool
+) -> Recipe:
     arrays, labels = sample.arrays()
-    recipe = Recipe(*_to_explain(labels), sample.rows, time)
     read = {k: sampled_column(k, x, k in sample.categorical) for k, x in arrays.items()}
     columns = {name: column for name, column in read.items() if column is not None}
+    evidence = Evidence(*_to_explain(labels), list(columns.values()))
+    recipe = Recipe(evidence, sample.rows, time, may_embed)
     if empty := [name for name in read if name not in columns]:
         warnings.warn(f"{OWNER} leaves out {empty}, which hold no values.", stacklevel=4)
         recipe.left_out |= dict.fromkeys(empty, "it holds no values")
@@ -129,7 +134,7 @@ def _recipe(sample: Sample, crosses: Sequence[Sequence[str]], time: str | None) 
         if isinstance(names, str) or len(names) < 2 or not set(names) <= columns.keys():
             raise ValueError(f"{OWNER} cannot cross {names!r}. Name two or more of {[*columns]}.")
         recipe.add_cross([columns[name] for name in names])
-    recipe.add_helpful_crosses(len(columns))
+    recipe.add_helpful_crosses()
     return recipe
 
 

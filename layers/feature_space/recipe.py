@@ -1,33 +1,37 @@
 """The encodings that `from_data` picks for a label. docs/which-encoding.md has the rules."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from kprep.kernel.dates import DAY, date_part
+from kprep.kernel.dates import DAY
 from kprep.layers.date_difference import DateDifference
-from kprep.layers.feature_space.choice import MOST_CATEGORIES, TEXT_WORDS
+from kprep.layers.feature_space.choice import MOST_CATEGORIES
+from kprep.layers.feature_space.embedding_methods import EmbeddingMethods
+from kprep.layers.feature_space.evidence import (
+    BINS,
+    LEAST_ROWS_A_CATEGORY,
+    MANY_VALUES,
+    Evidence,
+    Key,
+    coarse_key,
+    finest_step,
+)
 from kprep.layers.feature_space.features import Feature
 from kprep.layers.feature_space.features import FeatureFactories as make
-from kprep.layers.feature_space.sampled_columns import SampledColumn, separator_in
+from kprep.layers.feature_space.sampled_columns import SampledColumn
+from kprep.layers.feature_space.spelling import Spelling, separator_in
 from kprep.layers.string_splitting import StringSplitting
-from kprep.stats.label_signal import CLEAR, Grouping, Residuals, helpful_combinations
+from kprep.stats.label_signal import Grouping
 
-MOST_BINS = 48
-ROWS_A_BIN = 1
-# A value that is seen less often than this has too few rows to train a column of its own.
-LEAST_ROWS_A_CATEGORY = 20
-MANY_VALUES = 30
+# The mean label of a value with no more rows than this is unsure.
+FEW_ROWS = 20
+LEAST_ROWS_A_BIN = 30
+MOST_BINS = 512
+EMBEDDING_DIM = 16
 NGRAM_BINS = 1024
-MOST_CROSSES = 8
-TRIES_A_COLUMN = 8
-MOST_TRIES = 120
-MOST_MAIN_EFFECTS = 24
 MOST_DATE_PAIRS = 3
 # A column that explains this share of the label's variance by itself gives the label away.
 LEAK = 0.95
@@ -52,46 +56,30 @@ class Pick:
     gathers: str | None = None
 
 
-@dataclass
-class _Key:
-    """A column's values as a target encoding groups them."""
-
-    column: SampledColumn
-    grouping: Grouping
-    resolution: float | None = None
-    gain: float = 0.0
-
-
 class Recipe:
     """Picks features for the columns of a sample.
 
     Args:
-        label: What there is to explain.
-        label_ranks: For a real label, the rank of each row's.
         rows: The rows of the whole table.
         time: The column that orders the rows, if one was named.
+        may_embed: Whether a feature may have weights.
 
     Attributes:
         left_out: By column, why it has no feature.
         leaks: By column, the share of the label that it explains, if that is nearly all.
     """
 
-    def __init__(
-        self, label: Residuals, label_ranks: np.ndarray | None, rows: int, time: str | None
-    ) -> None:
-        self._label, self._label_ranks, self._rows, self._time = label, label_ranks, rows, time
-        self._sampled = label.label.shape[1]
-        self._bins = int(np.clip(rows // ROWS_A_BIN, 4, MOST_BINS))
+    def __init__(self, evidence: Evidence, rows: int, time: str | None, may_embed: bool) -> None:
+        self._evidence, self._rows, self._time, self._may_embed = evidence, rows, time, may_embed
+        self._sampled = evidence.rows
         self.picks: list[Pick] = []
         self.left_out: dict[str, str] = {}
         self.leaks: dict[str, float] = {}
-        # What the features so far let a model explain, and the groupings that may be crossed.
-        self._explaining: list[tuple[float, Grouping]] = []
-        self._keys: list[_Key] = []
 
     def add(self, column: SampledColumn) -> None:
         adders = {"number": self._add_number, "date": self._add_date}
-        share = adders.get(column.kind, self._add_category)(column)
+        adders.get(column.kind, self._add_category)(column)
+        share = self._evidence.share_of(column)
         if share >= LEAK and self._sampled >= FEWEST_TELLING_ROWS:
             self.leaks[column.name] = min(share, 1.0)
 
@@ -105,200 +93,150 @@ class Recipe:
     ) -> None:
         self.picks.append(Pick(feature, (column,), suffix, reason, gathers))
 
-    def _target(self, keys: Sequence[_Key], grouping: Grouping, suffix: str, reason: str) -> None:
+    def _target(self, keys: Sequence[Key], grouping: Grouping, suffix: str, reason: str) -> None:
         steps = [key.resolution for key in keys]
         feature = make.target_encoded(
-            self._label.best_smoothing(grouping),
+            self._evidence.label.best_smoothing(grouping),
             standardize=True,
             time=self._time,
             resolution=steps if len(keys) > 1 else steps[0],
         )
         self.picks.append(Pick(feature, tuple(key.column for key in keys), suffix, reason))
 
-    def _repeats(self, counts: np.ndarray) -> bool:
+    def _repeats(self, column: SampledColumn) -> bool:
         """Whether enough rows of the whole table share their value with another to learn from."""
+        counts = column.present_counts
         shared = counts[counts > 1].sum() / self._sampled
         return bool(shared * self._rows / self._sampled >= 0.2)
 
-    def _add_number(self, column: SampledColumn) -> float:
-        distinct, has_gaps = column.num_distinct, column.distinct.null_count > 0
-        feature = make.float_piecewise(self._bins, missing="flag" if has_gaps else "zeros")
-        self._pick(feature, column, "", "a number: bins let its effect take any shape", "numbers")
-        if distinct > 2:
-            self._pick(make.float_robust(), column, "scaled", "its overall trend", "numbers")
-        bins = column.values if distinct <= MANY_VALUES else column.bins(MOST_BINS)
-        trend = self._label.effect_of(bins)
-        self._explaining.append((trend.gain, bins))
-        key = _Key(column, column.values, _finest_step(column), trend.gain)
-        if distinct <= MANY_VALUES:
-            self._keys.append(key)
-        elif self._repeats(column.counts[~np.isnan(column.numbers)]):
-            own = self._label.less(trend).effect_of(column.values)
-            if own.clarity > CLEAR:
-                key.gain += own.gain
-                reason = f"single values explain {_percent(own.gain)} of the label beyond its bins"
-                self._add_values(key, reason)
-        if self._label_ranks is None or distinct < 2:
-            return key.gain
-        ranks = np.nan_to_num(column.ranks, nan=0.5).take(column.values.ids)
-        return max(key.gain, float(np.corrcoef(ranks, self._label_ranks)[0, 1] ** 2))
+    def _thermometer(self, column: SampledColumn | None = None) -> Feature:
+        if column is None:
+            return make.float_piecewise(BINS, unit_length=True)
+        counts, bins = column.present_counts, BINS
+        if len(counts) > MANY_VALUES:
+            # A common value, such as 0, takes many quantiles, and its bins merge into one.
+            others = counts[counts * BINS < counts.sum()].sum() / counts.sum()
+            most = min(MOST_BINS, self._rows // LEAST_ROWS_A_BIN)
+            bins = max(BINS, min(int(BINS / (others or 1)), most))
+        missing = "flag" if column.distinct.null_count else "zeros"
+        return make.float_piecewise(bins, missing=missing, unit_length=True)
 
-    def _add_values(self, key: _Key, reason: str) -> None:
+    def _add_number(self, column: SampledColumn) -> None:
+        evidence, reason = self._evidence, "a number: bins let its effect take any shape"
+        self._pick(self._thermometer(column), column, "", reason, "numbers")
+        if column.num_distinct > 2:
+            self._pick(make.float_robust(), column, "scaled", "its overall trend", "numbers")
+        trend = evidence.share_of(column)
+        if column.num_distinct <= MANY_VALUES:
+            evidence.may_cross(Key(column, column.values, finest_step(column), trend))
+        elif self._repeats(column):
+            key = Key(column, column.values, finest_step(column), trend)
+            if gain := evidence.take_if_clear(key):
+                reason = f"single values explain {_percent(gain)} of the label beyond all bins"
+                self._add_values(key, reason)
+            if gain > 2 * trend and column.is_numbering:
+                self._add_lookup(column, "values", "numbers that act as names")
+
+    def _add_values(self, key: Key, reason: str) -> None:
         column = key.column
         self._target([key], key.grouping, "target", reason)
         dtype = "string" if column.kind == "string" else column.dtype
         self._pick(make.count_encoded(dtype), column, "count", "how far to trust that", "tokens")
-        self._explaining.append((key.gain, key.grouping))
-        self._keys.append(key)
 
-    def _add_date(self, column: SampledColumn) -> float:
-        seconds = np.nan_to_num(column.numbers).astype(np.int64)
-        is_there, parts = ~np.isnan(column.numbers), []
-        time = make.float_piecewise(self._bins).after(DateDifference(since="1970-01-01"))
+    def _add_date(self, column: SampledColumn) -> None:
+        time = self._thermometer().after(DateDifference(since="1970-01-01"))
         self._pick(time, column, "", "a date: bins follow the label over time")
-        periods = column.bins(MOST_BINS)
-        for part in ("month", "weekday", "hour"):
-            grouping = column.grouped_by(np.where(is_there, date_part(seconds, part), np.nan))
-            if grouping.size > 1 + column.distinct.null_count:
-                parts.append(part)
-                self._explaining.append((self._label.effect_of(grouping).gain, grouping))
-        if parts:
+        if parts := list(column.date_parts):
             self._pick(make.datetime(1, parts), column, "parts", f"its {', '.join(parts)}")
-        trend = self._label.effect_of(periods)
-        self._explaining.append((trend.gain, periods))
-        left, size = self._label.less(trend), periods.size
+        size, trend = BINS, self._evidence.share_of(column)
         # Rows that come later share no day with those of the past.
         for unit, step in (("day", DAY), ("hour", HOUR)) if self._time is None else ():
-            key = _Key(column, column.grouped_by(np.floor(column.numbers / step)), step, trend.gain)
-            if (
-                key.grouping.size > 2 * size
-                and (own := left.effect_of(key.grouping)).clarity > CLEAR
-            ):
-                key.gain, left, size = key.gain + own.gain, left.less(own), key.grouping.size
-                reason = f"single {unit}s explain {_percent(own.gain)} more of the label"
+            key = Key(column, column.grouped_by(np.floor(column.numbers / step)), step, trend)
+            if key.grouping.size > 2 * size and (gain := self._evidence.take_if_clear(key)):
+                size = key.grouping.size
+                reason = f"single {unit}s explain {_percent(gain)} more of the label"
                 self._target([key], key.grouping, f"{unit}_target", reason)
-                self._explaining.append((key.gain, key.grouping))
-                self._keys.append(key)
-        return trend.gain
 
-    def _add_category(self, column: SampledColumn) -> float:
+    def _add_category(self, column: SampledColumn) -> None:
         distinct, count = column.num_distinct, len(self.picks)
-        key = _Key(column, column.values, None, self._label.effect_of(column.values, 1).gain)
-        is_there = column.distinct.is_valid().to_numpy(zero_copy_only=False)
-        counts = column.counts[is_there]
+        key = Key(column, column.values, None, self._evidence.share_of(column))
         seen = f"{distinct:,} values" + " in a sample" * (self._sampled < self._rows)
-        is_small = self._rows < FEWEST_TELLING_ROWS
-        # The sample's luck must not leave the table with no value that is common enough.
-        least = 1 if is_small or distinct <= MANY_VALUES else LEAST_ROWS_A_CATEGORY
-        least = min(least, int(counts.max()))
-        is_lookup = column.distinct.type != pa.uint64()
-        if is_lookup and (
-            is_small or counts.max() >= LEAST_ROWS_A_CATEGORY or least == 1 < counts.max()
-        ):
-            lookup = (
-                make.string_categorical if column.kind == "string" else make.integer_categorical
-            )
-            feature = lookup(MOST_CATEGORIES + 1, min_frequency=least)
-            which = "each" if least == 1 else f"each that has {least} rows"
-            self._pick(feature, column, "", f"a category of {seen}: a column for {which}", "tokens")
-        if (distinct > MANY_VALUES or len(self.picks) == count) and self._repeats(counts):
+        self._add_lookup(column, "", f"a category of {seen}")
+        if (distinct > MANY_VALUES or len(self.picks) == count) and self._repeats(column):
+            self._evidence.take(key)
             self._add_values(key, f"{seen}, which explain {_percent(key.gain)} of the label")
         elif distinct <= MANY_VALUES:
-            self._explaining.append((key.gain, column.values))
-            self._keys.append(key)
+            self._evidence.may_cross(key)
         if column.kind == "string":
             self._add_spelling(column, is_alone=len(self.picks) == count)
         if len(self.picks) == count:
             self.left_out[column.name] = "nearly every row has another value, as row ids do"
-        return key.gain
+
+    def _add_lookup(self, column: SampledColumn, suffix: str, what: str) -> None:
+        counts, least = column.present_counts, LEAST_ROWS_A_CATEGORY
+        # A value that the sample holds once or twice may be rare, however large the table.
+        common = np.count_nonzero(counts >= max(least * self._sampled / self._rows, 3))
+        if self._rows < FEWEST_TELLING_ROWS or len(counts) <= MANY_VALUES < self._sampled / 2:
+            least = 1
+        elif not common:
+            return
+        if column.is_unsigned:
+            return
+        lookup = make.string_categorical if column.kind == "string" else make.integer_categorical
+        which = "each" if least == 1 else f"each that has {least} rows"
+        if common > MOST_CATEGORIES and self._may_embed:
+            feature = EmbeddingMethods.embedding(lookup(min_frequency=least), EMBEDDING_DIM)
+            reason = f"{what}: too many for columns, so a vector for {which}"
+        else:
+            feature = lookup(MOST_CATEGORIES + 1, min_frequency=least)
+            reason = f"{what}: a column for {which}"
+        # The counts of a number are of another kind than those of an id.
+        self._pick(feature, column, suffix, reason, None if column.kind == "number" else "tokens")
 
     def _add_spelling(self, column: SampledColumn, is_alone: bool) -> None:
-        strings = column.distinct.drop_null()
         if column.num_distinct > 4 and (separator := separator_in(column)):
             items = make.string_categorical(MOST_CATEGORIES + 1, output_mode="multi_hot")
             feature = items.after(StringSplitting(separator))
             self._pick(feature, column, "items", f"a list, split at {separator!r}")
             return
-        if column.num_distinct <= 40 and not is_alone:
+        if not is_alone and not (column.num_distinct > 40 and self._has_many_rare(column)):
             return
-        some = strings[:1000]
-        words = 1 + pc.mean(pc.count_substring(some, " ")).as_py()
-        is_long = pc.mean(pc.binary_length(some)).as_py() > 8
-        if words >= TEXT_WORDS and 2 * len(strings) > column.counts.sum():
+        spelling = Spelling.of(column)
+        if spelling.is_text:
             self._pick(make.text(), column, "words", "text: a column for each common word")
         # Row ids are long too, but their spelling says nothing.
-        is_prose = (
-            words > 1.2 or not pc.all(pc.string_is_ascii(some.view(pa.large_string()))).as_py()
-        )
-        if (is_long and (is_prose or not is_alone)) or (
-            is_alone and self._tells_by_spelling(column)
-        ):
-            reason = "many strings, and those that are spelled alike may act alike"
+        is_telling = spelling.is_long and (spelling.is_prose or not is_alone)
+        if is_telling or (is_alone and self._evidence.tells_by_spelling(column)):
+            reason = "many rare strings, and those that are spelled alike may act alike"
             self._pick(make.string_ngrams(NGRAM_BINS), column, "ngrams", reason, "tokens")
 
-    def _tells_by_spelling(self, column: SampledColumn) -> bool:
-        for start, stop in ((0, 3), (-3, 2**30)):
-            ends = pc.binary_slice(column.distinct, start, stop)
-            coded = ends.dictionary_encode(null_encoding="encode").indices.to_numpy()
-            if self._label.effect_of(column.grouped_by(coded.astype(np.float64))).clarity > CLEAR:
-                return True
-        return False
+    def _has_many_rare(self, column: SampledColumn) -> bool:
+        """Whether a twentieth of the rows have a value that is too rare for a sound mean."""
+        counts = column.present_counts
+        is_rare = counts <= max(FEW_ROWS * self._sampled / self._rows, 1)
+        return bool(counts[is_rare].sum() >= self._sampled / 20)
 
     def add_date_differences(self, columns: Sequence[SampledColumn]) -> None:
         dates = [column for column in columns if column.kind == "date"]
         for start, end in itertools.islice(itertools.combinations(dates, 2), MOST_DATE_PAIRS):
-            feature = make.float_piecewise(self._bins).after(DateDifference())
+            feature = self._thermometer().after(DateDifference())
             self.picks.append(Pick(feature, (end, start), "days", "the time between two dates"))
 
     def add_cross(self, columns: Sequence[SampledColumn]) -> None:
         """One that the user asked for."""
-        found = {key.column.name: key for key in reversed(self._keys)}
-        keys = [found.get(column.name) or _coarse_key(column) for column in columns]
+        found = {key.column.name: key for key in reversed(self._evidence.keys)}
+        keys = [found.get(column.name) or coarse_key(column) for column in columns]
         grouping = keys[0].grouping
         for key in keys[1:]:
             grouping = grouping.crossed(key.grouping)
         self._target(keys, grouping, "", "a cross that was asked for")
-        self._explaining.append((1.0, grouping))
+        self._evidence.explain_by(grouping)
 
-    def add_helpful_crosses(self, num_columns: int) -> None:
-        left = self._label
-        for _, grouping in sorted(self._explaining, key=lambda one: -one[0])[:MOST_MAIN_EFFECTS]:
-            left = left.less(left.effect_of(grouping))
-        # A network finds the interactions of a few values by itself, and not those of many.
-        keys = [key for key in self._keys if key.grouping.size > 1]
-        keys.sort(key=lambda key: (key.grouping.size <= MANY_VALUES, -key.gain))
-        tries = min(TRIES_A_COLUMN * num_columns, MOST_TRIES)
-        groupings, names = [key.grouping for key in keys], [key.column.name for key in keys]
-        for found in helpful_combinations(left, groupings, names, MOST_CROSSES, tries):
+    def add_helpful_crosses(self) -> None:
+        for keys, found in self._evidence.helpful_crosses(self._rows):
             reason = f"together they explain {_percent(found.gain)} more of the label than apart"
-            self._target([keys[n] for n in found.members], found.grouping, "", reason)
+            self._target(keys, found.grouping, "", reason)
 
 
 def _percent(share: float) -> str:
     return f"{share:.0%}" if share >= 0.1 else f"{share:.1%}" if share >= 0.001 else "under 0.1%"
-
-
-def _power_of_two_below(size: float) -> float:
-    """A step that float32 and float64 input agree on."""
-    return 2.0 ** math.floor(math.log2(size)) if 0 < size < math.inf else 1.0
-
-
-def _finest_step(column: SampledColumn) -> float:
-    """A resolution that keeps the column's values apart."""
-    numbers = np.sort(column.numbers[np.isfinite(column.numbers)])
-    if len(numbers) < 2 or (np.floor(numbers) == numbers).all():
-        return 1.0
-    return _power_of_two_below(max(np.diff(numbers).min(), 1e-6 * np.median(np.abs(numbers))))
-
-
-def _coarse_key(column: SampledColumn) -> _Key:
-    """Dates by the day, and numbers in about four steps between their quartiles."""
-    if column.kind not in ("number", "date"):
-        return _Key(column, column.values)
-    middle = column.numbers[np.abs(column.ranks - 0.5) <= 0.25]
-    step = (
-        DAY
-        if column.kind == "date"
-        else _power_of_two_below(np.ptp(middle) / 4 if len(middle) else 0)
-    )
-    return _Key(column, column.grouped_by(np.floor(column.numbers / step)), step)

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from kprep.columns import CodedStrings, Column
 from kprep.columns.strings import as_text
 from kprep.columns.times import NOT_A_TIME
+from kprep.kernel.dates import date_part
 from kprep.layers.core.base import plan_of
 from kprep.layers.core.parsing import FormatSurvey, Grammar, ParsingLayer
 from kprep.layers.date_parsing import DateParsing
@@ -40,12 +41,14 @@ _NUMBER = r"^\s*[-+]?([\d.,' ]|[^\x00-\x7f])*\d\.?([eE][-+]?\d+)?\s*$"
 
 @dataclass
 class SampledColumn:
-    """Attributes:
-    kind: "number", "date", "string", or "id" for whole numbers that only name things.
-    values: Rows that are equal have one group, and so have the missing ones.
-    distinct: The value of each group: numbers, with seconds for dates, or strings.
-    new_parser: Makes the layer that turns the column's text into those values, if one must.
-    note: What that layer does, for the summary.
+    """A column's rows, grouped by value.
+
+    Attributes:
+        kind: "number", "date", "string", or "id" for whole numbers that only name things.
+        values: Rows that are equal have one group, and so have the missing ones.
+        distinct: The value of each group: numbers, with seconds for dates, or strings.
+        new_parser: Makes the layer that turns the column's text into those values, if one must.
+        note: What that layer does, for the summary.
     """
 
     name: str
@@ -58,6 +61,24 @@ class SampledColumn:
     @functools.cached_property
     def counts(self) -> np.ndarray:
         return self.values.counts()
+
+    @functools.cached_property
+    def present_counts(self) -> np.ndarray:
+        """Without that of the missing rows."""
+        return self.counts[self.distinct.is_valid().to_numpy(zero_copy_only=False)]
+
+    @property
+    def is_unsigned(self) -> bool:
+        """Whether it may hold ids that `IntegerLookup` does not."""
+        return bool(self.distinct.type == pa.uint64())
+
+    @property
+    def is_numbering(self) -> bool:
+        """Whether it holds integers that take up much of their range, as serial numbers do."""
+        is_integer = pa.types.is_integer(self.distinct.type)
+        return is_integer and np.nanmax(self.numbers) - np.nanmin(self.numbers) < 4 * len(
+            self.counts
+        )
 
     @property
     def num_distinct(self) -> int:
@@ -91,6 +112,18 @@ class SampledColumn:
 
     def bins(self, count: int) -> Grouping:
         return self.grouped_by(np.floor(self.ranks * count))
+
+    @functools.cached_property
+    def date_parts(self) -> dict[str, Grouping]:
+        """The rows by each calendar part that varies."""
+        if self.kind != "date":
+            return {}
+        seconds, is_gap = np.nan_to_num(self.numbers).astype(np.int64), np.isnan(self.numbers)
+        parts = {
+            part: self.grouped_by(np.where(is_gap, np.nan, date_part(seconds, part)))
+            for part in ("month", "weekday", "hour")
+        }
+        return {part: x for part, x in parts.items() if x.size > 1 + self.distinct.null_count}
 
 
 def sampled_column(name: str, array: pa.Array, is_categorical: bool) -> SampledColumn | None:
@@ -245,15 +278,3 @@ def _cleaned(column: SampledColumn) -> SampledColumn | None:
     cleaned = _coded(column.name, "string", array.take(column.values.ids))
     cleaned.new_parser, cleaned.note = StringCleaning, "case and spaces cleaned"
     return cleaned
-
-
-def separator_in(column: SampledColumn) -> str | None:
-    """What separates the items, if the strings are lists of a few that recur."""
-    strings = column.distinct.drop_null()
-    for separator in "|;,":
-        if pc.mean(pc.match_substring(strings, separator)).as_py() > 0.25:
-            items = pc.split_pattern(strings, separator).flatten().view(pa.large_string())
-            distinct = len(pc.unique(pc.ascii_trim_whitespace(items)))
-            if distinct * (1 if separator == "|" else 3) < len(items):
-                return separator
-    return None

@@ -153,6 +153,7 @@ class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, ReportMetho
         *,
         label: Any = None,
         time: str | None = None,
+        embed: bool = True,
         verbose: int = 1,
         **options: Any,
     ) -> "FeatureSpace":
@@ -170,12 +171,15 @@ class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, ReportMetho
             label: The name of the label's column, or for a table in memory the labels themselves.
             time: With a label, the column that orders the rows. In training, a row's target
                 encodings then come from earlier rows.
+            embed: With a label, whether a column of over 1,000 common values may get an embedding,
+                which only a Keras model can train. With `sparse=True` none does.
         """
         overrides = dict(overrides or {})
         if label is not None:
             new_space = functools.partial(cls, **options)
+            may_embed = embed and not options.get("sparse")
             chosen = space_for_label(
-                new_space, table, label, overrides, crosses or (), time, verbose
+                new_space, table, label, overrides, crosses or (), time, may_embed, verbose
             )
             warn_of_collisions(chosen._kept.profiles, overrides)
             return chosen
