@@ -34,13 +34,18 @@ _PROBES = 64
 
 @dataclass
 class _Known:
-    """A plain object, so that Keras neither tracks nor saves what it holds."""
+    """A plain object, so that Keras neither tracks nor saves what it holds.
+
+    Attributes:
+        awaits_cross_fitting: It was adapted in this process, and has not been cross-fitted since.
+    """
 
     index: ValueIndex
     label: Label | None = None
     dtypes: tuple[str, ...] = ()
     held_width: int | None = None
     has_warned: bool = False
+    awaits_cross_fitting: bool = False
 
 
 @register
@@ -49,7 +54,8 @@ class TargetEncoding(Adaptable, NumberLayer, CrossFitted):
 
     A value seen n times gives `(n * mean + smooth * prior) / (n + smooth)`, where the prior is the
     mean of all labels. An unseen value gets the prior. Missing is a value, and the empty string
-    counts as missing. Adapted to a tuple or a table of columns, it encodes their combinations.
+    counts as missing. Adapted to a tuple or a table of columns, it encodes their combinations,
+    and finds a later table's columns by name.
 
     The output has one column for a real label or for two classes (the share of the greater), and
     otherwise one for each class, in sorted order.
@@ -154,11 +160,12 @@ class TargetEncoding(Adaptable, NumberLayer, CrossFitted):
         """
         self.adapt_with_labels(data, labels, steps, verbose)
 
-    def read_batch(self, batch: Value, vector: VectorMeaning) -> list[Column]:
+    def read_batch(self, batch: Value, vector: VectorMeaning) -> list[Column] | dict[Any, Column]:
         table = batch if isinstance(batch, Mapping) else as_table(batch)
+        if table is not None:
+            return {name: to_column(table[name], self.owner) for name in table}
         is_several = isinstance(batch, tuple) and bool(batch) and all(map(_has_rows, batch))
-        parts = table.values() if table is not None else batch if is_several else [batch]
-        return [to_column(part, self.owner) for part in parts]
+        return [to_column(part, self.owner) for part in (batch if is_several else [batch])]
 
     def new_state(self) -> LabelMeans:
         return LabelMeans(self.resolution, self.target_type, self.owner)
@@ -177,7 +184,12 @@ class TargetEncoding(Adaptable, NumberLayer, CrossFitted):
             "encodings": self._scaled(means, label),
             "about": np.frombuffer(about.encode(), np.uint8),
         }
-        return lambda: self._take_on(arrays, numbering, label, state.dtypes(numbering))
+
+        def take_on() -> None:
+            self._take_on(arrays, numbering, label, state.dtypes(numbering))
+            self._known.awaits_cross_fitting = True
+
+        return take_on
 
     def restore(self, arrays: dict[str, np.ndarray]) -> None:
         numbering = stored_numbering.from_arrays(arrays, self.owner)
@@ -197,7 +209,7 @@ class TargetEncoding(Adaptable, NumberLayer, CrossFitted):
         dtypes: Sequence[str],
     ) -> None:
         known = self._known
-        known.label, known.dtypes = label, tuple(dtypes)
+        known.label, known.dtypes, known.awaits_cross_fitting = label, tuple(dtypes), False
         known.index.assign(numbering)
         self.reads = Reads(dtype=dtypes[0], one_a_row=True, several=len(dtypes) > 1)
         super().restore(arrays)
@@ -206,6 +218,7 @@ class TargetEncoding(Adaptable, NumberLayer, CrossFitted):
         return means / label.scales if self.standardize else means + label.means
 
     def encodings_from(self, sums: np.ndarray, overall: np.ndarray) -> np.ndarray:
+        self._known.awaits_cross_fitting = False
         return self._scaled(smoothed(sums, overall, self.smooth), self.label)
 
     def adapted_encodings(self) -> np.ndarray:
@@ -213,7 +226,11 @@ class TargetEncoding(Adaptable, NumberLayer, CrossFitted):
 
     def split_inputs(self, inputs: Value) -> list[Value]:
         _ = self.label
-        parts = super().split_inputs(inputs)
+        table = inputs if isinstance(inputs, Mapping) else as_table(inputs)
+        if table is None:
+            parts = super().split_inputs(inputs)
+        else:
+            parts = [table[name] for name in self.origin.in_order(list(table), self.owner)]
         if len(parts) != len(self.input_dtypes):
             raise ValueError(
                 f"{self.owner} got {len(parts)} columns, but was adapted to "
@@ -272,6 +289,16 @@ class TargetEncoding(Adaptable, NumberLayer, CrossFitted):
                 f"{self.owner} is training where kprep cannot cross-fit it, so a row that adapt "
                 "saw gets its own label, and the model will overfit. Train with kprep.Model.fit, "
                 "or on what cross_fit gives. If adapt saw other rows, pass num_folds=None.",
+                stacklevel=2,
+            )
+
+    def warn_of_mapping(self) -> None:
+        if self.warns_in_training and self._known.awaits_cross_fitting:
+            self._known.awaits_cross_fitting = False
+            warnings.warn(
+                f"{self.owner} is not cross-fitted in Dataset.map, so a row that adapt saw gets "
+                "its own label. To train, pass the raw dataset to kprep.Model.fit. If adapt saw "
+                "other rows, pass num_folds=None.",
                 stacklevel=2,
             )
 

@@ -4,9 +4,10 @@ import functools
 import json
 import re
 import warnings
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime, timedelta
-from typing import Self
+from typing import Self, TypeVar
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -15,6 +16,7 @@ import pyarrow.compute as pc
 
 from kprep.columns.column import CodedStrings, Column
 
+T = TypeVar("T")
 _OFFSET = re.compile(r"([+-])(\d\d):?(\d\d)?")
 _OFFSET_AFTER_TIME = r"[T ][\d:.,]+(?P<offset>Z|[+-]\d\d(?::?\d\d)?)$"
 
@@ -36,7 +38,10 @@ class Origin:
 
     def with_names_of(self, column: Column) -> Self:
         """The first names that it meets stay."""
-        names = _names_of(column)
+        return self.with_names(column.names or ())
+
+    def with_names(self, given: Sequence[object]) -> Self:
+        names = tuple(map(str, given))
         return replace(self, names=names) if len(names) > 1 and not self.names else self
 
     def with_zones_of(self, column: Column) -> Self:
@@ -50,6 +55,11 @@ class Origin:
             )
         zones = tuple(sorted({*self.zones, *other.zones}))
         return replace(self, names=self.names or other.names, zones=zones)
+
+    def in_order(self, given: Sequence[T], owner: str) -> list[T]:
+        """Those of a table's column names to read, in the order of `names`."""
+        places = _places(self.names, tuple(map(str, given)), owner)
+        return list(given) if places is None else [given[place] for place in places]
 
     def lined_up(self, column: Column) -> Column:
         """The column with a table's columns in the order of `names`."""

@@ -45,19 +45,19 @@ class AsAdapted:
         """The rows from `cut` on are held out."""
         return rows
 
-    def on_stream(self, start: Start, restarts: bool, may_repeat: bool) -> Iterable[Batch]:
-        """One pass over the batches that `start` gives.
+    def on_stream(self, start: Start, restarts: bool, may_repeat: bool) -> Start:
+        """What starts a pass over the batches that `start` gives.
 
         Args:
             restarts: Whether `start` can be called again.
             may_repeat: Whether the pass may be endless, and give its rows again and again.
         """
-        return start()
+        return start
 
 
 def fitters_for(preprocess: Preprocess, is_validated: bool) -> tuple[AsAdapted, AsAdapted]:
     """What encodes the rows to train on in one call of `fit`, and what those to validate on."""
-    if not any(map(cross_fitting.is_cross_fitted, preprocess.layers)):
+    if not preprocess.cross_fitted:
         return AsAdapted(), AsAdapted()
     held_out = _HeldOut(preprocess)
     return _Training(preprocess, held_out if is_validated else None), held_out
@@ -68,7 +68,7 @@ class _Fitter(AsAdapted):
 
     def __init__(self, preprocess: Preprocess) -> None:
         self._preprocess = preprocess
-        self._layers = list(filter(cross_fitting.is_cross_fitted, preprocess.layers))
+        self._layers = preprocess.cross_fitted
         self._steps = _leading_to_encoders(preprocess.steps)
 
     def column_names(self, present: Callable[[], Sequence[str]]) -> list[str]:
@@ -100,15 +100,15 @@ class _HeldOut(_Fitter):
         pairs = zip(self.encoders, self._met(rows), strict=True)
         return self._with(rows, (encode(own) for encode, own in pairs))
 
-    def on_stream(self, start: Start, restarts: bool, may_repeat: bool) -> Iterable[Batch]:
-        return (self.in_memory(batch) for batch in start())
+    def on_stream(self, start: Start, restarts: bool, may_repeat: bool) -> Start:
+        return lambda: (self.in_memory(batch) for batch in start())
 
 
 class _Training(_Fitter):
     def __init__(self, preprocess: Preprocess, held_out: _HeldOut | None) -> None:
         super().__init__(preprocess)
         self._held_out = held_out
-        self._histories: dict[int, Encode] | None = None
+        self._histories: dict[int, Encode] = {}
         self._warned: set[str] = set()
 
     def column_names(self, present: Callable[[], Sequence[str]]) -> list[str]:
@@ -118,6 +118,11 @@ class _Training(_Fitter):
     def _labelled(self, batch: Batch, are_all: bool) -> list[Rows]:
         met = self._met(batch)
         cross_fitting.add_labels(met, self._table(batch), batch.given[1], are_all)
+        reached = {id(rows.layer) for rows in met}
+        for layer in self._layers:
+            if id(layer) not in reached:
+                # It is inside a `call` that kprep cannot follow.
+                layer.warn_of_plain_training()
         return met
 
     def in_memory(self, rows: Batch, cut: int | None = None) -> Batch:
@@ -125,6 +130,7 @@ class _Training(_Fitter):
             return rows
         met = self._labelled(rows, are_all=True)
         self._check_count(len(rows))
+        cross_fitting.warn_if_rows_may_repeat(met)
         if cut is not None:
             parts = [(x[:cut].from_each_other(), x[:cut].for_other_rows()(x[cut:])) for x in met]
             return self._with(rows, map(np.concatenate, parts))
@@ -132,10 +138,14 @@ class _Training(_Fitter):
             self._held_out.encoders = [own.for_other_rows() for own in met]
         return self._with(rows, (own.from_each_other() for own in met))
 
-    def on_stream(self, start: Start, restarts: bool, may_repeat: bool) -> Iterator[Batch]:
+    def on_stream(self, start: Start, restarts: bool, may_repeat: bool) -> Start:
+        is_timed = any(layer.time is not None for layer in self._layers)
+        if restarts and not may_repeat and (is_timed or self._held_out is not None):
+            self._read_ahead(start)
+        return lambda: self._one_pass(start, may_repeat)
+
+    def _one_pass(self, start: Start, may_repeat: bool) -> Iterator[Batch]:
         """A stream's rows have no identity that lasts, so each sees those before it in its pass."""
-        if self._histories is None:
-            self._histories = self._read_histories(start) if restarts and not may_repeat else {}
         untimed = [layer for layer in self._layers if layer.time is None]
         if may_repeat and untimed:
             self._warn(untimed[0], _REPEATS)
@@ -157,23 +167,25 @@ class _Training(_Fitter):
                 self._check_scale(running.values())
             yield self._with(batch, encodings)
         self._check_count(count)
-        if self._held_out is not None:
+        if self._held_out is not None and self._held_out.encoders is None:
             for layer in self._layers:
                 if count != layer.label.rows:
                     self._warn(layer, _OTHER_ROWS.format(layer.label.rows, count))
         if count < _TELLING_ROWS:
             self._check_scale(running.values())
 
-    def _read_histories(self, start: Start) -> dict[int, Encode]:
-        """With a time column, a pass ahead of training lets the rows come in any order."""
-        if all(layer.time is None for layer in self._layers):
-            return {}
-        parts: dict[int, list[Rows]] = {}
+    def _read_ahead(self, start: Start) -> None:
+        """Lets timed rows come in any order, and validation see the training labels alone."""
+        gathered: list[_Gathered] = []
         for batch in start():
-            for place, rows in enumerate(self._labelled(batch, are_all=False)):
-                if rows.times is not None and rows.sums is not None:
-                    parts.setdefault(place, []).append(rows[np.arange(len(batch))])
-        return {place: _joined(own).for_other_rows() for place, own in parts.items()}
+            met = self._labelled(batch, are_all=False)
+            gathered = gathered or [_Gathered(rows.layer) for rows in met]
+            for one, rows in zip(gathered, met, strict=True):
+                one.add(rows)
+        encoders = [one.encoder() for one in gathered]
+        self._histories = {n: encoders[n] for n, one in enumerate(gathered) if one.timed}
+        if self._held_out is not None and gathered:
+            self._held_out.encoders = encoders
 
     def _check_count(self, count: int) -> None:
         for layer in self._layers:
@@ -198,7 +210,8 @@ _REPEATS = (
 )
 _OTHER_ROWS = (
     "was adapted to {:,} rows, and trains on a stream of {:,}. If adapt saw the validation rows, "
-    "their labels are in their encodings, and their score is too good. Adapt it to the stream."
+    "their labels are in their encodings, and their score is too good. Adapt it to the stream, or "
+    "pass one that can start again."
 )
 _FEW = (
     "was adapted to {:,} rows, and is cross-fitted on only {:,}, so it trains on noisier encodings "
@@ -248,9 +261,32 @@ class _Running:
         return rows[order].encodings(*found)[np.argsort(order)]
 
 
-def _joined(parts: list[Rows]) -> Rows:
-    ids, sums, times = zip(*((x.ids, x.sums, x.times) for x in parts), strict=True)
-    return Rows(parts[0].layer, *map(np.concatenate, (ids, sums, times)))
+class _Gathered:
+    """A stream's labels: every row's if they have times, and else their sums by id."""
+
+    def __init__(self, layer: Any) -> None:
+        self._layer = layer
+        self.timed: list[Rows] = []
+        self._by_id: np.ndarray | None = None
+
+    def add(self, rows: Rows) -> None:
+        if rows.sums is None:
+            return
+        if rows.times is not None:
+            # Copied, as the source may reuse its arrays.
+            self.timed.append(rows[np.arange(len(rows.ids))])
+            return
+        if self._by_id is None:
+            self._by_id = np.zeros((self._layer.index_size, rows.sums.shape[1]))
+        np.add.at(self._by_id, rows.ids, rows.sums)
+
+    def encoder(self) -> Encode:
+        if not self.timed:
+            ids = np.arange(self._layer.index_size)
+            return Rows(self._layer, ids, self._by_id).for_other_rows()
+        parts = zip(*((x.ids, x.sums, x.times) for x in self.timed), strict=True)
+        ids, sums, times = map(np.concatenate, parts)
+        return Rows(self._layer, ids, sums, times).for_other_rows()
 
 
 def _leading_to_encoders(steps: Sequence[LayerCall]) -> list[LayerCall]:

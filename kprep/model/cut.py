@@ -1,5 +1,7 @@
 """`split`: finds where a model's preprocessing ends and its compiled part begins."""
 
+import warnings
+
 import keras
 
 from kprep.layers.core.base import PreprocessingLayer
@@ -29,6 +31,8 @@ def split(model: keras.Model, compact: bool = False) -> tuple[Preprocess, keras.
     `preprocess`. So do the `Reshape`, `Flatten`, `Identity` and `Concatenate` layers ahead of
     them. `core` is a plain Keras model of the rest, on the same weights.
 
+    With a target encoding, train `core` on `preprocess.cross_fit(raw, labels)`, and not on a call.
+
     Args:
         model: A functional model, or a Sequential one that knows its input.
         compact: Whether an encoding that feeds `Dense` layers crosses as the ids of its lit
@@ -43,8 +47,19 @@ def split(model: keras.Model, compact: bool = False) -> tuple[Preprocess, keras.
     >>> tuple(core(preprocess(["Oslo", "Rome"])).shape)
     (2, 3)
     """
-    if compact:
-        return fuse(*split(model))
+    preprocess, core = halves_of(model)
+    for layer in preprocess.cross_fitted[:1]:
+        if not layer.usage.is_trained:
+            warnings.warn(
+                f"split got an untrained model with {layer.owner}, which a call of preprocess does "
+                "not cross-fit, so a row that adapt saw gets its own label. Train the whole model "
+                "with kprep.Model.fit, or its core on preprocess.cross_fit(x, labels).",
+                stacklevel=2,
+            )
+    return fuse(preprocess, core) if compact else (preprocess, core)
+
+
+def halves_of(model: keras.Model) -> tuple[Preprocess, keras.Model]:
     if isinstance(model, HasHalves):
         return model.halves()
     ends = symbolic_ends(model)

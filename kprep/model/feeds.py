@@ -140,14 +140,15 @@ class Feeder:
         # Batches of a later epoch must not be read before the dataset hears that this one ended.
         reads_ahead = not (is_py_dataset(x) and self.steps)
 
+        fitted = self.fitter.on_stream(
+            lambda: (read(element) for element in elements()),
+            restarts=not isinstance(x, Iterator),
+            may_repeat=bool(self.steps) and count is None and not is_table_source(x),
+        )
+
         def batches() -> Iterator[Batch]:
             # Not `map`, which would take a StopIteration from a user's layer for the end.
-            fitted = self.fitter.on_stream(
-                lambda: (read(element) for element in elements()),
-                restarts=not isinstance(x, Iterator),
-                may_repeat=bool(self.steps) and count is None and not is_table_source(x),
-            )
-            made = (encoded(rows) for rows in fitted)
+            made = (encoded(rows) for rows in fitted())
             return _last_after_the_end(made) if is_py_dataset(x) and reads_ahead else made
 
         if isinstance(x, Iterator):

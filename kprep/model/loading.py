@@ -15,7 +15,7 @@ from kprep.layers.core import stored
 from kprep.layers.core.base import layers_within
 from kprep.layers.vocabulary.lookup import LookupLayer
 from kprep.model.configs import with_calls_escaped
-from kprep.model.cut import split
+from kprep.model.cut import halves_of
 from kprep.model.raw_input import RawInput
 from kprep.model.saving import is_h5, name_class_in_h5
 
@@ -111,7 +111,7 @@ def _gains_from_a_cut(model: Any) -> bool:
     if type(model).__name__ not in _MODEL_CLASSES or isinstance(model, RawInput):
         return False
     try:
-        preprocess, _ = split(model)
+        preprocess, _ = halves_of(model)
     except ValueError:
         return False
     return bool(preprocess.steps)

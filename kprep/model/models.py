@@ -160,7 +160,8 @@ class Sequential(RowUpdates, RawInput, keras.Sequential):
             return [
                 _input_for(to_column(part, owner), first, None) for part in first.split_inputs(x)
             ]
-        return [_input_for(to_column(table[name], owner), first, name) for name in table]
+        names = first.origin.in_order(list(table), owner)
+        return [_input_for(to_column(table[name], owner), first, name) for name in names]
 
     def _host_layers(self) -> list[Any]:
         if self._known_inputs() is not None and self.layers:

@@ -24,7 +24,7 @@ from kprep.kernel.ids import cast_checked, raise_if_missing
 from kprep.kernel.ops import NUMPY, numpy_dtype, ops_for
 from kprep.kernel.padding import fit_to_length
 from kprep.layers.core.base import PreprocessingLayer, layers_within, plan_of
-from kprep.layers.core.cross_fitting import giving
+from kprep.layers.core.cross_fitting import cross_fitting_for, giving, is_cross_fitted
 from kprep.layers.core.rules import RuleLayer
 from kprep.layers.core.tensors import BACKEND, keeps_64_bits
 from kprep.model.host_layers import Move, known_or_traced
@@ -46,7 +46,8 @@ class Preprocess:
     does: a table, a dict, records, or an array for each input. It gives one tensor, or a dict of
     them by the names of the core's inputs.
 
-    Only calling it is public. Its other members serve `kprep.Model` and export, and may change.
+    Only calling it and `cross_fit` are public. Its other members serve `kprep.Model` and export,
+    and may change.
 
     Attributes:
         origin: The names of the columns that it was first trained on as one matrix.
@@ -120,6 +121,31 @@ class Preprocess:
     def __call__(self, inputs: Any) -> Any:
         tensors = [from_column(column, BACKEND.name) for column in self.encode(self.read(inputs))]
         return self.pack(tensors)
+
+    def cross_fit(self, inputs: Any, labels: Any = None) -> Any:
+        """As a call, for rows to train on: target encodings come from the other rows' labels.
+
+        Args:
+            inputs: Rows in memory.
+            labels: One for each row. Not needed if the table has the column that `adapt` read.
+        """
+        columns, table = self.read(inputs), named_columns(inputs, self.owner) or {}
+        executor = cross_fitting_for(
+            lambda executor: self.run_steps(self.steps, columns, executor),
+            table,
+            labels,
+            self.owner,
+        )
+        return self.pack([from_column(x, BACKEND.name) for x in self.encode(columns, executor)])
+
+    @property
+    def cross_fitted(self) -> list[Any]:
+        """Those of its layers whose plain results a model must not be trained on."""
+        return list(filter(is_cross_fitted, self.layers))
+
+    def warn_of_plain_training(self) -> None:
+        for layer in self.cross_fitted[:1]:
+            layer.warn_of_plain_training()
 
     def note_training(self) -> None:
         for step in self.steps:

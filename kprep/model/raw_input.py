@@ -13,7 +13,6 @@ import numpy as np
 
 from kprep.data import file_inputs
 from kprep.data.batches import is_stream
-from kprep.layers import TargetEncoding
 from kprep.layers.core.tensors import is_symbolic, tracer_of
 from kprep.model import export
 from kprep.model.batching import ENCODED
@@ -49,6 +48,7 @@ class RawInput(Compiling, Saving, Serving):
         preprocess, core = self.running_halves(inputs)
         if training is True:
             preprocess.note_training()
+            preprocess.warn_of_plain_training()
         return core(preprocess(inputs), training=training)
 
     def _feeder(self, step: str, batch_size: int | None = None, **options: Any) -> Feeder:
@@ -190,10 +190,7 @@ class RawInput(Compiling, Saving, Serving):
         return_dict: bool = False,
     ) -> Any:
         x = self._with_known_input(x, y, sample_weight)
-        for layer in self._host_layers():
-            if isinstance(layer, TargetEncoding):
-                layer.warn_of_plain_training()
-                break
+        self.halves()[0].warn_of_plain_training()
         batch = self._feeder("train_step", class_weight=class_weight).one_batch(x, y, sample_weight)
         with self._keeping_state(is_one_step=True):
             return super().train_on_batch(*batch, return_dict=return_dict)

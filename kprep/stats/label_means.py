@@ -111,8 +111,10 @@ class LabelMeans(State):
     def update_with_labels(self, data: Any, labels: Labels | None) -> Self:
         """Takes a column, or a table or a list of them. With none, it describes the label alone."""
         table = data if isinstance(data, list | Mapping) else as_table(data)
-        given = list(table.values() if isinstance(table, Mapping) else table or ())
-        given = [data] if table is None else given
+        if isinstance(table, Mapping):
+            self.origin = self.origin.with_names(list(table))
+            table = [table[name] for name in self.origin.in_order(list(table), self.owner)]
+        given = [data] if table is None else table
         columns = [one_a_row(read_column(x, self.owner), ONE_VALUE_ADVICE) for x in given]
         if labels is None or not self.needs_labels:
             labels = Labels(Column(np.zeros(columns[0].shape[0] or 0, np.int8)))

@@ -137,7 +137,14 @@ class PreprocessingLayer(keras.layers.Layer):
         # torch.nn.Module's own call, which runs the hooks around `forward`.
         return super(keras.layers.Layer, self).__call__(inputs, *args, **kwargs)
 
-    _invoke_without_autograph = tf.autograph.experimental.do_not_convert(_invoke)
+    @tf.autograph.experimental.do_not_convert
+    def _invoke_without_autograph(self, inputs: Value, *args: object, **kwargs: object) -> Value:
+        if getattr(tf.compat.v1.get_default_graph(), "name", "").startswith("Dataset_map"):
+            for layer in layers_within(self):
+                if isinstance(layer, PreprocessingLayer) and layer.warns_in_training:
+                    layer.warn_of_mapping()
+                    break
+        return self._invoke(inputs, *args, **kwargs)
 
     def note_training(self) -> None:
         """Tells this layer, and those inside it, that weights are learning from their output."""
@@ -166,6 +173,9 @@ class PreprocessingLayer(keras.layers.Layer):
 
     def warn_of_plain_training(self) -> None:
         """For a layer whose plain results a model must not be trained on."""
+
+    def warn_of_mapping(self) -> None:
+        """For such a layer in `Dataset.map`, which cannot tell what its results are for."""
 
     def split_inputs(self, inputs: Value) -> list[Value]:
         """The separate inputs that make up `inputs`."""

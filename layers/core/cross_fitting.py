@@ -6,7 +6,7 @@ what `adapt` learned, so it does not matter which of those rows it saw.
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import keras
@@ -15,7 +15,8 @@ import numpy as np
 from kprep.columns import Array, Column
 from kprep.columns.times import as_seconds
 from kprep.layers.core.base import layers_within
-from kprep.plan import ON_COLUMNS, Executor, Features, Plan, Value
+from kprep.layers.core.parsing import ParsingLayer
+from kprep.plan import ON_COLUMNS, Apply, Executor, Features, Plan, Value
 from kprep.shims import to_column
 from kprep.stats import label_sums
 from kprep.stats.labels import Label, Labels, one_a_row
@@ -67,12 +68,14 @@ class Rows:
 
     Attributes:
         sums: Those of each row's label by itself, or None if the layer's label is not to be had.
+        time_parser: What a feature reads the layer's time column with, if that holds text.
     """
 
     layer: CrossFitted
     ids: np.ndarray
     sums: np.ndarray | None = None
     times: np.ndarray | None = None
+    time_parser: ParsingLayer | None = None
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Rows":
         sums, times = (None if x is None else x[rows] for x in (self.sums, self.times))
@@ -106,13 +109,26 @@ class Rows:
         return lambda rows: encodings[rows.ids]
 
 
+@dataclass
 class _OnlyCrossFitted(Executor):
-    """Leaves out a table's other features, whose matrix may be too large for all rows at once."""
+    """Leaves out a table's other features, whose matrix may be too large for all rows at once.
+
+    Attributes:
+        spaces: The feature spaces that it has met.
+    """
+
+    spaces: list[keras.Layer] = field(default_factory=list)
 
     def run(self, plan: Plan, inputs: Value) -> Value:
-        if isinstance(plan, Features) and plan.is_joined:
-            features = [one for one in plan.features if cross_fitted_within(one.layer)]
-            plan = Features(plan.layer, plan.specs, features, [])
+        if isinstance(plan, Features):
+            self.spaces.append(plan.layer)
+            if plan.is_joined:
+                own, crossed = (
+                    [one for one in outputs if cross_fitted_within(one.layer)]
+                    for outputs in (plan.features, plan.only_crossed)
+                )
+                plan = Features(plan.layer, plan.specs, own, [])
+                plan.only_crossed = crossed
         return plan.run(inputs, self)
 
     def join(self, table: Features, parts: dict[str, Value]) -> Value:
@@ -132,8 +148,19 @@ def rows_met(run: Callable[[Executor], object]) -> list[Rows]:
         met.append(Rows(layer, np.asarray(layer.find(columns)[0], np.int64)))
         return Column(met[-1].as_adapted(), columns[0].owner)
 
-    run(_OnlyCrossFitted(substitute=note))
+    executor = _OnlyCrossFitted(substitute=note)
+    run(executor)
+    for rows in met:
+        if rows.layer.time is not None:
+            rows.time_parser = _parser_of(rows.layer.time, executor.spaces)
     return met
+
+
+def _parser_of(column: str, spaces: Sequence[keras.Layer]) -> ParsingLayer | None:
+    features = (one for space in spaces for one in space.plan.features)
+    readers = (one.plan for one in features if [spec.name for spec in one.specs] == [column])
+    firsts = (plan.flattened()[0].layer for plan in readers)
+    return next((layer for layer in firsts if isinstance(layer, ParsingLayer)), None)
 
 
 def giving(results: Iterable[Column], executor: Executor = ON_COLUMNS) -> Executor:
@@ -157,6 +184,9 @@ def _times(rows: Rows, name: str, table: Mapping[Any, Any]) -> np.ndarray:
             f"{owner} got nothing. Give the rows to train and validate on that column."
         )
     column = one_a_row(to_column(table[name], owner), "Give each row one time.")
+    if column.is_strings and rows.time_parser is not None:
+        parsed = ON_COLUMNS.run(Apply(rows.time_parser, owner), column)
+        column = one_a_row(to_column(parsed, owner), "")
     column = as_seconds(column)
     # Integers stay so, as float64 would make close nanoseconds equal.
     is_whole = column.values.dtype.kind in "iu" and column.missing is None
@@ -254,11 +284,34 @@ def warn_of_labels(layer: CrossFitted, problem: str) -> None:
 
 def cross_fit(plan: Plan, inputs: Value, table: Mapping[Any, Any], y: Any, owner: str) -> Value:
     """The plan's result to train on. `table` may hold the labels, and holds any times."""
-    met = rows_met(lambda executor: executor.run(plan, inputs))
+    executor = cross_fitting_for(lambda executor: executor.run(plan, inputs), table, y, owner)
+    return executor.run(plan, inputs)
+
+
+def cross_fitting_for(
+    run: Callable[[Executor], object], table: Mapping[Any, Any], y: Any, owner: str
+) -> Executor:
+    """An executor with which one more `run` gives the result to train on."""
+    met = rows_met(run)
     if y is None and (lacking := [x for x in met if x.layer.label.name not in table]):
         name = lacking[0].layer.label.name
         column = "" if name is None else f", or keep the column {name!r} in the table"
         raise ValueError(f"{owner} got no labels to cross-fit with. Pass them{column}.")
     add_labels(met, table, y, are_all=True)
     add_times(met, table)
-    return giving(Column(rows.from_each_other(), owner) for rows in met).run(plan, inputs)
+    warn_if_rows_may_repeat(met)
+    return giving(Column(rows.from_each_other(), owner) for rows in met)
+
+
+def warn_if_rows_may_repeat(met: Sequence[Rows]) -> None:
+    """Copies of a row fall in several folds, and so tell each other their label."""
+    for rows in met:
+        seen = rows.layer.label.rows
+        if rows.sums is not None and rows.times is None and (count := rows.sums[:, 0].sum()) > seen:
+            warnings.warn(
+                f"{rows.layer.owner} was adapted to {seen:,} rows, and is cross-fitted on "
+                f"{int(count):,}. If any row is there twice, it sees its own label. Weigh rows in "
+                "place of repeating them, or if they all differ, adapt it to them.",
+                stacklevel=2,
+            )
+            return

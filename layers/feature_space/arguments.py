@@ -20,6 +20,11 @@ _PLAIN = (
     "text",
     "datetime",
     "target_encoded",
+    "count_encoded",
+    "float_piecewise",
+    "float_robust",
+    "string_ngrams",
+    "datetime_cyclic",
 )
 # The features that a space holds already.
 _taken: weakref.WeakSet[Feature] = weakref.WeakSet()

@@ -21,7 +21,7 @@ from kprep.layers.feature_space.parts import SpacePart
 from kprep.layers.feature_space.shared_tables import check_alike, table_of
 from kprep.layers.pipeline import Pipeline
 from kprep.layers.vocabulary.lookup import LookupLayer
-from kprep.plan import ON_COLUMNS, Chain, Opaque, Output, Plan, Value
+from kprep.plan import ON_COLUMNS, Chain, Executor, Opaque, Output, Plan, Value
 from kprep.shims import Tensor, to_column
 
 # A million ids then take 256 MB, and as much again for each of an optimizer's moments.
@@ -190,12 +190,14 @@ class Embeddings:
         copies = keras.tree.map_structure(unlinked, inputs)
         return keras.tree.map_structure(unlinked, self.symbolic(copies))
 
-    def run(self, inputs: Value, layer_calls: FeatureCalls | None) -> Value:
+    def run(
+        self, inputs: Value, layer_calls: FeatureCalls | None, executor: Executor = ON_COLUMNS
+    ) -> Value:
         """As `symbolic`, on data. With `layer_calls`, a tracer or a gradient can follow it all."""
         self._space.require_adapted()
         columns, is_record = (layer_calls or ON_COLUMNS).read_table(self._space.plan, inputs)
         if layer_calls is None:
-            results = [deliver(part.plan.run(columns, ON_COLUMNS)) for part in self.parts]
+            results = [deliver(part.plan.run(columns, executor)) for part in self.parts]
         else:
             results = [part.call(columns) for part in self.parts]
         finished = self._finished(results)

@@ -8,8 +8,9 @@ import numpy as np
 
 from kprep.columns.features import named_columns
 from kprep.layers.core import stored
-from kprep.layers.core.cross_fitting import cross_fit, cross_fitted_within
+from kprep.layers.core.cross_fitting import cross_fit, cross_fitted_within, cross_fitting_for
 from kprep.layers.core.tensors import deliver
+from kprep.layers.feature_space.embeddings import Embeddings
 from kprep.plan import Features, Value
 from kprep.stats.labels import Label
 
@@ -49,6 +50,7 @@ class LabelMethods:
     """The methods of `FeatureSpace` that concern its label."""
 
     about_label: AboutLabel
+    embedded: Embeddings
     owner: str
     plan: Features
 
@@ -108,7 +110,17 @@ class LabelMethods:
             labels: One for each row. Not needed if the table has the column that `adapt` read.
         """
         columns = named_columns(table, self.owner) or {}
-        return deliver(cross_fit(self.plan, table, columns, labels, self.owner))
+        embedded = self.embedded
+        if not embedded.parts:
+            return deliver(cross_fit(self.plan, table, columns, labels, self.owner))
+        executor = cross_fitting_for(
+            lambda executor: [executor.run(part.plan, table) for part in embedded.parts],
+            columns,
+            labels,
+            self.owner,
+        )
+        result = embedded.run(table, None, executor)
+        return embedded.masked(*result) if embedded.has_history else result
 
     @property
     def warns_in_training(self) -> bool:
@@ -117,3 +129,7 @@ class LabelMethods:
     def warn_of_plain_training(self) -> None:
         for layer in cross_fitted_within(self)[:1]:
             layer.warn_of_plain_training()
+
+    def warn_of_mapping(self) -> None:
+        for layer in cross_fitted_within(self)[:1]:
+            layer.warn_of_mapping()

@@ -1,5 +1,7 @@
 """`TargetEncoding` and its feature, against scikit-learn and values worked out by hand."""
 
+import pickle
+
 import keras
 import numpy as np
 import onnxruntime
@@ -69,6 +71,19 @@ def test_batches_give_what_all_rows_at_once_do(kind):
     labels, layer = LABELS[kind], TargetEncoding()
     layer.adapt((CITIES[at : at + 3], labels[at : at + 3]) for at in range(399, -1, -3))
     assert_close(layer(CITIES), arr(fitted(CITIES, labels)(CITIES)))
+
+
+def test_a_tables_columns_are_found_by_name():
+    table = pd.DataFrame({"a": SHOPS % 4, "b": SHOPS % 5, "y": LABELS["binary"]})
+    want = arr(fitted((table["a"], table["b"]), table["y"])((table["a"], table["b"])))
+    layer = TargetEncoding()
+    layer.adapt(iter([table[:100], table[100:][["b", "y", "a"]]]), "y")
+    layer = pickle.loads(pickle.dumps(layer))
+    for given in (table, table[["b", "a"]], {"b": table["b"], "a": table["a"]}):
+        assert_close(layer(given), want)
+    assert_close(kprep.Sequential([layer])(table[["b", "a"]]), want)
+    with pytest.raises(ValueError, match="learned from the columns"):
+        layer(table[["b", "y"]])
 
 
 def test_whole_labels_of_many_values_are_real_however_they_are_batched():

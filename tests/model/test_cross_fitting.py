@@ -1,5 +1,7 @@
 """What `fit` trains and validates on. The model gives its one input back, as its metric."""
 
+import warnings
+
 import keras
 import numpy as np
 import pandas as pd
@@ -21,12 +23,13 @@ TABLE["day"] = _rng.integers(0, 40, ROWS)
 LEAKED, NO_SIGNAL = 0, 0.25
 
 
-def copying_model(column, table=TABLE, label="y", **options):
+def copying_model(column, table=TABLE, label="y", others=None, **options):
     """Its loss is the squared distance between the column's encoding and the label."""
-    space = FeatureSpace({column: FeatureSpace.target_encoded(**options)})
+    space = FeatureSpace({column: FeatureSpace.target_encoded(**options), **(others or {})})
     space.adapt(table, label=label)
-    dense = keras.layers.Dense(1, kernel_initializer="ones")
+    dense = keras.layers.Dense(1)
     model = kprep.Model(space.get_inputs(), dense(space.get_encoded_features()))
+    dense.kernel.assign(np.float32(space.get_feature_names_out() == column)[:, None])
     model.compile(keras.optimizers.SGD(0.0), "mse", jit_compile=False)
     return model, space
 
@@ -74,9 +77,10 @@ def test_validation_labels_are_not_in_their_encodings():
         (table, {"validation_split": 0.25}),
         (train, {"validation_data": held_out}),
         (train, {"validation_data": kprep.to_dataset(held_out, 75, label="y")}),
+        (pyarrow.dataset.dataset(pa.table(train)), {"validation_data": held_out}),
     ]:
         loss, val_loss = losses(model, data, "y", 75, **options)
-        assert loss == pytest.approx(0)
+        assert loss == pytest.approx(0, abs=1e-12 if isinstance(data, pd.DataFrame) else 0.02)
         assert val_loss == pytest.approx(np.mean((held_out["y"] - train["y"].mean()) ** 2), 1e-4)
 
 
@@ -126,7 +130,11 @@ def test_it_warns_where_it_cannot_guarantee():
         loss, _ = losses(model, dataset.repeat(), steps_per_epoch=12)
     assert loss == pytest.approx(NO_SIGNAL, abs=0.02)
     with pytest.warns(UserWarning, match="If adapt saw the validation rows"):
-        losses(model, dataset.take(4), validation_data=dataset.skip(4))
+        losses(model, iter(batches()[:4]), validation_data=dataset.skip(4))
+    with pytest.warns(UserWarning, match="If any row is there twice"):
+        losses(model, pd.concat([TABLE, TABLE[:100]]), "y", 100)
+    with pytest.warns(UserWarning, match="cannot cross-fit it"):
+        copying_model("id")[0](TABLE, training=True)
     with pytest.warns(UserWarning, match="cross-fitted on only 100"):
         losses(model, TABLE[:100], "y", 100)
     with pytest.warns(UserWarning, match="cannot cross-fit it"):
@@ -150,6 +158,67 @@ def test_a_plain_keras_model_warns_in_training_alone(in_space):
     model.predict(ids, batch_size=ROWS, verbose=0)
     with pytest.warns(UserWarning, match="cannot cross-fit it"):
         model.fit(ids, labels, batch_size=ROWS, verbose=0)
+
+
+def test_a_call_that_kprep_cannot_follow_warns():
+    class Own(kprep.TargetEncoding):
+        def call(self, inputs):
+            return super().call(inputs)
+
+    layer = Own()
+    layer.adapt(TABLE["id"], TABLE["y"])
+    model = kprep.Sequential([keras.Input((1,), dtype="int32"), layer, keras.layers.Dense(1)])
+    model.compile("sgd", "mse", jit_compile=False)
+    with pytest.warns(UserWarning, match="cannot cross-fit it"):
+        losses(model, TABLE["id"], TABLE["y"], ROWS)
+
+
+def test_mapping_warns_until_the_layer_has_been_cross_fitted():
+    dataset = kprep.to_dataset(TABLE[["id"]], 100)
+    with pytest.warns(UserWarning, match="not cross-fitted in Dataset.map"):
+        dataset.map(copying_model("id")[1])
+    model, space = copying_model("id")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        model.predict(dataset, verbose=0)
+        space.cross_fit(TABLE)
+        dataset.map(space)
+        dataset.map(copying_model("id", num_folds=None)[1])
+
+
+def test_a_fused_model_is_cross_fitted_also_once_extended_or_split():
+    table = TABLE.assign(user=TABLE["id"] % 200)
+    model, _ = copying_model("id", table, others={"user": "integer_categorical"})
+    with pytest.warns(UserWarning, match="its core on preprocess.cross_fit"):
+        preprocess, core = kprep.split(model, compact=True)
+    assert max(x.shape[1] or 0 for x in core.inputs) < 10
+    want = np.mean((arr(core(preprocess.cross_fit(table)))[:, 0] - table["y"]) ** 2)
+    assert want == pytest.approx(NO_SIGNAL, abs=0.02)
+    assert losses(model, table, "y", 100)[0] == pytest.approx(want, rel=1e-4)
+    later = table.assign(user=table["user"] + 100)
+    grown = kprep.extend(model, later)
+    assert losses(grown, later, "y", 100)[0] == pytest.approx(want, rel=1e-4)
+    # A model that is trained may be split to serve it.
+    kprep.split(grown)
+
+
+def test_cross_fit_keeps_a_spaces_embeddings():
+    embedded = FeatureSpace.embedding(FeatureSpace.integer_categorical(), 3)
+    _, space = copying_model("id", others={"shop": embedded})
+    got = arr(space.cross_fit(TABLE))
+    np.testing.assert_array_equal(got[:, 1:], arr(space(TABLE))[:, 1:])
+    np.testing.assert_array_equal(got[:, :1], arr(copying_model("id")[1].cross_fit(TABLE)))
+
+
+def test_a_time_column_of_text_is_read_by_its_features_parser():
+    dates = pd.Timestamp("2024-01-01") + pd.to_timedelta(TABLE["day"], "D")
+    table = TABLE.assign(day=dates.dt.strftime("%d.%m.%Y"))
+    parsed = {"day": FeatureSpace.datetime_cyclic(["weekday"]).after(kprep.DateParsing())}
+    model, space = copying_model("shop", table, others=parsed, time="day")
+    want = arr(copying_model("shop", time="day")[1].cross_fit(TABLE))[:, 0]
+    np.testing.assert_array_equal(arr(space.cross_fit(table))[:, -1], want)
+    loss = losses(model, table, "y", 100)[0]
+    assert loss == pytest.approx(np.mean((want - table["y"]) ** 2), rel=1e-4)
 
 
 def test_a_layer_adapted_to_other_rows_can_train_as_it_is():

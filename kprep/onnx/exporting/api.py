@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import keras
 
-from kprep.model import fusion, split
+from kprep.model import fusion
+from kprep.model.cut import halves_of
 from kprep.model.parts import HasHalves
 from kprep.onnx.exporting.builder import GraphBuilder, value_info
 from kprep.onnx.exporting.checks import Comparison
@@ -58,7 +59,7 @@ def export(
         raise ValueError(f"export got the path {target}. Name a file in a folder that exists.")
     obj = as_model_if_embedded(obj)
     if isinstance(obj, keras.Model):
-        preprocess, compiled = obj.halves(example) if isinstance(obj, HasHalves) else split(obj)
+        preprocess, compiled = obj.halves(example) if isinstance(obj, HasHalves) else halves_of(obj)
         preprocess, compiled = fusion.fuse(preprocess, compiled, fusion.NARROWEST)
         source, core = of_preprocess(preprocess, example), ModelCore(preprocess, compiled)
     else:
