@@ -8,6 +8,7 @@ import numpy as np
 from kprep.columns import Column
 from kprep.columns.strings import as_text, object_array
 from kprep.layers import FeatureSpace, TargetEncoding
+from kprep.layers.feature_space.parts import SpacePart
 from kprep.model.preprocess import Preprocess
 from kprep.shims.numpy import known_values
 from kprep.stats.labels import Label, Labels
@@ -16,9 +17,9 @@ from kprep.stats.labels import Label, Labels
 def string_labels(preprocess: Preprocess) -> list[Label]:
     """Those with string classes that the model's layers know."""
     labels = [
-        layer.about_label.label if isinstance(layer, FeatureSpace) else layer.label
+        layer.label if isinstance(layer, TargetEncoding) else layer.about_label.label
         for layer in preprocess.layers
-        if isinstance(layer, FeatureSpace | TargetEncoding)
+        if isinstance(layer, FeatureSpace | SpacePart | TargetEncoding)
     ]
     return [label for label in labels if label is not None and label.has_string_classes]
 

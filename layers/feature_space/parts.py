@@ -7,6 +7,7 @@ import keras
 
 from kprep.layers.core.base import PreprocessingLayer, follows_plan
 from kprep.layers.core.layer_calls import FeatureCalls, OutputSpecs
+from kprep.layers.feature_space.labels import AboutLabel
 from kprep.plan import Features, Output, Value
 
 
@@ -43,6 +44,15 @@ class SpacePart(PreprocessingLayer):
         self.layer_calls = FeatureCalls(self.plan)
         self._number = number
         self.built = True
+
+    @property
+    def about_label(self) -> AboutLabel:
+        """The space's. A model's host holds only the parts of a space that has embeddings."""
+        return self.plan.layer.about_label
+
+    @property
+    def training_columns(self) -> list[str]:
+        return self.plan.layer.training_columns
 
     def compute_output_spec(self, inputs: Value, *args: object, **kwargs: object) -> Value:
         return self.plan.run(inputs, OutputSpecs())

@@ -200,6 +200,18 @@ def test_onnx_gathers_rows(trained, tmp_path):
     assert readers and readers <= {"Gather", "GatherND"}
 
 
+def test_a_space_of_embeddings_alone_knows_its_string_labels(tmp_path):
+    table = TABLE[["film"]].assign(liked=["yes", "no", "yes", "no"])
+    space = make({"film": make.embedding(make.string_categorical(), 2)})
+    space.adapt(table, label="liked")
+    model = kprep.Sequential([space, keras.layers.Dense(1, "sigmoid")])
+    model.compile("sgd", "mse")
+    table.to_csv(tmp_path / "views.csv", index=False)
+    want = np.mean((arr(model(table))[:, 0] - [1, 0, 1, 0]) ** 2)
+    for source in (table, tmp_path / "views.csv"):
+        assert model.evaluate(source, "liked", verbose=0) == pytest.approx(want)
+
+
 def test_one_hots_beside_embeddings_still_fuse():
     features = {
         "film": make.embedding(make.string_categorical(), 2),

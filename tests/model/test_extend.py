@@ -272,6 +272,50 @@ def test_counts_and_statistics_stay_as_they_were():
     extended(on_space(features | {"seen": make.count_encoded().reading("city")}), NEW)
 
 
+def test_a_fused_model_stays_fused_and_trains_on_as_it_would_have():
+    features = {"age": "float_normalized", "city": "string_categorical"}
+    model = on_space(features | {"shop": make.integer_hashed(500)})
+    model.compile(optimizers.Adagrad(0.1), "mse")
+    model.train_on_batch(OLD, labels(OLD))
+    grown = extended(model, NEW)
+    for one in (model, grown):
+        assert max(x.shape[1] for x in kprep.split(one, compact=True)[0](NEW).values()) < 32
+        one.train_on_batch(OLD, labels(OLD))
+    old, new = (one.get_layer("dense").kernel.numpy() for one in (model, grown))
+    # After the age and the three ids of the city come its two new ones.
+    np.testing.assert_allclose(np.delete(new, [4, 5], 0), old, rtol=1e-5)
+
+
+def sales(seed, cities, shops):
+    rng = np.random.default_rng(seed)
+    shop, city = rng.integers(0, shops, 300), rng.integers(0, cities, 300)
+    sold = np.where(rng.random(300) < 0.1 + 0.8 * (shop % 2), "yes", "no")
+    return pd.DataFrame({"city": [f"c{n}" for n in city], "shop": [f"s{n}" for n in shop]}).assign(
+        sold=sold
+    )
+
+
+def test_a_space_from_a_label_keeps_its_encodings_and_classes():
+    monday, tuesday = sales(0, 3, 40), sales(1, 5, 50)
+    space = make.from_data(monday, label="sold")
+    model = kprep.Sequential([space, layers.Dense(1, "sigmoid")])
+    model.compile("adam", "binary_crossentropy")
+    grown = extended(model, tuesday)
+    own = grown.layers[0].preprocessors
+    assert own["city"].vocabulary_size() == 6
+    for name, kind in (("shop", kprep.TargetEncoding), ("shop_count", kprep.CountEncoding)):
+        assert type(own[name]) is kind
+        old = space.preprocessors[name]
+        np.testing.assert_array_equal(arr(own[name](tuesday["shop"])), arr(old(tuesday["shop"])))
+    assert grown.layers[0].classes == ["no", "yes"]
+    assert np.isfinite(grown.fit(tuesday, "sold", batch_size=300, verbose=0).history["loss"][0])
+
+    before = predictions(model, tuesday)
+    own["shop"].adapt(tuesday["shop"], tuesday["sold"])
+    assert arr(own["shop"](["s44"])) < arr(own["shop"](["new"])) < arr(own["shop"](["s45"]))
+    np.testing.assert_array_equal(predictions(model, tuesday), before)
+
+
 def crossed():
     features = {"city": "string_categorical", "shop": "integer_categorical"}
     return on_space(features | {"age": make.float_discretized(2)}, crosses=[("city", "age")])

@@ -244,6 +244,27 @@ def test_masks_dropout_and_batch_statistics_work_as_in_keras():
     np.testing.assert_array_equal(models[0].get_weights()[0][0], START[0])
 
 
+def test_activity_losses_count_once_beside_a_table_that_has_none():
+    models = []
+    for kind, options in ((kprep.Model, {"embedding_optimizer": "sgd"}), (keras.Model, {})):
+        keras.utils.set_random_seed(0)
+        ids = keras.Input((2,), dtype="int32")
+        x = embedding(activity_regularizer="l2")(ids) + layers.Embedding(HEIGHT, WIDTH)(ids)
+        model = kind(ids, layers.Dense(1, activity_regularizer="l1")(layers.Flatten()(x)))
+        model.compile("sgd", "mse", **options)
+        model.fit(X, Y, batch_size=3, shuffle=False, verbose=0)
+        models.append(model)
+    assert_weights(models[0], models[1].get_weights())
+
+
+@pytest.mark.only("torch")
+def test_a_tables_torch_hooks_run_at_each_step():
+    table, shapes = embedding(), []
+    table.register_forward_hook(lambda layer, inputs, output: shapes.append(tuple(output.shape)))
+    trained(network(table), "sgd", "sgd")
+    assert shapes[-3:] == [(3, 2, WIDTH)] * 3
+
+
 class Tied(layers.Layer):
     """Reads rows, and also the whole table."""
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
 import keras
@@ -38,11 +38,13 @@ class Grown:
 
     Attributes:
         sources: For each id or column, the old one that it stands in for.
+        offset: What the value adds to each id. A table's grid adds 1.
     """
 
     is_ids: bool
     sources: np.ndarray
     growths: list[Growth]
+    offset: int = 0
 
     def is_like(self, other: "Grown | None") -> bool:
         return (
@@ -112,7 +114,7 @@ class _Follower:
         if not (grown and grown.is_ids and any(isinstance(x, int | float) for x in step.args)):
             return False
         before, after = (
-            compare(*(ids if isinstance(x, Placeholder) else x for x in step.args))
+            compare(*(ids + grown.offset if isinstance(x, Placeholder) else x for x in step.args))
             for ids in (grown.sources, np.arange(len(grown.sources)))
         )
         return bool(np.array_equal(before, after))
@@ -130,7 +132,7 @@ class _Follower:
                 embedded = table.layer.embedded.features[output.name]
                 if given[0] and embedded.is_set and not embedded.options.history:
                     self._check_counted_once(given[0])
-                given = given[:1]
+                given = [given[0] and replace(given[0], offset=1)]
             grown = ids[output.name] = given[0]
             if grown and output.encoding:
                 grown = self._encoded(grown, output.encoding, table.num_ids(output))

@@ -10,7 +10,9 @@ import keras
 from kprep.layers.core.row_reads import reading_with
 from kprep.layers.core.tensors import BACKEND
 from kprep.model.parts import HasHalves
+from kprep.model.preprocess import Preprocess
 from kprep.model.row_updates import jax_step
+from kprep.model.row_updates.direct_reads import with_direct_reads
 from kprep.model.row_updates.optimizer import RowOptimizer
 from kprep.model.row_updates.tables import labels_of_tables, route_reads, table_layers
 from kprep.shims import Tensor
@@ -41,6 +43,7 @@ class RowUpdates(HasHalves):
             options |= self._options_for_rows(options, embedding_optimizer)
         super().compile(**options)
         self._parts.compile_options = options
+        self._parts.direct = None
         # On the instance, so that the class still shows whether a subclass has its own step.
         is_stock = type(self).train_step is keras.Model.train_step
         if BACKEND.name == "jax" and is_stock and embedding_optimizer is not None:
@@ -83,6 +86,16 @@ class RowUpdates(HasHalves):
     def embedding_optimizer(self) -> keras.optimizers.Optimizer | None:
         """The one that `compile` was given, if any."""
         return getattr(getattr(self, "optimizer", None), "embedding_optimizer", None)
+
+    def running_halves(self, x: Any = None) -> tuple[Preprocess, Any]:
+        preprocess, core = super().running_halves(x)
+        parts = self._parts
+        if BACKEND.name == "torch" and self.embedding_optimizer is not None:
+            with parts.lock:
+                if parts.direct is None or parts.direct[0] is not core:
+                    parts.direct = core, with_direct_reads(core)
+                parts.running = preprocess, parts.direct[1]
+        return parts.running
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         optimizer = getattr(self, "optimizer", None)

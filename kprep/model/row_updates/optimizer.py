@@ -188,21 +188,25 @@ class RowOptimizer(keras.optimizers.Optimizer):
         rates = {dtype: ops.cast(own.learning_rate, dtype) for dtype in dtypes}
         step_rates = {dtype: rule.step_rate(own, rate) for dtype, rate in rates.items()}
         for gradient in gradients:
-            table, ids = gradient.table, gradient.ids
             self._warn_if_whole(gradient)
-            weight, variables = table.variable, [table.variable, *table.slots.values()]
-            before = [_read(variable, ids) for variable in variables]
-            rows, slots = before[0], dict(zip(table.slots, before[1:], strict=True))
-            if own.weight_decay:
-                rows = rows - rows * own.weight_decay * rates[weight.dtype]
-            rows = rule.update(own, step_rates[weight.dtype], gradient.rows, rows, slots)
-            after = [rows, *slots.values()]
+            table, ids, weight = gradient.table, gradient.ids, gradient.table.variable
+            slots = {role: _read(slot, ids) for role, slot in table.slots.items()}
+            step = functools.partial(rule.update, own, step_rates[weight.dtype], gradient.rows)
             if rule.is_lazy:
+                rows, *_ = before = [_read(weight, ids), *slots.values()]
+                if own.weight_decay:
+                    rows = rows - rows * own.weight_decay * rates[weight.dtype]
                 # Not every id that was read: padding is read too, and must not move its row.
                 is_touched = ops.any(gradient.rows != 0, axis=1, keepdims=True)
-                after = [ops.where(is_touched, *pair) for pair in zip(after, before, strict=True)]
-            for variable, values in zip(variables, after, strict=True):
-                _write(variable, ids, values)
+                pairs = zip([step(rows, slots), *slots.values()], before, strict=True)
+                rows, *states = (ops.where(is_touched, *pair) for pair in pairs)
+                _write(weight, ids, rows)
+            else:
+                # What it makes of a row of zeros is what it adds to any row.
+                _write(weight, ids, step(0.0, slots), adds=True)
+                states = list(slots.values())
+            for slot, values in zip(table.slots.values(), states, strict=True):
+                _write(slot, ids, values)
             if weight.constraint is not None:
                 weight.assign(weight.constraint(weight))
 
@@ -291,11 +295,15 @@ def slot_prefix(weight: Variable) -> str:
 def _read(variable: Variable, ids: Tensor | None) -> Tensor:
     if ids is None:
         return ops.convert_to_tensor(variable)
-    return row_access(BACKEND.name).take(variable.value, ids)
+    return row_access(BACKEND.name).get(variable.value, ids)
 
 
-def _write(variable: Variable, ids: Tensor | None, rows: Tensor) -> None:
-    whole = rows if ids is None else row_access(BACKEND.name).put(variable.value, ids, rows)
+def _write(variable: Variable, ids: Tensor | None, rows: Tensor, adds: bool = False) -> None:
+    access = row_access(BACKEND.name)
+    if ids is None:
+        whole = variable + rows if adds else rows
+    else:
+        whole = (access.add if adds else access.put)(variable.value, ids, rows)
     if whole is not None:
         variable.assign(whole)
 

@@ -72,6 +72,7 @@ class Rule:
     Attributes:
         slots: The names of the variables that it may keep for each table.
         is_lazy: Whether its dense form would also move the rows whose gradient is zero.
+            If not, what it adds to a row does not depend on that row.
         step_rate: What `update` takes as the rate, from the optimizer and its learning rate.
     """
 

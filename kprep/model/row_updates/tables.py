@@ -9,6 +9,7 @@ from kprep.layers.core.row_reads import current_reader, take_rows
 from kprep.layers.core.tensors import BACKEND
 from kprep.layers.embedding.table import Table
 from kprep.shims import Tensor
+from kprep.shims.rows import row_access
 
 TABLE_LAYERS = (keras.layers.Embedding, Table)
 
@@ -73,7 +74,8 @@ def route_reads(layer: keras.Layer) -> None:
         is_id = keras.backend.standardize_dtype(inputs.dtype) in ("int32", "int64")
         ids = inputs if is_id else keras.ops.cast(inputs, "int32")
         # As in Keras, a negative id counts from the end.
-        ids = keras.ops.where(ids < 0, ids + layer.input_dim, ids)
-        return keras.ops.cast(take_rows(table, ids), layer.compute_dtype)
+        rows = take_rows(table, row_access(BACKEND.name).from_start(ids, layer.input_dim))
+        is_held = table.dtype == layer.compute_dtype
+        return rows if is_held else keras.ops.cast(rows, layer.compute_dtype)
 
     vars(layer)["call"] = call

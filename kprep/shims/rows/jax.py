@@ -41,8 +41,14 @@ class JaxRows(RowAccess):
         is_first = jnp.diff(ordered, prepend=ordered[:1] - 1) != 0
         return jnp.where(is_first, ordered, height), jax.ops.segment_sum(rows, places, len(ids))
 
+    def get(self, table: Tensor, ids: Tensor) -> Tensor:
+        return jnp.take(table, ids, axis=0, mode="clip")
+
     def put(self, table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
         return table.at[ids].set(rows, mode="drop")
+
+    def add(self, table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
+        return table.at[ids].add(rows, mode="drop")
 
 
 ACCESS = JaxRows()

@@ -7,6 +7,9 @@ from kprep.shims.rows import RowAccess
 
 
 class TensorFlowRows(RowAccess):
+    def from_start(self, ids: Tensor, height: int) -> Tensor:
+        return tf.where(ids < 0, ids + height, ids)
+
     def take(self, table: Tensor, ids: Tensor) -> Tensor:
         # From the variable itself. Once rows have been written to it, each plain read copies it.
         return tf.gather(table, ids)
@@ -26,7 +29,7 @@ class TensorFlowRows(RowAccess):
         return distinct, tf.math.unsorted_segment_sum(gradient.values, places, tf.size(distinct))
 
     def put(self, table: Tensor, ids: Tensor, rows: Tensor) -> None:
-        table.scatter_nd_update(ids[:, None], rows)
+        table.scatter_update(tf.IndexedSlices(rows, ids))
 
     def is_one_of_many_replicas(self) -> bool:
         return bool(tf.distribute.get_strategy().num_replicas_in_sync > 1)

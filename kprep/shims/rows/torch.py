@@ -18,9 +18,11 @@ class TorchRows(RowAccess):
         summed = gradient.coalesce()
         return summed.indices()[0], summed.values()
 
+    def get(self, table: Tensor, ids: Tensor) -> Tensor:
+        return table.detach().index_select(0, ids)
+
     def put(self, table: Tensor, ids: Tensor, rows: Tensor) -> None:
-        with torch.no_grad():
-            table.index_copy_(0, ids, rows)
+        table.detach().index_copy_(0, ids, rows.detach())
 
 
 ACCESS = TorchRows()
