@@ -15,6 +15,7 @@ import tensorflow as tf
 from kprep.columns import Column
 from kprep.columns.tables import check_columns
 from kprep.data import sources
+from kprep.data.collating import loader_batches
 from kprep.shims.frameworks import framework_of
 
 _SCALARS_A_BATCH = 4096
@@ -170,7 +171,7 @@ def all_batches(data: Any, owner: str) -> Iterator[Any]:
         yield from _py_dataset_batches(data, owner)
         return
     count, done = None if isinstance(data, Iterator) else length_of(data), 0
-    for element in data:
+    for element in loader_batches(data):
         yield element
         done += 1
     if count is None or done >= count:

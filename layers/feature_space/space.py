@@ -12,33 +12,37 @@ import numpy as np
 from kprep.columns import Column
 from kprep.columns.features import LEARNED_DTYPE, read_features
 from kprep.data import file_inputs
+from kprep.data.bad_rows import REFUSALS
 from kprep.data.batches import Batches, VectorMeaning, batches_of
 from kprep.drafts import draft_of
 from kprep.kernel.arguments import check_choice
+from kprep.layers.core import profiles as feature_profiles
 from kprep.layers.core import stored
 from kprep.layers.core.adaptable import Adaptable, with_progress
 from kprep.layers.core.base import Config, Example, follows_plan, layers_within, register
 from kprep.layers.core.layer_calls import FeatureCalls, OutputSpecs
+from kprep.layers.core.profiles import Profile
 from kprep.layers.core.rules import RuleLayer
 from kprep.layers.core.tensors import BACKEND, Symbolic, deliver, tracer_of
 from kprep.layers.feature_space import choice as feature_choice
 from kprep.layers.feature_space import learning
-from kprep.layers.feature_space import profiles as feature_profiles
 from kprep.layers.feature_space.arguments import as_cross, as_feature, release
 from kprep.layers.feature_space.chain import has_to_learn, layers_of
+from kprep.layers.feature_space.collisions import warn_of_collisions
 from kprep.layers.feature_space.embedding_methods import EmbeddingMethods
 from kprep.layers.feature_space.embeddings import Embeddings
 from kprep.layers.feature_space.features import Cross, Feature, FeatureFactories
 from kprep.layers.feature_space.from_label import space_for_label
 from kprep.layers.feature_space.labels import AboutLabel, LabelMethods
-from kprep.layers.feature_space.outputs import column_names, plan_for
-from kprep.layers.feature_space.profiles import Profile
-from kprep.layers.feature_space.report import Report, make_report, show
+from kprep.layers.feature_space.outputs import column_names, declared_columns, plan_for
+from kprep.layers.feature_space.report_methods import ReportMethods
 from kprep.layers.feature_space.shared_tables import with_shared_layers
+from kprep.layers.feature_space.watching import Watched, features_of, subject_of_space
 from kprep.layers.hashed_crossing import HashedCrossing
 from kprep.layers.target_encoding import TargetEncoding
 from kprep.plan import ON_COLUMNS, Features, Value
 from kprep.shims import to_column
+from kprep.stats.labels import Labels
 from kprep.stats.state import State
 from kprep.stats.table import TableState
 
@@ -56,7 +60,7 @@ class _Kept:
 
 
 @register
-class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, Adaptable):
+class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, ReportMethods, Adaptable):
     """Turns a table of raw columns into model input.
 
     It takes a pandas or Polars DataFrame, an Arrow table, a dict of columns, a list of records
@@ -72,6 +76,8 @@ class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, Adaptable):
         hashing_dim: That of a hashed feature that is given by name.
         num_discretization_bins: That of a "float_discretized" one.
         sparse: Whether encoded output is the backend's sparse tensor.
+        required: The columns that no row may lack a value for, or True for all but the optional.
+        optional: Those that may be absent from a table or a record, and are then missing values.
 
     >>> space = kprep.FeatureSpace({"city": "string_categorical", "age": "float_normalized"})
     >>> space.adapt({"city": ["Oslo", "Rome"], "age": [20, 40]})
@@ -95,6 +101,8 @@ class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, Adaptable):
         name: str | None = None,
         *,
         sparse: bool = False,
+        required: Sequence[str] | bool = (),
+        optional: Sequence[str] | bool = (),
         **kwargs: Any,
     ) -> None:
         super().__init__(name=name, **kwargs)
@@ -119,7 +127,7 @@ class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, Adaptable):
         }
         self._kept = _Kept(list(features))
         self.about_label = AboutLabel()
-        self._make_plan()
+        self._make_plan(required, optional)
         self._is_adapted = not self._learners()
         self.supports_jit = BACKEND.compiles_sparse or not self.sparse
         self.embedded = Embeddings(self)
@@ -127,10 +135,12 @@ class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, Adaptable):
         if self._is_adapted:
             self.embedded.settle()
 
-    def _make_plan(self) -> None:
+    def _make_plan(
+        self, required: Sequence[str] | bool = (), optional: Sequence[str] | bool = ()
+    ) -> None:
         kept = self._kept
         features = {name: self.features[name] for name in kept.feature_names}
-        self.plan = plan_for(self, features, self.crosses_by_name)
+        self.plan = plan_for(self, features, self.crosses_by_name, required, optional)
         kept.layer_calls = FeatureCalls(self.plan)
         kept.awaits_dtypes = any(spec.dtype == LEARNED_DTYPE for spec in self.plan.specs)
 
@@ -164,12 +174,20 @@ class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, Adaptable):
         overrides = dict(overrides or {})
         if label is not None:
             new_space = functools.partial(cls, **options)
-            return space_for_label(new_space, table, label, overrides, crosses or (), time, verbose)
+            chosen = space_for_label(
+                new_space, table, label, overrides, crosses or (), time, verbose
+            )
+            warn_of_collisions(chosen._kept.profiles, overrides)
+            return chosen
         if time is not None:
             raise ValueError(f"FeatureSpace.from_data got time={time!r}, which needs a label.")
         given = {name: value for name, value in overrides.items() if value is not None}
         # A space of the overrides alone gathers their states, beside the survey of the rest.
-        fixed = cls(given, **{**options, "output_mode": "dict"}) if given else None
+        fixed = (
+            cls(given, **{**options, "output_mode": "dict", "required": (), "optional": ()})
+            if given
+            else None
+        )
         state = fixed.new_state() if fixed else None
         added = [k for k, x in given.items() if k not in (getattr(x, "columns", None) or [k])]
         specs = fixed.plan.specs if fixed else ()
@@ -190,6 +208,7 @@ class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, Adaptable):
         gathered = TableState(space.plan.specs, states, space.owner)
         gathered.seen = survey.rows
         space.learn_from(gathered)
+        warn_of_collisions(space._kept.profiles, overrides)
         return space
 
     @property
@@ -211,11 +230,22 @@ class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, Adaptable):
             label: The name of the label's column, or for a table in memory the labels themselves.
                 Target encodings need it, unless the batches are `(x, y)`.
         """
-        if label is None and not any(isinstance(x, TargetEncoding) for x in layers_within(self)):
-            return super().adapt(dataset, steps, verbose=verbose)
         if isinstance(label, str) and label in self.input_names:
             raise ValueError(f"{self.owner} has a feature for its label, {label!r}. Leave it out.")
-        return self.adapt_with_labels(dataset, label, steps, verbose)
+        has_targets = any(isinstance(x, TargetEncoding) for x in layers_within(self))
+        try:
+            if label is None and not has_targets:
+                return super().adapt(dataset, steps, verbose=verbose)
+            return self.adapt_with_labels(dataset, label, steps, verbose)
+        except REFUSALS as error:
+            subject_of_space(self).name_bad_row(error, dataset, self._gather_rows)
+            raise
+
+    def _gather_rows(self, table: Value) -> None:
+        """With labels that are sound, so that only a feature's value can be at fault."""
+        columns = self.read_batch(table, VectorMeaning.COLUMN)
+        rows = next(iter(columns.values())).shape[0] or 0
+        self.new_state().update_with_labels(columns, Labels(Column(np.zeros(rows, np.int8))))
 
     def labelled_batches(self, data: Any, steps: int | None, label: str | None) -> Batches:
         data = file_inputs.for_features(data, self.plan.specs, untyped=[label] if label else ())
@@ -251,28 +281,15 @@ class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, Adaptable):
             self.about_label.label = label or self.about_label.label
             self._kept.layer_calls = FeatureCalls(self.plan)
             self.require_adapted()
-            self._kept.profiles = learning.profiles_of(self.plan, state, {})
+            self._kept.profiles = learning.profiles_of(self.plan, state)
             self.embedded.settle(vocabularies)
             self.built = True
 
         return take_on
 
-    def summary(self) -> Report:
-        """Shows each feature's encoding and width, and what `adapt` saw of it."""
-        self.require_adapted()
-        return show(make_report(self.plan, self._kept.profiles, None))
-
-    def check(self, new_data: Any, verbose: int = 1) -> Report:
-        """The summary's figures for `new_data` beside the adapted ones, so that drift shows."""
-        self.require_adapted()
-        state = learning.table_state(self.plan, learns=False)
-        new_data = file_inputs.for_features(new_data, self.plan.specs, self.preprocessors.values())
-        for batch in with_progress(self.adapt_batches(new_data, None), verbose):
-            state.update(self.read_batch(batch, VectorMeaning.COLUMN))
-        if not state.seen:
-            raise ValueError(f"{self.owner} got no rows to check. Pass a table that has some.")
-        adapted = self._kept.profiles
-        return make_report(self.plan, adapted, learning.profiles_of(self.plan, state, adapted))
+    def watched_features(self) -> list[Watched]:
+        """Serves the reports, a model's too, and may change."""
+        return features_of(self.plan, self._kept.profiles)
 
     def get_feature_names_out(self, input_features: object = None) -> np.ndarray:
         """A name for each column of the concatenated output, as scikit-learn gives them."""
@@ -287,7 +304,7 @@ class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, Adaptable):
             )
         if self._kept.awaits_dtypes:
             # Not in `restore`, which Keras calls before the features' layers have their weights.
-            self._make_plan()
+            self._make_plan(**declared_columns(self.plan))
 
     @property
     def inputs(self) -> dict[str, Symbolic]:
@@ -342,9 +359,14 @@ class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, Adaptable):
             layer = layers_of(output.layer)[0]
             if isinstance(layer, RuleLayer) and layer.narrowing.wide:
                 layer.narrowing.report(enumerate(inputs.get(spec.name) for spec in output.specs))
-        if is_embedded:
-            return self.embedded.run(inputs, None)
-        return deliver(self.plan.run(inputs, ON_COLUMNS))
+        try:
+            if is_embedded:
+                return self.embedded.run(inputs, None)
+            return deliver(self.plan.run(inputs, ON_COLUMNS))
+        except REFUSALS as error:
+            if self._is_adapted:
+                subject_of_space(self).name_bad_row(error, inputs)
+            raise
 
     def _needs_layer_calls(self, inputs: Value) -> bool:
         """Whether a compiled step or a gradient rules out a run on columns."""
@@ -408,6 +430,7 @@ class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, Adaptable):
             **{name: getattr(self, name) for name in names},
             # Pairs, as a column may be named like a key that Keras gives meaning to.
             "features": [[name, serialize(self.features[name])] for name in self._feature_names()],
+            **declared_columns(self.plan),
             "crosses": [serialize(cross) for cross in self.crosses],
             "profiles": self._profiles_text() if self._is_adapted else None,
             **self.embedded.get_config(),
