@@ -28,12 +28,13 @@ class CategoryEncoding(EncodingLayer):
         output_mode: "one_hot" adds an axis, in place of a last axis of size 1. "multi_hot" and
             "count" reduce the last axis, whose lists may differ in length.
         sparse: Whether to give the backend's sparse tensor.
-        out_of_range: "raise" on an id outside `[0, num_tokens)`, or "ignore" to let it light no
+        out_of_range: "raise" on an id outside `[0, num_tokens)`, or "ignore" to let it set no
             column, as for -1 padding. Under XLA, which cannot raise, it is always ignored.
 
     Call arguments:
         inputs: Ids, dense, ragged or sparse.
-        count_weights: In "count" mode, what each id counts for, laid out as `inputs`.
+        count_weights: In "count" mode, what to add for each id in place of 1. It has the shape
+            of `inputs`.
 
     >>> layer = kprep.CategoryEncoding(num_tokens=4, output_mode="count")
     >>> keras.ops.convert_to_numpy(layer([[0, 3, 3], [1]]))

@@ -29,13 +29,13 @@ class DateEncoding(Discretization):
     """Encodes a time by its period among those that `adapt` saw, and by its calendar parts.
 
     It takes dates, timestamps, ISO 8601 strings, or whole seconds since 1970. A time with a zone
-    is read on its own wall clock. Durations and times of day count in seconds.
+    is read as the local time there. Durations and times of day count in seconds.
 
-    A row gets one id for its period, then one for each part, from a range of its own. A missing
-    time has a period to itself, and no parts.
+    A row gets one id for its period, and one for each part. Each part has its own range of ids.
+    A missing time has a period to itself, and no parts.
 
     Args:
-        num_bins: The number of periods, each with a like share of the rows.
+        num_bins: The number of periods, each with about as many rows.
         parts: Any of "month", "day", "day_of_year", "weekday" and "hour".
         output_mode: "multi_hot", or "int" for the ids, with -1 for a missing time's parts.
 

@@ -25,20 +25,25 @@ from kprep.stats.state import State
 class Discretization(Adaptable, EncodingLayer):
     """Puts numbers into bins, between boundaries that are given or learned by `adapt`.
 
-    A bin holds its lower boundary. Integer and float64 input is compared exactly, and float32
-    input with the boundaries rounded to float32.
+    A value on a boundary goes in the bin above it. Integer and float64 input is compared exactly.
+    For float32 input, the boundaries are rounded to float32.
 
     Args:
         bin_boundaries: Sorted numbers. There is one more bin than boundaries.
-        num_bins: The number of bins of like size to learn. A value that would fill one has it
-            to itself, and the others share the rest. With fewer distinct values than bins, the
-            last bins stay empty.
-        epsilon: The largest error in a quantile's rank. Up to 131,072 distinct values there is
-            none.
+        num_bins: The number of bins to learn, each with about as many rows. A value that is
+            common enough to fill a bin gets one of its own. With fewer distinct values than
+            bins, the last bins stay empty.
+        epsilon: The largest error in a quantile's rank, as a share of all values. Quantiles are
+            exact for up to 131,072 distinct values.
         output_mode: "int" for the bins, or "one_hot", "multi_hot" or "count" to encode them.
         sparse: Whether to give the backend's sparse tensor. Not for "int" mode.
+        dtype: The dtype of its vectors. Ids are always integers.
+        name: The layer's name.
         missing: Where a missing value goes: "last" for the highest bin, "bin" for an extra one
             after all others, or "error". In a list it is dropped.
+
+    Attributes:
+        bin_boundaries: The given or learned boundaries.
 
     >>> layer = kprep.Discretization(num_bins=3)
     >>> layer.adapt([0] * 90 + [1, 2, 3, 4])

@@ -25,6 +25,8 @@ class HashedCrossing(EncodingLayer):
         output_mode: "int" for the bins, "one_hot" for a vector each, or "multi_hot" or "count"
             for a vector a row.
         sparse: Whether to give the backend's sparse tensor. It has no effect in "int" mode.
+        name: The layer's name.
+        dtype: The dtype of its vectors. Ids are always integers.
 
     >>> layer = kprep.HashedCrossing(num_bins=5)
     >>> keras.ops.convert_to_numpy(layer((["A", "B", "A"], [101, 101, 102]))).tolist()

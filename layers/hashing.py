@@ -21,7 +21,7 @@ class Hashing(EncodingLayer):
     decimal text. A missing value hashes as the empty string, and in a list it is dropped.
 
     Args:
-        num_bins: The number of bins, the mask's included.
+        num_bins: The number of bins, including the mask's.
         mask_value: A value that gets bin 0 to itself, shared only with missing values.
         salt: An integer or a pair of them, as the key of the hash.
         output_mode: "int" for the bins, or "one_hot", "multi_hot" or "count" to encode them.

@@ -14,14 +14,28 @@ from kprep.layers.vocabulary.lookup import LookupLayer
 class IntegerLookup(LookupLayer):
     """Maps 64-bit integers to their ids in a vocabulary, which is given or learned by `adapt`.
 
-    It runs inside a compiled step. Missing values, and the arguments not listed here, are as for
-    `StringLookup`.
+    An unknown integer gets an out-of-vocabulary (OOV) id. A missing value gets the mask's id if
+    there is a mask, and otherwise the first OOV id. In a list it is dropped. The layer also runs
+    inside a compiled step.
 
     Args:
+        max_tokens: The largest size of the vocabulary, counting the mask and OOV ids. `adapt`
+            keeps the commonest tokens.
+        num_oov_indices: The number of ids that unknown integers share. With 0 they raise.
+        mask_token: An integer that has id 0 in "int" mode, and sets no column in the others.
+        oov_token: What stands for the OOV ids in the vocabulary and in an inverse lookup.
+        vocabulary: A column of tokens, or the path of a text file with one on each line.
         vocabulary_dtype: Only "int64".
+        idf_weights: In "tf_idf" mode with a `vocabulary`, a weight for each of its tokens.
+        invert: Whether to map ids back to the integers.
+        output_mode: "int" for the ids, or "one_hot", "multi_hot", "count" or "tf_idf" for vectors.
+        sparse: Whether to give the backend's sparse tensor. Not for "int" mode.
+        pad_to_max_tokens: Whether vectors are `max_tokens` wide, however small the vocabulary.
         oov_method: How an unknown value picks among several OOV ids: by its remainder
             ("floormod") or by its hash ("farmhash").
         salt: An integer or a pair of them, as the key for "farmhash".
+        name: The layer's name.
+        min_frequency: How often `adapt` must see a token to keep it.
 
     >>> layer = kprep.IntegerLookup(vocabulary=[12, 36, 2**40])
     >>> keras.ops.convert_to_numpy(layer([2**40, 12, 7])).tolist()

@@ -37,16 +37,21 @@ class Normalization(Adaptable, ScalingLayer):
     """Shifts and scales each feature to mean 0 and variance 1.
 
     The statistics are given, or learned in float64 by `adapt`. As in Keras, learned ones are the
-    layer's weights, so `set_weights` changes them.
+    layer's weights, so `set_weights` changes them. If it adapted to a table, it remembers the
+    columns' names, and puts a later table's columns in that order or refuses them.
 
     Args:
         axis: The axis or axes that hold features, each with statistics of its own. None makes
-            all values one feature, as is a plain column of rank 1.
+            all values one feature. A flat list or a single column is one feature too.
         mean: The mean, or one for each feature, in place of `adapt`.
-        variance: Likewise.
+        variance: The variance, or one for each feature. Give it with `mean`.
         invert: Whether to undo the normalization.
-        missing: What a missing value gives: NaN for "keep", the mean's result for "mean", or
-            "error". A compiled step cannot raise, and keeps the NaN.
+        missing: "keep" gives NaN for a missing value, "mean" treats it as the mean, and "error"
+            raises. A compiled step cannot raise, and gives NaN instead.
+
+    Attributes:
+        mean: The given or learned mean of each feature.
+        variance: The given or learned variance of each feature.
 
     >>> layer = kprep.Normalization(missing="mean")
     >>> layer.adapt([2019, 2021, None])

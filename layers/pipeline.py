@@ -32,6 +32,10 @@ class Pipeline(PreprocessingLayer):
     Unlike a `Sequential` it is not a model, takes whatever its first layer takes, and runs in
     tf.data. Between kprep's layers, ids keep 64 bits on every backend.
 
+    Args:
+        layers: The layers, in the order to apply them. They are kept in the attribute `layers`.
+        name: The pipeline's name.
+
     >>> layer = kprep.Pipeline([kprep.Hashing(3), kprep.CategoryEncoding(3, "count")])
     >>> keras.ops.convert_to_numpy(layer([["A", "B", "C"], ["E"]])).tolist()
     [[1.0, 2.0, 0.0], [0.0, 0.0, 1.0]]

@@ -21,8 +21,8 @@ class Rescaling(ScalingLayer):
     """Computes `inputs * scale + offset`. A missing value gives NaN.
 
     Args:
-        scale: A number, or one for each channel or feature.
-        offset: Likewise.
+        scale: The factor: one number, or one for each channel or feature.
+        offset: What to add: one number, or one for each channel or feature.
 
     >>> keras.ops.convert_to_numpy(kprep.Rescaling(1 / 4, offset=-1)([0, 6])).tolist()
     [-1.0, 0.5]

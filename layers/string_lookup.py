@@ -14,21 +14,23 @@ from kprep.layers.vocabulary.lookup import LookupLayer
 class StringLookup(LookupLayer):
     """Maps strings to their ids in a vocabulary, which is given or learned by `adapt`.
 
-    A missing value gets the mask's id if there is a mask, else the first OOV id. In a list it is
-    dropped.
+    An unknown string gets an out-of-vocabulary (OOV) id. A missing value gets the mask's id if
+    there is a mask, and otherwise the first OOV id. In a list it is dropped.
 
     Args:
-        max_tokens: The most ids, the mask's and the OOV ones included.
+        max_tokens: The largest size of the vocabulary, counting the mask and OOV ids. `adapt`
+            keeps the commonest tokens.
         num_oov_indices: The number of ids that unknown strings are hashed to. With 0 they raise.
-        mask_token: A token that has id 0 in "int" mode, and lights no column in the others.
+        mask_token: A token that has id 0 in "int" mode, and sets no column in the others.
         oov_token: What stands for the OOV ids in the vocabulary and in an inverse lookup.
         vocabulary: A column of tokens, or the path of a text file with one on each line.
-        idf_weights: For "tf_idf" mode with a `vocabulary`, one for each token.
+        idf_weights: In "tf_idf" mode with a `vocabulary`, a weight for each of its tokens.
         invert: Whether to map ids to strings. On jax and torch they are NumPy object arrays.
-        output_mode: "int", "one_hot", "multi_hot", "count" or "tf_idf".
-        pad_to_max_tokens: Whether vectors are `max_tokens` wide, whatever the vocabulary.
+        output_mode: "int" for the ids, or "one_hot", "multi_hot", "count" or "tf_idf" for vectors.
+        pad_to_max_tokens: Whether vectors are `max_tokens` wide, however small the vocabulary.
         sparse: Whether to give the backend's sparse tensor. Not for "int" mode.
-        encoding: That of a vocabulary file, and of bytes that are not UTF-8.
+        encoding: The encoding of a vocabulary file, and of bytes that are not UTF-8.
+        name: The layer's name.
         salt: An integer or a pair of them, as the key for hashing unknown strings.
         min_frequency: How often `adapt` must see a token to keep it.
 

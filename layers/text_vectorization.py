@@ -33,19 +33,29 @@ class TextVectorization(LookupLayer):
     """Splits texts into tokens, and maps those to ids or vectors.
 
     Id 0 is padding and id 1 is "[UNK]"; in vector modes "[UNK]" is column 0. A missing text has
-    no tokens. The arguments not listed here are as for `StringLookup`.
+    no tokens.
 
     Args:
-        standardize: "lower_and_strip_punctuation", "lower" or "strip_punctuation", which know
-            only ASCII; "unicode", which lowers any script, strips its punctuation and reads its
-            spaces; None; or a function. That gets a tf tensor, or a NumPy array when called
-            eagerly on jax or torch.
+        max_tokens: The largest size of the vocabulary, counting padding and "[UNK]". `adapt`
+            keeps the commonest tokens.
+        standardize: How to clean a text. "lower_and_strip_punctuation", "lower" and
+            "strip_punctuation" know only ASCII. "unicode" handles the case, punctuation and
+            spaces of any script. None does nothing. A function gets a tf tensor, or a NumPy
+            array in an eager call on jax or torch.
         split: "whitespace", "character", None if the last axis holds tokens already, or a
             function from a tf tensor of texts to a ragged one of tokens.
         ngrams: The greatest number of tokens to join, or a tuple of each number to use.
-        output_sequence_length: In "int" mode, the length to cut or pad to. By default, that of
-            the batch's longest text.
+        output_mode: "int" for the ids, or "one_hot", "multi_hot", "count" or "tf_idf" for vectors.
+        output_sequence_length: In "int" mode, the length to cut or pad to. By default, the
+            length of the batch's longest text.
+        pad_to_max_tokens: Whether vectors are `max_tokens` wide, however small the vocabulary.
+        vocabulary: A column of tokens, or the path of a text file with one on each line.
+        idf_weights: In "tf_idf" mode with a `vocabulary`, a weight for each of its tokens.
+        sparse: Whether to give the backend's sparse tensor. Not for "int" mode.
         ragged: In "int" mode, whether to give a `tf.RaggedTensor` in place of padding.
+        encoding: The encoding of a vocabulary file, and of bytes that are not UTF-8.
+        name: The layer's name.
+        min_frequency: How often `adapt` must see a token to keep it.
 
     >>> layer = kprep.TextVectorization(vocabulary=["good", "day"], output_sequence_length=3)
     >>> keras.ops.convert_to_numpy(layer(["Good day!", "A day"])).tolist()

@@ -186,7 +186,7 @@ class Adaptable(PreprocessingLayer):
         return take_on
 
     def update_state(self, data: Any) -> None:
-        """Gathers one batch, to be learned from by `finalize_state`."""
+        """Counts in one batch of `data`. Call `finalize_state` after the last, to learn."""
         batches = self.adapt_batches(iter([data]), None)
         batches.vector = VectorMeaning.UNSIZED
         (batch,) = batches

@@ -144,11 +144,15 @@ class LookupLayer(Adaptable, EncodingLayer):
         return np.pad(self._idf, (0, self.num_ids - len(self._idf)))
 
     def vocabulary_size(self) -> int:
-        """The number of ids, the mask's and the OOV ones included."""
+        """The number of ids, counting the mask and OOV ids."""
         return self._specials.first_token + self.table.size
 
     def get_vocabulary(self, include_special_tokens: bool = True) -> list[Token | None]:
-        """The tokens in the order of their ids, after the mask and OOV tokens if asked for."""
+        """The tokens, in the order of their ids.
+
+        Args:
+            include_special_tokens: Whether the list starts with the mask and OOV tokens.
+        """
         tokens: list[Token | None] = [*self.table.readable()]
         return self._specials.tokens + tokens if include_special_tokens else tokens
 
