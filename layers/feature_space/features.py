@@ -199,7 +199,7 @@ class FeatureFactories:
     def cross(
         cls, feature_names: Sequence[str], crossing_dim: int, output_mode: str = "one_hot"
     ) -> Cross:
-        """A cross of two or more features that give ids."""
+        """Hashes the ids of the features in `feature_names` together, into `crossing_dim` bins."""
         return Cross(feature_names, crossing_dim, output_mode)
 
     @classmethod
@@ -210,9 +210,14 @@ class FeatureFactories:
         output_mode: str,
         shape: Sequence[int | None] | None = None,
     ) -> Feature:
-        """A feature that any layer reads. `shape` is that of one row.
+        """A feature that is encoded by a layer of your choice.
 
-        In a list of layers, each learns from what those before it give.
+        Args:
+            dtype: The column's dtype. For several columns, one for all or one for each.
+            preprocessor: A layer, or a list of them. Each learns from what those before it give.
+            output_mode: "int" or "float" keeps the layer's output, and "one_hot" encodes its id.
+                "multi_hot" and "count" encode a list of ids.
+            shape: The shape of one row. By default `(None,)` for a list feature, else `(1,)`.
         """
         return Feature(dtype, preprocessor, output_mode, shape)
 
@@ -227,7 +232,10 @@ class FeatureFactories:
     def float_normalized(
         cls, name: str | None = None, *, missing: str = "mean", size: int = 1
     ) -> Feature:
-        """A number, or a vector of `size` of them, with mean 0 and variance 1."""
+        """A number, or a vector of `size` of them, scaled to mean 0 and variance 1.
+
+        `missing` is as for `Normalization`, but here a missing value gives 0 by default.
+        """
         return Feature(
             "float64", Normalization(missing=missing, name=_named(name)), "float", (size,)
         )
@@ -242,7 +250,10 @@ class FeatureFactories:
         *,
         missing: str = "last",
     ) -> Feature:
-        """A number's bin, among `num_bins` that are learned or between `bin_boundaries`."""
+        """A number's bin, among `num_bins` that are learned or between `bin_boundaries`.
+
+        Those two arguments and `missing` are as for `Discretization`.
+        """
         if bin_boundaries is not None and num_bins == len(bin_boundaries) + 1:
             num_bins = None
         layer = Discretization(bin_boundaries, num_bins, missing=missing, name=_named(name))
@@ -291,7 +302,7 @@ class FeatureFactories:
         vocabulary: Any = None,
         min_frequency: int = 1,
     ) -> Feature:
-        """An integer's id in a vocabulary, which is learned unless it is given."""
+        """An integer's id in a learned or given vocabulary. See `IntegerLookup`'s arguments."""
         options = {"vocabulary": vocabulary, "min_frequency": min_frequency, "name": _named(name)}
         return Feature("int64", IntegerLookup(max_tokens, num_oov_indices, **options), output_mode)
 
@@ -306,7 +317,7 @@ class FeatureFactories:
         vocabulary: Any = None,
         min_frequency: int = 1,
     ) -> Feature:
-        """A string's id in a vocabulary, which is learned unless it is given."""
+        """A string's id in a learned or given vocabulary. See `StringLookup`'s arguments."""
         options = {"vocabulary": vocabulary, "min_frequency": min_frequency, "name": _named(name)}
         return Feature("string", StringLookup(max_tokens, num_oov_indices, **options), output_mode)
 
@@ -314,21 +325,21 @@ class FeatureFactories:
     def string_hashed(
         cls, num_bins: int, output_mode: str = "one_hot", name: str | None = None
     ) -> Feature:
-        """A string's hash bin."""
+        """A string's hash bin, one of `num_bins`."""
         return Feature("string", Hashing(num_bins, name=_named(name)), output_mode)
 
     @classmethod
     def integer_hashed(
         cls, num_bins: int, output_mode: str = "one_hot", name: str | None = None
     ) -> Feature:
-        """An integer's hash bin."""
+        """An integer's hash bin, one of `num_bins`."""
         return Feature("int64", Hashing(num_bins, name=_named(name)), output_mode)
 
     @classmethod
     def text(
         cls, max_tokens: int | None = 2000, name: str | None = None, **options: Any
     ) -> Feature:
-        """The words that a text holds. `options` are those of `TextVectorization`."""
+        """The words in a text, multi-hot. `max_tokens` and `options` go to `TextVectorization`."""
         layer = TextVectorization(
             max_tokens, name=_named(name), **{"output_mode": "multi_hot", **options}
         )
@@ -341,7 +352,7 @@ class FeatureFactories:
         parts: Sequence[str] = ("month", "weekday", "hour"),
         name: str | None = None,
     ) -> Feature:
-        """A time's period and calendar parts, as `DateEncoding` gives them."""
+        """A time's period and calendar parts. `num_bins` and `parts` go to `DateEncoding`."""
         return Feature("int64", DateEncoding(num_bins, parts, name=_named(name)), "float")
 
     @classmethod

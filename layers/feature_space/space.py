@@ -62,6 +62,10 @@ class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, Adaptable):
     It takes a pandas or Polars DataFrame, an Arrow table, a dict of columns, a list of records
     or one record. Columns that it has no feature for are ignored.
 
+    The class methods from `float` on each make a feature. In those, `name` names the feature's
+    layer. `output_mode` is "one_hot", or "int" for the id, or for a list in each row "multi_hot"
+    or "count".
+
     Args:
         features: By column name, a feature from one of this class's methods, or that method's name.
             A feature that is `reading` other columns may have any name.
@@ -69,9 +73,14 @@ class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, Adaptable):
             order of their names; or "dict" for a tensor each.
         crosses: Tuples of feature names, or what `FeatureSpace.cross` gives.
         crossing_dim: The number of bins of a cross that is given as a tuple.
-        hashing_dim: That of a hashed feature that is given by name.
-        num_discretization_bins: That of a "float_discretized" one.
+        hashing_dim: The number of bins of a hashed feature that is given by name.
+        num_discretization_bins: The number of bins of a feature given as "float_discretized".
+        name: The layer's name.
         sparse: Whether encoded output is the backend's sparse tensor.
+
+    Attributes:
+        preprocessors: Each feature's layer, by name.
+        crossers: Each cross's layer, by name.
 
     >>> space = kprep.FeatureSpace({"city": "string_categorical", "age": "float_normalized"})
     >>> space.adapt({"city": ["Oslo", "Rome"], "age": [20, 40]})
@@ -155,11 +164,16 @@ class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, Adaptable):
             table: Anything that `adapt` takes.
             overrides: By column name, the feature to use instead, or None to drop the column.
                 Under a new name, a feature that is `reading` columns is added to the others.
-            crosses: As for the constructor, whose other arguments may follow by name. With a
-                label, a tuple of columns is target-encoded.
+            crosses: As for the constructor. With a label, a tuple of columns is target-encoded.
             label: The name of the label's column, or for a table in memory the labels themselves.
             time: With a label, the column that orders the rows. In training, a row's target
                 encodings then come from earlier rows.
+            verbose: 0 for no progress bar. Otherwise one appears after a second.
+            **options: The constructor's other arguments, such as `sparse`.
+
+        >>> table = {"age": [20, 40], "sold": [0, 1]}
+        >>> kprep.FeatureSpace.from_data(table, {"sold": None}).input_names
+        ['age']
         """
         overrides = dict(overrides or {})
         if label is not None:
@@ -275,7 +289,11 @@ class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, Adaptable):
         return make_report(self.plan, adapted, learning.profiles_of(self.plan, state, adapted))
 
     def get_feature_names_out(self, input_features: object = None) -> np.ndarray:
-        """A name for each column of the concatenated output, as scikit-learn gives them."""
+        """A name for each column of the concatenated output, as scikit-learn gives them.
+
+        Args:
+            input_features: Ignored. It is there for scikit-learn's sake.
+        """
         self.require_adapted()
         names = [name for output in self.plan.outputs for name in column_names(self.plan, output)]
         return np.array(names, object)
