@@ -37,8 +37,8 @@ class Limits:
     A traced function keeps the limits that held when it was traced.
 
     Attributes:
-        dense_bytes: The largest dense output of one call.
-        crossed_ids: The most ids that one cross of list features may make.
+        dense_bytes: The largest dense output of one call, in bytes. 4 GiB by default.
+        crossed_ids: The most ids that one cross of list features may make. 100 million by default.
     """
 
     dense_bytes: int = 4 * 2**30

@@ -29,24 +29,24 @@ def to_tf(
 ) -> Any:
     """Turns a tensor of any framework, an array, a list, a table or a nest into tf tensors.
 
-    Memory is shared where that is safe, so do not change `x` in place afterwards. Sparse
-    tensors give a `tf.SparseTensor`, and Arrow lists or rows of unequal length a
-    `tf.RaggedTensor`. A DataFrame or an Arrow table gives a dict.
+    Memory is shared where that is safe, so do not change `x` in place afterwards. A buffer that
+    is misaligned, strided or read-only is copied. Sparse tensors give a `tf.SparseTensor`, and
+    Arrow lists or rows of unequal length a `tf.RaggedTensor`. A table gives a dict.
 
     A missing number is NaN, a missing string "" and a missing list an empty row. Where there is
     no NaN, a missing item of a ragged list is dropped. Any other missing integer or boolean
     raises, unless there is a `fill`.
 
     Args:
-        x: Dicts, tuples and lists that hold arrays are nests, and keep their structure. Lists
-            of plain values are data: integers become int64 and floats float64.
+        x: What to convert. Dicts, tuples and lists that hold arrays keep their structure. A list
+            of plain values becomes one tensor: int64 for integers, and float64 for floats.
         dtype: The dtype to cast to, or a dict of them by column. It wins over a spec's. A float
             dtype may round; any other change raises.
         spec: The `tf.TypeSpec` to meet, or a dict of them by column, as `schema_specs` gives.
         fill: The value to put where one is missing, or a dict of them by column.
-        time_unit: "s", "ms", "us" or "ns", or a dict of them by column: what the int64 of a time
-            counts, rounded down. By default the column's own unit, and seconds for dates. A
-            duration in a float dtype keeps its fraction.
+        time_unit: "s", "ms", "us" or "ns", or a dict of them by column. Times become int64 counts
+            of this unit, rounded down. By default it is the column's own unit, and seconds for
+            dates. A duration in a float dtype keeps its fraction.
 
     >>> kprep.to_tf({"ids": [[1, 2], [3]]})
     {'ids': <tf.RaggedTensor [[1, 2], [3]]>}

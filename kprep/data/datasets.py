@@ -40,7 +40,7 @@ def to_dataset(
     fill: Any = None,
     time_unit: Any = None,
 ) -> tf.data.Dataset:
-    """Batches of a table as dicts of tensors, or as `(features, label)`.
+    """Makes a `tf.data.Dataset` of a table's batches: dicts of tensors, or `(features, label)`.
 
     Args:
         source: A DataFrame, an Arrow table or a dict of columns; or files, as paths or from
@@ -50,10 +50,12 @@ def to_dataset(
         label: The name of the label's column, or a list of names for a dict of labels.
         shuffle: Whether to give each epoch another order. A table in memory is shuffled whole,
             and a dataset by pieces and in a buffer.
-        seed: Fixes the order of every epoch.
+        seed: Makes the shuffled orders repeatable.
         columns: The features to read. By default, every column but the label and an unnamed
             index that pandas saved.
-        dtype: As for `to_tf`, like `fill` and `time_unit`.
+        dtype: The dtype to cast to, or a dict of them by column.
+        fill: The value to put where one is missing, or a dict of them by column.
+        time_unit: The unit that times are counted in, as for `to_tf`. A `FeatureSpace` needs "s".
 
     >>> table = {"city": ["Oslo", "Lima", "Pune"], "late": [0, 1, 0]}
     >>> features, late = next(iter(kprep.to_dataset(table, 2, label="late")))

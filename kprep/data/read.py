@@ -36,17 +36,18 @@ def read(
 
     Args:
         source: A path, a folder, a glob or a list of them.
-        format: "csv", "tsv", "jsonl", "parquet" or "arrow". By default, that of each file's name.
+        format: "csv", "tsv", "jsonl", "parquet" or "arrow". By default, the file's suffix tells.
         columns: The columns to read. By default, all.
         types: By column, "string", "int64", "float64", "bool", "date", "datetime" or an Arrow type.
         separator: The character between values. By default, the one in the header.
-        encoding: That of text with no byte order mark.
+        encoding: The encoding of a text file that has no byte order mark.
         decimal: The decimal mark, "." or ",".
         thousands: The mark between thousands: ",", ".", " " or "'".
-        date_format: That of dates that are not ISO 8601, as for `strptime`, or a dict by column.
+        date_format: A `strptime` format for dates that are not ISO 8601, or a dict by column.
         missing: Text that stands for a missing value in any column.
         skip_rows: The number of lines above the header.
-        header: The column names, for a file that has none. True if numbers in it are names.
+        header: The column names, for a file that has none. Or True, to accept a header that
+            holds numbers or dates.
         quoted: False if quotes are part of the text. True to skip the check for stray ones.
         totals_row: Whether each file's last row holds totals, and is to be left out.
         exact_text: Whether text keeps the spaces round it, its no-break spaces and its own

@@ -37,9 +37,10 @@ def encode(
         depth: The number of columns.
         dtype: The output's dtype. In "int" mode a float dtype gives int64.
         sparse: Whether to give a `tf.SparseTensor`. Not for "int" mode.
-        count_weights: What each id counts for, laid out as `inputs`. For "count" and "tf_idf".
+        count_weights: For "count" and "tf_idf", what to add for each id in place of 1. It has
+            the shape of `inputs`.
         idf_weights: A factor for each column. For "tf_idf", which needs it.
-        out_of_range: "raise", or "ignore" to let such ids light no column (-1 in "int" mode).
+        out_of_range: "raise", or "ignore" to let a bad id set no column (-1 in "int" mode).
 
     >>> kprep.encode([[0, 2, 2], [1]], "count", depth=3).numpy()
     array([[1., 0., 2.],

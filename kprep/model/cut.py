@@ -34,6 +34,9 @@ def split(model: keras.Model, compact: bool = False) -> tuple[Preprocess, keras.
         compact: Whether an encoding that feeds `Dense` layers crosses as the ids of its lit
             columns and their values, from which `core` sums rows of the kernel.
 
+    Returns:
+        `(preprocess, core)`. `preprocess` is a function of raw data, and can be pickled.
+
     Raises:
         ValueError: If strings or wide ids would have to pass through the core.
 

@@ -40,7 +40,15 @@ def load_model(
     Args:
         path: A `.keras` file, or the folder that `model.save(path, zipped=False)` writes. Or
             an `.h5` file, in which Keras's own preprocessing layers stay as they are.
-        custom_objects: As for `keras.saving.load_model`, like `compile` and `safe_mode`.
+        custom_objects: Your own classes and functions by name, if they are not registered.
+        compile: Whether to restore the optimizer, loss and metrics.
+        safe_mode: Whether to refuse a file that would run code, such as a saved lambda.
+
+    >>> import pathlib, tempfile
+    >>> path = pathlib.Path(tempfile.mkdtemp(), "old.keras")
+    >>> keras.Sequential([keras.Input((1,)), keras.layers.Rescaling(2.0)]).save(path)
+    >>> isinstance(kprep.load_model(path).layers[0], kprep.Rescaling)
+    True
     """
     owner = f"Model file {os.fspath(path)}"
     if is_h5(path) and os.path.isfile(path):

@@ -31,6 +31,14 @@ class Model(RowUpdates, RawInput, keras.Model):
     Its preprocessing layers run on the host, where strings, missing values, lists and 64-bit ids
     stay whole, and the rest runs as Keras's compiled step. `kprep.split` gives the two halves.
 
+    `fit`, `evaluate` and `predict` take tables, arrays, files and streams. `y` and `sample_weight`
+    may be the names of columns.
+
+    Args:
+        inputs: A `keras.Input`, or a list or dict of them, as `FeatureSpace.get_inputs` gives.
+        outputs: The symbolic outputs, as for `keras.Model`.
+        name: The model's name.
+
     >>> space = kprep.FeatureSpace.from_data({"city": ["Oslo", "Rome"], "age": [30, None]})
     >>> output = keras.layers.Dense(1)(space.get_encoded_features())
     >>> model = kprep.Model(space.get_inputs(), output)
@@ -62,6 +70,11 @@ class Sequential(RowUpdates, RawInput, keras.Sequential):
 
     It needs no `Input`: the first data that it sees settles that. It may start with a
     `FeatureSpace`, and then takes a table.
+
+    Args:
+        layers: The layers, in order. `add` appends more.
+        trainable: Whether training changes its weights.
+        name: The model's name.
 
     >>> model = kprep.Sequential([kprep.Hashing(8, output_mode="count"), keras.layers.Dense(1)])
     >>> model.predict([["a", "b"], ["c"]], verbose=0).shape

@@ -29,6 +29,12 @@ def adapt(
         column: The column to learn from, or a list of them to read as one table. By default,
             those that a `FeatureSpace` names, or else all.
         label: The label's column, which target encodings need.
+
+    Example:
+        ```python
+        space = kprep.FeatureSpace({"city": "string_categorical"})
+        kprep.ray.adapt(space, ray.data.read_parquet("sales"))
+        ```
     """
     owner = "kprep.ray.adapt"
     ray = ray_for(dataset, owner)

@@ -31,7 +31,7 @@ def transform(
     batch_size: int = 4096,
     **map_options: Any,
 ) -> Any:
-    """A lazy Ray dataset of the layer's output, which each worker builds the layer once for.
+    """Encodes a Ray dataset, and gives a lazy one. Each worker builds the layer once.
 
     Args:
         layer: A `FeatureSpace` or any other layer, as it is now: a later `adapt` has no effect.
@@ -42,7 +42,13 @@ def transform(
             that a `FeatureSpace` names, or else all but `keep`.
         output: The name of the encoded column. A dict of outputs keeps its own names.
         batch_size: The rows that a worker encodes at once.
-        map_options: Passed to `Dataset.map_batches`, such as `num_cpus` or `memory`.
+        **map_options: Passed to `Dataset.map_batches`, such as `num_cpus` or `memory`.
+
+    Example:
+        ```python
+        encoded = kprep.ray.transform(space, ray.data.read_parquet("sales"), keep=["sold"])
+        encoded.write_parquet("encoded")
+        ```
     """
     owner = "kprep.ray.transform"
     ray = ray_for(dataset, owner)

@@ -34,6 +34,13 @@ class TokenCounts(State):
         kind: "string" or "integer".
         by_document: Whether to count the documents that hold each token too. A document is
             one list of the last axis, or one value of a vector.
+        owner: The name that its errors give.
+
+    Attributes:
+        documents: The number of documents seen, with `by_document`.
+
+    >>> kprep.stats.TokenCounts("integer").update([7, 9, 9]).ranked().tokens.to_pylist()
+    [9, 7]
     """
 
     def __init__(self, kind: str, by_document: bool = False, owner: str = "TokenCounts") -> None:
@@ -132,7 +139,17 @@ class TokenCounts(State):
         min_frequency: int = 1,
         exclude: Iterable[str | bytes | int] = (),
     ) -> Tally:
-        """The commonest tokens first. As in Keras, of two that tie the greater comes first."""
+        """The commonest tokens first. As in Keras, of two that tie the greater comes first.
+
+        Args:
+            most: The largest number of tokens to give. By default, all.
+            min_frequency: How often a token must have been seen.
+            exclude: Tokens to leave out.
+
+        Returns:
+            An object with `tokens`, an Arrow array, and `counts`, which has a row for each token:
+                its occurrences and, with `by_document`, its documents.
+        """
         tally = self.tally()
         keep = tally.counts[:, 0] >= min_frequency
         for token in exclude:

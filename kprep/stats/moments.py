@@ -19,6 +19,16 @@ class Moments(State):
     Args:
         axis: The axes that hold features, each with statistics of its own. With none, all
             values are one feature.
+        owner: The name that its errors give.
+
+    Attributes:
+        count: The number of values of each feature that were not missing.
+        mean: The mean of each feature.
+        variance: The variance of each feature.
+
+    >>> first, second = kprep.stats.Moments().update([1, 2]), kprep.stats.Moments().update([6])
+    >>> float(first.merge(second).mean)
+    3.0
     """
 
     def __init__(self, axis: int | tuple[int, ...] = (), owner: str = "Moments") -> None:

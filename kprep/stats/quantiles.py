@@ -24,14 +24,19 @@ Weighted = tuple[np.ndarray, np.ndarray]
 
 
 class Quantiles(State):
-    """Counts each distinct value until there are too many, and then thins them out.
+    """The quantiles of a column: exact for up to 131,072 distinct values, and then estimated.
 
+    It counts each distinct value until there are too many, and then thins them out.
     Thinning to `size` values moves no rank by more than 1 / `size` of the values thinned. As in
     a binary counter, only summaries of one level are joined and thinned again, so the errors add
     up to less than `epsilon` in any order of merging.
 
     Args:
         epsilon: The largest error in a quantile's rank, as a share of all values.
+        owner: The name that its errors give.
+
+    >>> np.asarray(kprep.stats.Quantiles().update([1, 2, 3, 4]).boundaries(2)).tolist()
+    [2.5]
     """
 
     def __init__(self, epsilon: float = 0.01, owner: str = "Quantiles") -> None:
@@ -46,6 +51,7 @@ class Quantiles(State):
 
     @property
     def is_exact(self) -> bool:
+        """Whether it still holds every distinct value, so that no quantile is an estimate."""
         self._join_exact_parts()
         return not self._levels
 
@@ -55,7 +61,7 @@ class Quantiles(State):
         return _joined([*self._exact, *self._levels.values()])
 
     def boundaries(self, num_bins: int) -> list[float]:
-        """Edges of at most `num_bins` bins of like weight. Each lies between two values."""
+        """The edges of up to `num_bins` bins of about equal size. Each lies between two values."""
         values, weights = self.weighted()
         starts = np.array(_bin_starts(weights, num_bins), np.int64)
         below, above = values[starts - 1], values[starts]

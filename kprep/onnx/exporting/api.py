@@ -38,15 +38,23 @@ def export(
     anything fails, an earlier file at `path` stays as it was.
 
     Args:
+        obj: The layer or model. It must have learned all that it needs.
         path: The file to write. Large tables go to a second file beside it.
         example: A batch of input, in any form that `obj` takes. For a single layer it also sets
             the input's dtype and shape.
-        standard_only: Whether to refuse string hashing, which needs onnxruntime's own operators.
+        standard_only: Whether to refuse layers that need onnxruntime's own operators: those that
+            hash, clean, split or parse strings by their characters.
         nullable: The inputs that get a boolean one beside them, "<name>.missing", to mark
             missing values. List features always do.
 
     Raises:
         ValueError: If a layer has no exact ONNX form, or the graph's results differ.
+
+    >>> import pathlib, tempfile
+    >>> path = pathlib.Path(tempfile.mkdtemp(), "cities.onnx")
+    >>> kprep.onnx.export(kprep.StringLookup(vocabulary=["Oslo", "Rome"]), path)
+    >>> path.exists()
+    True
     """
     if not isinstance(obj, keras.layers.Layer):
         raise TypeError(

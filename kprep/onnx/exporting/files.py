@@ -32,7 +32,9 @@ def external_tensor(
     """An `onnx.TensorProto` whose values are in another file, which is not opened.
 
     Args:
+        name: The tensor's name in the graph.
         data_type: The element type, such as `onnx.TensorProto.INT64`.
+        dims: The tensor's shape.
         location: The file, relative to the model's folder and inside it.
         offset: The first byte. By default the file's first.
         length: The number of bytes. By default up to the file's end.

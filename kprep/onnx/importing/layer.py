@@ -49,10 +49,14 @@ def load(
 
 @register
 class OnnxGraph(PreprocessingLayer):
-    """Runs an ONNX graph. See `kprep.onnx.load`.
+    """A layer that runs an ONNX graph. `kprep.onnx.load` makes one, and has an example.
 
     It takes a dict or a table by input name, or the bare value of an only input. It gives a
     dict by output name, or the bare tensor of an only output.
+
+    Args:
+        model: The path of an .onnx file, an `onnx.ModelProto`, or the bytes of one.
+        base_dir: The folder of the model's external data. For a path, the file's by default.
     """
 
     def __init__(
