@@ -7,7 +7,7 @@ import warnings
 import keras
 
 SECTIONS = ("stateless", "learned", "tables", "training", "embeddings", "pipelines", "growth")
-SECTIONS += ("scale", "serving", "quality")
+SECTIONS += ("scale", "serving", "latency", "quality")
 
 
 def main() -> None:

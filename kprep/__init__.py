@@ -5,6 +5,7 @@ import keras as _keras  # noqa: F401
 
 from kprep import layers, onnx, protocol, ray, stats
 from kprep import old_paths as _old_paths  # noqa: F401
+from kprep.data.collating import collate
 from kprep.data.convert import from_tf, to_tf
 from kprep.data.datasets import to_dataset
 from kprep.data.read import read
@@ -20,6 +21,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Model",
     "Sequential",
+    "collate",
     "config",
     "encode",
     "extend",
@@ -39,3 +41,13 @@ __all__ = [
     "to_tf",
 ]
 __all__ += layers.__all__
+
+
+def __getattr__(name: str) -> object:
+    # Imported on first use, as scikit-learn is an extra. It stays out of __all__, where it would
+    # hide scikit-learn itself from a program that imports *.
+    if name != "sklearn":
+        raise AttributeError(f"module 'kprep' has no attribute {name!r}")
+    import kprep.sklearn
+
+    return kprep.sklearn

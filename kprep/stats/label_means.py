@@ -144,6 +144,10 @@ class LabelMeans(State):
         middle, gaps, squares = labels.once("gaps", lambda: _gaps(labels.numbers))
         return _of_real_sums(*summed(columns, rows, [None, gaps, squares]), middle)
 
+    @property
+    def has_times(self) -> bool:
+        return bool(self._times)
+
     def _settings(self) -> Any:
         return self.resolution, self.target_type
 

@@ -18,7 +18,7 @@ from kprep.columns.origin import Origin
 from kprep.data import file_inputs
 from kprep.data.batches import Batches, VectorMeaning, batches_of
 from kprep.kernel.ops import TENSORFLOW, ops_for
-from kprep.layers.core import stored
+from kprep.layers.core import profiles, stored
 from kprep.layers.core.base import Config, PreprocessingLayer
 from kprep.layers.core.labelled import check_labels_suit, split_labels
 from kprep.layers.core.numbers import values_for_rule
@@ -59,6 +59,7 @@ class Adaptable(PreprocessingLayer):
     rows_a_step: int | None = 2**22
     stored_forms: ClassVar[stored.Forms | None] = None
     _learned: "_Learned | None" = None
+    _profile = profiles.LayerProfile()
     _gathered: State | None = None
     _refusal: _Refusal | None = None
 
@@ -170,6 +171,12 @@ class Adaptable(PreprocessingLayer):
 
     def learn_from(self, state: State) -> None:
         self.checked_step(state)()
+        # A space keeps the profiles of its own layers, and so does not come this way.
+        self._profile = profiles.LayerProfile.of(self, state)
+
+    def adapted_profile(self) -> profiles.Profile:
+        """The figures of the data that it learned from, for a model's `check`. May be empty."""
+        return self._profile.figures(self)
 
     def checked_step(self, state: State) -> Callable[[], None]:
         if state.seen == state.missing:
@@ -181,7 +188,7 @@ class Adaptable(PreprocessingLayer):
 
         def take_on() -> None:
             step()
-            self.origin = state.origin
+            self.origin, self._profile = state.origin, profiles.LayerProfile()
 
         return take_on
 
@@ -228,6 +235,8 @@ class Adaptable(PreprocessingLayer):
         arrays = dict(self.learned_arrays())
         if self.origin:
             arrays[stored.ORIGIN_KEY] = np.frombuffer(self.origin.to_json().encode(), np.uint8)
+        if figures := self.adapted_profile():
+            arrays[stored.PROFILE_KEY] = np.frombuffer(stored.json_text(figures).encode(), np.uint8)
         stored.write_arrays(store, arrays)
 
     def load_own_variables(self, store: stored.Store) -> None:
@@ -253,13 +262,15 @@ class Adaptable(PreprocessingLayer):
             self.load_keras_variables(store)
         elif arrays:
             text = arrays.pop(stored.ORIGIN_KEY, None)
+            figures = bytes(arrays.pop(stored.PROFILE_KEY, b"{}")).decode(errors="replace")
+            profile = profiles.LayerProfile.from_text(figures, self.owner)
             with stored.reading(self.owner):
                 origin = Origin() if text is None else Origin.from_json(text.tobytes())
             try:
                 self.restore(arrays)
             except KeyError as error:
                 raise stored.of_another_kind(self.owner, arrays) from error
-            self.origin = origin
+            self.origin, self._profile = origin, profile
 
 
 def _as_read(reads: Reads, column: Column) -> Column:

@@ -1,6 +1,5 @@
 """The states that a `FeatureSpace` gathers for each feature, and what its layers learn of them."""
 
-from collections.abc import Mapping
 from typing import cast
 
 import keras
@@ -16,11 +15,11 @@ from kprep.layers.core.later_states import (
     Step,
 )
 from kprep.layers.core.parsing import ParsingLayer
+from kprep.layers.core.profiles import Profile, can_report, profile
 from kprep.layers.core.rules import RuleLayer
 from kprep.layers.core.tensors import with_nan
 from kprep.layers.feature_space.chain import has_to_learn, up_to_reported
 from kprep.layers.feature_space.outputs import owner_of
-from kprep.layers.feature_space.profiles import Profile, can_report, profile
 from kprep.plan import Features
 from kprep.shims.numpy import known_values
 from kprep.stats.labels import Label
@@ -105,12 +104,9 @@ def _merged(layer: Adaptable, parts: list[State]) -> State:
     return whole
 
 
-def profiles_of(
-    table: Features, state: TableState, references: Mapping[str, Profile]
-) -> dict[str, Profile]:
-    """Each feature's figures. `references` are the adapted ones, whose groups are kept."""
+def profiles_of(table: Features, state: TableState) -> dict[str, Profile]:
     profiles = {}
     for feature in table.features:
         _, layer, states = _settled(feature.layer, state.states[feature.name])
-        profiles[feature.name] = profile(layer, states, references.get(feature.name))
+        profiles[feature.name] = profile(layer, states, None)
     return profiles
