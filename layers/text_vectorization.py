@@ -131,7 +131,14 @@ class TextVectorization(LookupLayer):
         *,
         verbose: int = 1,
     ) -> None:
-        """As `StringLookup.adapt`. `batch_size` has no effect, as in Keras."""
+        """Learns the vocabulary in one pass. If this fails, the layer stays as it was.
+
+        Args:
+            data: Texts, in any form that `StringLookup.adapt` takes.
+            batch_size: Has no effect, as in Keras.
+            steps: The most batches to read.
+            verbose: 0 for no progress bar. Otherwise one appears after a second.
+        """
         super().adapt(data, steps, verbose=verbose)
 
     def build(self, input_shape: Shape | None = None) -> None:

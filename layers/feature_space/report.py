@@ -146,7 +146,7 @@ class Report(Mapping[str, Profile]):
         return f'<div class="tex2jax_ignore mathjax_ignore">{table}{notes}</div>'
 
     def plot(self, max_features: int = 12) -> Any:
-        """A matplotlib figure of the features' distributions, those that drifted most first."""
+        """A matplotlib figure of up to `max_features` distributions, the most drifted first."""
         try:
             from matplotlib import pyplot
         except ImportError as error:

@@ -25,6 +25,7 @@ class ReportMethods:
 
         Args:
             new_data: Anything that `adapt` takes. Its bad rows are reported, and do not raise.
+            verbose: 0 for no progress bar. Otherwise one appears after a second.
             reference: Data to compare with, in place of that which `adapt` saw.
         """
         self.require_adapted()

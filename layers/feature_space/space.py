@@ -414,7 +414,7 @@ class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, ReportMetho
         ]
 
     def save(self, filepath: str | os.PathLike[str]) -> None:
-        """Writes a `.keras` file, which `keras.saving.load_model` opens after `import kprep`."""
+        """Writes the `.keras` file `filepath`. Import kprep before you open it with Keras."""
         if not os.fspath(filepath).endswith(".keras"):
             raise ValueError(f'{self.owner} got the path {filepath}. End it in ".keras".')
         with draft_of(filepath) as draft:
