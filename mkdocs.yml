@@ -19,6 +19,7 @@ nav:
       - scale.md
   - Serve:
       - saving.md
+      - serving.md
       - onnx-export.md
       - onnx-import.md
   - Reference:

@@ -20,6 +20,8 @@ from kprep.shims import from_column
 
 # Marks input that has been through `Preprocess`.
 ENCODED = "kprep_encoded"
+# Within that, marks input for the core as it is before any fusion.
+UNFUSED = "unfused"
 _AHEAD = 4
 # Keras lists a PyDataset's indices, and grain gives an endless dataset a huge length.
 _MOST_LISTED = 2**22

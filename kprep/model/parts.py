@@ -50,6 +50,7 @@ class Parts:
         self.running: Any = None
         self.direct: tuple[keras.Model, keras.Model] | None = None
         self.core_shapes: Any = None
+        self.record_encoder: Any = None
         self.inputs: Any = None
         self.host_layers: list[Any] = []
         self.saved_on: str | None = keras.backend.backend()

@@ -15,7 +15,7 @@ from kprep.data import file_inputs
 from kprep.data.batches import is_stream
 from kprep.layers.core.tensors import is_symbolic, tracer_of
 from kprep.model import export
-from kprep.model.batching import ENCODED
+from kprep.model.batching import ENCODED, UNFUSED
 from kprep.model.compiling import Compiling
 from kprep.model.cross_fitting import fitters_for
 from kprep.model.feeds import Feeder
@@ -41,8 +41,10 @@ class RawInput(Compiling, Saving, Serving):
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         if isinstance(inputs, dict) and ENCODED in inputs:
-            preprocess, core = self._parts.running
-            return core(preprocess.pack(list(inputs[ENCODED])), training=training)
+            (preprocess, core), tensors = self._parts.running, inputs[ENCODED]
+            if isinstance(tensors, dict):
+                (preprocess, core), tensors = self.halves(), tensors[UNFUSED]
+            return core(preprocess.pack(list(tensors)), training=training)
         if is_symbolic(inputs) or _needs_one_step(inputs):
             return super().call(inputs, training=training, mask=mask)
         preprocess, core = self.running_halves(inputs)
@@ -207,7 +209,8 @@ class RawInput(Compiling, Saving, Serving):
     @naming_bad_rows
     def predict_on_batch(self, x: Any) -> Any:
         self.halves(x)
-        batch, predictor = self._feeder("predict_step").one_batch(x), self._own_predictor()
+        batch = self._plain_record(x) or self._feeder("predict_step").one_batch(x)
+        predictor = self._own_predictor()
         if predictor is not None:
             return predictor.predict_on_batch(batch)
         with self._keeping_state(is_one_step=True):

@@ -13,6 +13,8 @@ from kprep.data.bad_rows import REFUSALS, Finding, bad_rows
 from kprep.data.raw_rows import RawRows
 from kprep.layers.feature_space import checking, inspecting
 from kprep.layers.feature_space.report import Report
+from kprep.model.batching import ENCODED, UNFUSED
+from kprep.model.one_record import RecordEncoder
 from kprep.model.parts import HasHalves
 from kprep.model.watched_inputs import subject_of
 
@@ -71,6 +73,17 @@ class Serving(HasHalves):
             ok[[one["row"] for one in bad]] = False
             parts = list(self._in_steps(rows, np.flatnonzero(ok), may_halve=True))
         return Scores(_spread(parts, rows.count, core.output), ok, bad)
+
+    def _plain_record(self, request: Any) -> tuple[Any, ...] | None:
+        """The batch for a step, if `request` is one record that can be encoded the short way."""
+        parts = self._parts
+        if parts.record_encoder is None or parts.record_encoder.preprocess is not parts.preprocess:
+            parts.record_encoder = RecordEncoder(parts.preprocess)
+        arrays = parts.record_encoder.encode(request)
+        # Otherwise the user's own code sees the batch, and knows only one form of it.
+        if arrays is None or self.running_halves() is not parts.fused:
+            return None
+        return ({ENCODED: {UNFUSED: arrays}},)
 
     def _in_steps(
         self, rows: RawRows, places: np.ndarray, may_halve: bool, step: int = _ROWS_A_STEP

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from kprep.columns import CodedStrings, Column, cast_exact
 from kprep.columns.numbers import is_float
 from kprep.columns.packed import Packed, byte_order, offsets_of
-from kprep.columns.strings import as_bytes, binary_array
+from kprep.columns.strings import as_bytes, as_text, binary_array
 from kprep.stats.state import State
 
 _MIN_PENDING = 2**14
@@ -127,6 +127,10 @@ class TokenCounts(State):
             self.tally()
         elif len(self._parts) > _MAX_PARTS:
             self._parts = [self._parts[0], _joined(self._parts[1:])]
+
+    def plain_values(self, tokens: pa.Array) -> list[str | int | float]:
+        """Some of its tokens, as the values that they stand for."""
+        return [as_text(x) if isinstance(x, bytes) else x for x in tokens.to_pylist()]
 
     def tokens_of(self, column: Column) -> Column:
         """What it counts of a batch."""

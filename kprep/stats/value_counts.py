@@ -3,6 +3,7 @@
 from typing import Self
 
 import numpy as np
+import pyarrow as pa
 
 from kprep.columns import Column
 from kprep.columns.numbers import is_float
@@ -36,6 +37,14 @@ class ValueCounts(CappedCounts):
     def _merge(self, other: Self) -> None:
         super()._merge(other)
         self._fractions.merge(other._fractions)
+
+    def plain_values(self, tokens: pa.Array) -> list[str | int | float]:
+        values = super().plain_values(tokens)
+        if self.kind != "string":
+            bits = tokens.to_numpy()
+            for place in np.flatnonzero(np.isin(bits, self._fractions.tally().tokens.to_numpy())):
+                values[place] = bits.view(np.float64)[place].item()
+        return values
 
     def is_fraction(self) -> np.ndarray:
         """Marks the tally's numbers that are the bits of a float."""

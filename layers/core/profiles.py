@@ -111,12 +111,8 @@ def vocabulary_places(layer: keras.Layer, tokens: pa.Array) -> tuple[np.ndarray,
     is_unknown, mask = found == NOT_FOUND, getattr(layer, "mask_token", None)
     if mask is not None and is_unknown.any():
         places = np.flatnonzero(is_unknown)
-        is_unknown[places] = [token != mask for token in plain_tokens(tokens.take(places))]
+        is_unknown[places] = [as_text(x) != mask for x in tokens.take(places).to_pylist()]
     return found, is_unknown
-
-
-def plain_tokens(tokens: pa.Array) -> list[str | int]:
-    return [as_text(x) if isinstance(x, bytes) else x for x in tokens.to_pylist()]
 
 
 def _shares(sizes: np.ndarray) -> np.ndarray:
@@ -190,7 +186,7 @@ def _of_tokens(
     if places is not None or seen_before is not None:
         new = np.flatnonzero(is_new)
         commonest = new[np.argsort(-counts[new], kind="stable")[:_EXAMPLES]]
-        figures["examples"] = plain_tokens(tokens.take(commonest))
+        figures["examples"] = state.plain_values(tokens.take(commonest))
     return figures, sizes
 
 

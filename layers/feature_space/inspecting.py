@@ -11,10 +11,13 @@ from kprep.columns.python import is_missing
 from kprep.columns.strings import as_text
 from kprep.data.bad_rows import REFUSALS, Finding, bad_rows, finding
 from kprep.data.raw_rows import RawRows
-from kprep.layers.core.profiles import plain_tokens, sketch_of, vocabulary_places
+from kprep.kernel.ops import to_engine
+from kprep.layers.core.profiles import sketch_of, vocabulary_places
 from kprep.layers.feature_space.watching import Subject, Watched
+from kprep.layers.target_encoding import TargetEncoding
 from kprep.shims.numpy import known_values
 from kprep.stats import TokenCounts
+from kprep.stats.groups import UNSEEN
 from kprep.stats.sketch import token_hashes
 
 
@@ -71,15 +74,17 @@ def _unknown_values(
 ) -> list[tuple[int, object]]:
     """Those that are not in its vocabulary or, if it has none, were not in the adapted data."""
     state, layer = feature.new_state(owner), feature.layer
+    if isinstance(layer, TargetEncoding):
+        return _unknown_to_target(feature, layer, columns)
     if not isinstance(state, TokenCounts) or layer is None:
         return []
     column = feature.described_input(columns)
     tokens = state.update(column).tally().tokens
     places, sketch = vocabulary_places(layer, tokens), sketch_of(feature.adapted)
     if places is not None:
-        unknown = set(plain_tokens(tokens.filter(places[1])))
+        unknown = set(state.plain_values(tokens.filter(places[1])))
     elif sketch is not None:
-        unknown = set(plain_tokens(tokens.filter(sketch.lacks(token_hashes(tokens)))))
+        unknown = set(state.plain_values(tokens.filter(sketch.lacks(token_hashes(tokens)))))
     else:
         return []
     if not unknown:
@@ -89,6 +94,20 @@ def _unknown_values(
     is_there = np.ones(len(values), bool) if column.missing is None else ~column.missing.ravel()
     items = zip(_row_of_each_value(column).tolist(), map(as_text, values), is_there, strict=True)
     return [(row, value) for row, value, there in items if there and value in unknown]
+
+
+def _unknown_to_target(
+    feature: Watched, layer: TargetEncoding, columns: Mapping[str, Column]
+) -> list[tuple[int, object]]:
+    """As with a cross, a new combination of known values is no fault of any one of them."""
+    if len(feature.specs) > 1 or layer.resolution is not None:
+        return []
+    column = feature.described_input(columns)
+    is_unknown = known_values(layer.find([to_engine(column)])[0]).ravel() == UNSEEN
+    if (marks := missing_of(column)) is not None:
+        is_unknown &= ~marks.ravel()
+    values = known_values(column.values).ravel().tolist()
+    return [(row, as_text(values[row])) for row in np.flatnonzero(is_unknown).tolist()]
 
 
 def _row_of_each_value(column: Column) -> np.ndarray:

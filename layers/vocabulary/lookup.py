@@ -307,6 +307,17 @@ class LookupLayer(Adaptable, EncodingLayer):
     def find_tokens(self, tokens: Array) -> np.ndarray:
         return self.table.find(tokens)
 
+    def ids_if_known(self, tokens: list[str] | list[int]) -> list[int] | None:
+        """For one record: the ids of a few tokens, or None unless each is in the vocabulary."""
+        is_text = bool(tokens) and isinstance(tokens[0], str)
+        found = (
+            self.table.find(np.array(tokens, object if is_text else np.int64)).tolist()
+            if tokens
+            else []
+        )
+        first = self._specials.first_token
+        return None if min(found, default=0) < 0 else [place + first for place in found]
+
     def learned_arrays(self) -> dict[str, np.ndarray]:
         if not self._has_tokens:
             return {}

@@ -38,8 +38,7 @@ def ratings(rows, seed):
     )
 
 
-@pytest.fixture(scope="module")
-def space():
+def new_space():
     features = {
         "movie": make.integer_hashed(64),
         "title": make.string_categorical(min_frequency=3),
@@ -51,19 +50,29 @@ def space():
         "at": "datetime",
         "wait": make.datetime(4, ()),
     }
-    return adapted(make(features, crosses=[("city", "movie")]), ratings(4000, 0))
+    return make(features, crosses=[("city", "movie")])
+
+
+@pytest.fixture(scope="module")
+def space():
+    return adapted(new_space(), ratings(4000, 1000))
 
 
 def drifted(report):
     return {name: row["drift_reason"] for name, row in report.items() if row["drifted"]}
 
 
-@pytest.mark.parametrize("rows", [1, 50, 1000, 30_000])
-def test_unchanged_data_seldom_raises_an_alarm(space, rows):
-    seeds = range(1, 3 if rows > 1000 else 21)
-    reports = [space.check(ratings(rows, seed)) for seed in seeds]
-    assert sum(bool(drifted(report)) for report in reports) <= len(seeds) // 20
-    assert all(row["drifted"] is not None for row in reports[0].values())
+def test_unchanged_data_raises_an_alarm_in_at_most_one_report_of_twenty():
+    """The adapted sample is drawn anew too, as its luck is part of the chance."""
+    population, space, alarms = ratings(40_000, 0), new_space(), []
+    for seed in range(20):
+        shuffled = population.sample(frac=1, random_state=seed)
+        space.adapt(shuffled[: (300, 4000)[seed % 2]])
+        for rows in (1, 50, 1000, 10_000):
+            report = space.check(shuffled[-rows:])
+            assert all(row["drifted"] is not None for row in report.values())
+            alarms.append(bool(drifted(report)))
+    assert np.mean(alarms) <= 1 / 20
 
 
 @pytest.mark.parametrize(
@@ -99,7 +108,7 @@ def test_later_times_and_narrower_floats_are_no_drift(space):
 
 def test_a_hashed_feature_tells_the_share_of_new_values_after_saving(space, tmp_path):
     space.save(tmp_path / "space.keras")
-    known = ratings(4000, 0)
+    known = ratings(4000, 1000)
     new = known.assign(movie=known.movie.where(known.index % 4 > 0, known.index + 10**6))
     for one in (space, keras.saving.load_model(tmp_path / "space.keras")):
         assert one.check(known)["movie"]["new_unseen"] == 0

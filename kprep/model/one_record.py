@@ -1,0 +1,155 @@
+"""Encodes one record of plain Python values, for which making columns costs more than the core.
+
+It takes only what is plainly right, and leaves all else, errors included, to `Preprocess`.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from kprep.columns import Column
+from kprep.columns.features import FeatureSpec
+from kprep.data.bad_rows import REFUSALS
+from kprep.kernel.concat import as_matrix
+from kprep.kernel.ops import uses_tensorflow
+from kprep.layers import FeatureSpace, IntegerLookup, StringLookup
+from kprep.layers.feature_space.outputs import width_of
+from kprep.model.preprocess import Preprocess, core_dtype
+from kprep.model.recording import LayerCall, Placeholder
+from kprep.plan import ON_COLUMNS, Features, Plan, Value, as_columns
+from kprep.shims import to_column
+
+# Past this, a fused `Dense` saves more than making columns costs.
+_WIDEST_ROW = 2**13
+_INT64 = range(-(2**63), 2**63)
+# By input, the values of its one row.
+Items = Mapping[str, list[Any]]
+
+
+class RecordEncoder:
+    """For a host half that is only spaces which join their features, and lookups of single ids."""
+
+    def __init__(self, preprocess: Preprocess) -> None:
+        self.preprocess = preprocess
+        inputs = dict(zip(preprocess.inputs, preprocess.specs, strict=True))
+        makers = {step.writes[0]: step for step in preprocess.steps if len(step.writes) == 1}
+        outputs = list(preprocess.outputs.values())
+        parts = [_part_for(makers[x], inputs) if x in makers else None for x in outputs]
+        is_simple = all(spec.is_single or spec.shape == (None,) for spec in preprocess.specs)
+        is_whole = is_simple and all(parts) and len(parts) == len(preprocess.steps)
+        self._parts = [part for part in parts if part] if is_whole else []
+
+    def encode(self, request: Any) -> tuple[np.ndarray, ...] | None:
+        """The input of the core that is not fused, or None if `request` is no plain record."""
+        record = request[0] if type(request) is list and len(request) == 1 else request
+        if not self._parts or type(record) is not dict or uses_tensorflow():
+            return None
+        items = {}
+        for spec in self.preprocess.specs:
+            value = record.get(spec.name)
+            values = items[spec.name] = [value] if spec.is_single else value
+            if type(values) is not list or not all(_is_plain(x, spec.dtype) for x in values):
+                return None
+        try:
+            return tuple([part(items) for part in self._parts])
+        except REFUSALS:
+            return None
+
+
+def _is_plain(value: object, dtype: str) -> bool:
+    if type(value) is str:
+        return dtype == "string"
+    if type(value) is int:
+        return dtype != "string" and value in _INT64
+    return type(value) is float and "float" in dtype and not math.isnan(value)
+
+
+def _part_for(
+    step: LayerCall, inputs: Mapping[Placeholder, FeatureSpec]
+) -> Callable[[Items], np.ndarray] | None:
+    layer, output = step.operation, step.writes[0]
+    if not step.args or not all(value in inputs for value in step.reads):
+        return None
+    given = step.args[0]
+    if isinstance(given, Placeholder):
+        is_one_id = inputs[given].shape == output.shape[1:] == (1,) and output.dtype == "int64"
+        if is_one_id and _is_lookup(getattr(layer, "plan", None), inputs[given]):
+            return _LookedUp(layer, inputs[given])
+    if type(layer) is not FeatureSpace or not isinstance(given, Mapping) or layer.tables:
+        return None
+    table = layer.plan
+    is_row = table.is_joined and not layer.sparse and output.dtype == "float32"
+    is_read_as_is = all(
+        (own.name, own.dtype, own.shape) == (spec.name, spec.dtype, spec.shape)
+        for spec in table.specs
+        for own in [inputs[given[spec.name]]]
+    )
+    if is_row and is_read_as_is and not table.needs_tensors and output.shape[1] <= _WIDEST_ROW:
+        return _Joined(table)
+    return None
+
+
+def _is_lookup(plan: Plan | None, spec: FeatureSpec) -> bool:
+    layer = None if plan is None else plan.layer
+    kind = StringLookup if spec.dtype == "string" else IntegerLookup
+    is_plain = type(layer) is kind and not layer.invert and layer.output_mode == "int"
+    return is_plain and "float" not in spec.dtype
+
+
+def _column(items: Items, spec: FeatureSpec, owner: str) -> Column:
+    values = items[spec.name]
+    return spec.conform(to_column(values if spec.is_single else [values], owner))
+
+
+class _LookedUp:
+    def __init__(self, lookup: StringLookup | IntegerLookup, spec: FeatureSpec) -> None:
+        self._lookup, self._spec = lookup, spec
+
+    def __call__(self, items: Items) -> np.ndarray:
+        lookup, spec = self._lookup, self._spec
+        ids = lookup.ids_if_known(items[spec.name])
+        if ids is None:
+            result = ON_COLUMNS.run(lookup.plan, _column(items, spec, lookup.owner))
+            ids = as_columns(result).values
+        return np.array(ids, core_dtype("int64")).reshape(1, 1)
+
+
+class _Joined:
+    """A space's row. Known tokens light their columns at once, and the rest run their plans."""
+
+    def __init__(self, table: Features) -> None:
+        self._table = table
+        widths = [width_of(table, output) or 0 for output in table.outputs]
+        self._edges = np.cumsum([0, *widths]).tolist()
+        crossed = {name for output in table.outputs for name in output.sources}
+        self._lookups = {
+            x.name
+            for x in table.features
+            if x.encoding and x.name not in crossed and _is_lookup(x.plan, x.specs[0])
+        }
+
+    def __call__(self, items: Items) -> np.ndarray:
+        table, edges, run = self._table, self._edges, ON_COLUMNS
+        row = np.zeros((1, edges[-1]), np.float32)
+        results: dict[str, Value] = {}
+        for output, start, end in zip(table.outputs, edges, edges[1:], strict=False):
+            is_lookup = output.name in self._lookups
+            ids = output.layer.ids_if_known(items[output.specs[0].name]) if is_lookup else None
+            if ids is not None:
+                cells = row[0, start:end]
+                for one in ids:
+                    cells[one] = cells[one] + 1 if output.encoding == "count" else 1
+                continue
+            xs = [results[name] for name in output.sources]
+            for spec in output.specs:
+                column = _column(items, spec, f"{table.owner}, column {spec.name!r},")
+                xs.append(run.read_feature(table, output, spec, column))
+            result = results[output.name] = run.run(output.plan, xs if len(xs) > 1 else xs[0])
+            matrix = as_matrix(run.encode(table, output, result))
+            if not matrix.is_dense or matrix.shape != (1, end - start):
+                raise ValueError(f"{matrix.owner} gives no plain row.")
+            with np.errstate(over="ignore"):
+                row[:, start:end] = matrix.values
+        return row
