@@ -6,13 +6,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from kprep.layers.core.base import PreprocessingLayer, layers_within
 from kprep.layers.embedding.table import Table
 from kprep.model import jax_state
 from kprep.model.configs import escaped
+from kprep.model.in_place_steps import InPlaceSteps
 from kprep.model.jax_predict import JaxPredictor
 from kprep.model.parts import HasHalves
+from kprep.model.xla_steps import Step, XlaSteps
 
 _KERAS_JIT = keras.Model.jit_compile
 # The most bytes of variables that are copied on jax ahead of a loop, and of a single step.
@@ -60,11 +63,18 @@ class Compiling(HasHalves):
     def jit_compile(self, value: Any) -> None:
         with self._judging_the_core():
             _KERAS_JIT.fset(self, value)
+        if self._parts.compile_options is not None:
+            self._parts.compile_options["jit_compile"] = value
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """As in Keras. `jit_compile` applies to the core."""
         with self._judging_the_core():
             super().compile(*args, **kwargs)
+
+    def get_compile_config(self) -> dict[str, Any]:
+        config = super().get_compile_config()
+        # Keras saves what "auto" came to, and False would forbid XLA to the loaded model.
+        return {**config, "jit_compile": "auto"} if config and self._may_use_xla() else config
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         options = keras.saving.deserialize_keras_object(escaped(config))
@@ -87,7 +97,34 @@ class Compiling(HasHalves):
         return [variable for variable in variables if id(variable) not in on_host]
 
     def make_train_function(self, force: bool = False) -> Any:
-        return self._followed("train_function", jax_state.TRAINING, force)
+        before = self.train_function
+        made = self._followed("train_function", jax_state.TRAINING, force)
+        if self.train_function is not before:
+            self.train_function = self._quickened(self.train_function)
+        return made
+
+    def _quickened(self, step: Step) -> Step:
+        """What is left of a fused step is mostly the optimizer's work, unless it is compiled."""
+        if self._may_use_xla():
+            return XlaSteps(step, self.trainable_weights)
+        if keras.backend.backend() == "torch" and self._is_fused() and not self.jit_compile:
+            return InPlaceSteps(step, self.optimizer)
+        return step
+
+    def _is_fused(self) -> bool:
+        return self._parts.core is not None and bool(self.running_halves()[0].packs)
+
+    def _may_use_xla(self) -> bool:
+        """Whether the user left that open for a fused model, and Keras declined as on any CPU."""
+        if keras.backend.backend() != "tensorflow" or not self._is_fused():
+            return False
+        is_open = (self._parts.compile_options or {}).get("jit_compile") == "auto"
+        is_plain = is_open and self.steps_per_execution == 1 and not self.run_eagerly
+        is_alone = not tf.distribute.has_strategy()
+        is_alone &= self.distribute_strategy is tf.distribute.get_strategy()
+        is_cpu = all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
+        is_supported = all(layer.supports_jit for layer in self._parts.running[1].layers)
+        return is_plain and is_alone and is_cpu and is_supported and not self.jit_compile
 
     def make_test_function(self, force: bool = False) -> Any:
         return self._followed("test_function", jax_state.TESTING, force)

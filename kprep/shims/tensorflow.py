@@ -16,6 +16,9 @@ from kprep.process import in_worker
 from kprep.shims.backend import Backend, Tensor
 from kprep.shims.numpy import known_values
 
+# Names the ops of `take_rows`, whose ids the host has checked.
+KERNEL_ROWS = "kprep_kernel_rows"
+
 # The tensor behind each view that is alive, by the view's id. Arrays take no attributes.
 _viewed: dict[int, tuple[tf.Tensor, weakref.ref]] = {}
 
@@ -192,9 +195,9 @@ class TensorFlowBackend(Backend):
         @tf.custom_gradient
         def gather(matrix: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
             def gradient(upstream: tf.Tensor) -> tf.Tensor:
-                return tf.math.unsorted_segment_sum(upstream, flat, matrix.shape[0])
+                return tf.math.unsorted_segment_sum(upstream, flat, matrix.shape[0], KERNEL_ROWS)
 
-            return tf.gather(matrix, flat), gradient
+            return tf.gather(matrix, flat, name=KERNEL_ROWS), gradient
 
         rows, count = gather(matrix), 0 if more is None else more.shape[0]
         shape = tf.concat([tf.shape(ids), matrix.shape[1:]], 0)

@@ -313,7 +313,7 @@ def test_a_saved_model_gathers(tmp_path, monkeypatch):
     # A graph keeps this limit, and one row of the matrix would pass it.
     monkeypatch.setattr(kprep.limits, "dense_bytes", 2**20)
     model.export(tmp_path / "served", verbose=False)
-    raw = kprep.to_tf(SERVED, {"size": "float32"})
+    raw = kprep.to_tf(SERVED, {"size": "float64"})
     np.testing.assert_allclose(tf.saved_model.load(tmp_path / "served").serve(raw), want, 1e-5)
 
 

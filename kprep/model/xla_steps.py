@@ -1,0 +1,104 @@
+"""Compiles a fused model's training step on TensorFlow's CPU, where that changes only its speed.
+
+Keras never picks XLA for a CPU. But a fused step is hundreds of small ops and ten passes of the
+optimizer over the kernel, which XLA runs in a third of the time, and without their temporaries.
+"""
+
+import collections
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kprep.model.recording import Nest
+from kprep.shims import Tensor
+from kprep.shims.tensorflow import KERNEL_ROWS
+
+Logs: TypeAlias = dict[str, Tensor]
+Step: TypeAlias = Callable[[Iterator[Nest]], Logs]
+
+# Batches of one shape are compiled for once they have updated this many weights, or at the latest
+# after this many steps. It is not a time, so that a seeded run rounds the same way each time.
+_UPDATES_AHEAD, _MOST_STEPS_AHEAD = 2**25, 256
+
+# The ops that XLA runs as TensorFlow does. It would skip a print, an assertion or the check of an
+# index, draw other random numbers, and take longer over a convolution or a loop.
+_SAME_UNDER_XLA = """
+    Const Placeholder Identity IdentityN NoOp StopGradient PartitionedCall StatefulPartitionedCall
+    ReadVariableOp AssignVariableOp AssignAddVariableOp AssignSubVariableOp If StatelessIf
+    Shape ShapeN Size Rank Reshape Squeeze ExpandDims Pack Unpack ConcatV2 ConcatOffset Transpose
+    Slice StridedSlice StridedSliceGrad Tile Fill Range ZerosLike OnesLike BroadcastTo
+    BroadcastGradientArgs DynamicStitch EnsureShape Cast Select SelectV2
+    Add AddV2 AddN Sub Mul MulNoNan RealDiv DivNoNan FloorDiv FloorMod Neg Abs Sign Reciprocal Pow
+    Square SquaredDifference Sqrt SqrtGrad Rsqrt RsqrtGrad Exp Log Log1p Erf Erfc Maximum Minimum
+    Equal NotEqual Less LessEqual Greater GreaterEqual LogicalAnd LogicalOr LogicalNot IsFinite
+    Sum Mean Prod Max Min All Any ArgMax Cumsum L2Loss MatMul BatchMatMulV2 BiasAdd BiasAddGrad
+    Relu ReluGrad LeakyRelu LeakyReluGrad Elu EluGrad Selu SeluGrad Sigmoid SigmoidGrad Tanh
+    TanhGrad Softplus Softmax LogSoftmax SoftmaxCrossEntropyWithLogits
+"""
+
+
+class XlaSteps:
+    """Stands in for Keras's `train_function`, which is `plain`, and takes one step a call."""
+
+    def __init__(self, plain: Step, weights: Sequence[keras.Variable]) -> None:
+        self._plain = plain
+        size = sum(math.prod(weight.shape) for weight in weights)
+        self._steps_ahead = min(_UPDATES_AHEAD // max(size, 1), _MOST_STEPS_AHEAD)
+        self._steps: collections.Counter[object] = collections.Counter()
+        self._compiled: dict[object, Callable[..., Logs]] = {}
+        self._may_compile = True
+
+    def __call__(self, batches: Iterator[Nest]) -> Logs:
+        if not self._may_compile:
+            return self._plain(batches)
+        batch = next(batches)
+        leaves = keras.tree.flatten_with_path(batch)
+        tensors = [x for _, x in leaves if x is not None]
+        if not all(isinstance(x, tf.Tensor | np.ndarray) for x in tensors):
+            return self._plain(iter([batch]))
+        form = tuple((path, None if x is None else (x.dtype, *x.shape)) for path, x in leaves)
+        if form in self._compiled:
+            return self._compiled[form](*tensors)
+        self._steps[form] += 1
+        if self._steps[form] > self._steps_ahead:
+            traced = self._traced(batch)
+            self._may_compile = _is_same_under_xla(traced.graph)
+            if self._may_compile and (compiled := _compiled(traced, tensors)) is not None:
+                self._compiled[form] = compiled
+                return compiled(*tensors)
+            self._may_compile = False
+        return self._plain(iter([batch]))
+
+    def _traced(self, batch: Nest) -> tf.types.experimental.ConcreteFunction:
+        """It calls the graph that Keras has traced, and takes the batch's tensors in a row."""
+        leaves = keras.tree.flatten(batch)
+
+        def step(*tensors: Tensor) -> Logs:
+            given = iter(tensors)
+            parts = [None if leaf is None else next(given) for leaf in leaves]
+            return self._plain(iter([keras.tree.pack_sequence_as(batch, parts)]))
+
+        specs = [tf.TensorSpec(x.shape, x.dtype) for x in leaves if x is not None]
+        return tf.function(step, autograph=False).get_concrete_function(*specs)
+
+
+def _is_same_under_xla(graph: tf.Graph) -> bool:
+    whole, known = graph.as_graph_def(), _SAME_UNDER_XLA.split()
+    inner = (node for function in whole.library.function for node in function.node_def)
+    return all(node.op in known or KERNEL_ROWS in node.name for node in (*whole.node, *inner))
+
+
+def _compiled(traced: Callable[..., Logs], tensors: list[Tensor]) -> Callable[..., Logs] | None:
+    """None if XLA refuses it. A concrete function is called in half the time of another."""
+    step = tf.function(lambda *parts: traced(*parts), jit_compile=True, autograph=False)
+    tensors = list(map(tf.convert_to_tensor, tensors))
+    try:
+        step.experimental_get_compiler_ir(*tensors)("hlo_serialized")
+    except (ValueError, tf.errors.OpError):
+        return None
+    concrete: Callable[..., Logs] = step.get_concrete_function(*tensors)
+    return concrete
