@@ -11,7 +11,6 @@ from benchmarks.measure import report, report_ratio, same_values, seconds
 
 TABLES, ROWS, WIDTH, BATCH = 26, 100_000, 16, 1024
 NAMES = [f"id{number}" for number in range(TABLES)]
-# Keras's steps are slow enough for a short epoch to hide what a call of `fit` costs.
 OUR_STEPS, THEIR_STEPS = 100, 10
 
 
@@ -39,6 +38,13 @@ def epoch(model: Any, rows: int, steps: int) -> Callable[[], Any]:
     return job
 
 
+def seconds_a_step(*cases: tuple[Any, int, int]) -> list[float]:
+    """Less what a call of `fit` costs, which would weigh more on Keras's shorter epoch."""
+    jobs = [epoch(model, rows, n) for model, rows, steps in cases for n in (1 + steps, 1)]
+    times = np.reshape(seconds(*jobs, rounds=3), (-1, 2))
+    return ((times[:, 0] - times[:, 1]) / [steps for *_, steps in cases]).tolist()
+
+
 def check_same_step(ours: Any, theirs: Any) -> None:
     """With no id twice, as on TensorFlow Keras's Adagrad squares each of an id's gradients."""
     x = dict.fromkeys(NAMES, np.arange(BATCH, dtype="int32"))
@@ -52,11 +58,12 @@ def run() -> None:
     ours, theirs = click_model(kprep.Model, ROWS), click_model(keras.Model, ROWS)
     check_same_step(ours, theirs)
     grown = click_model(kprep.Model, 10 * ROWS)
-    jobs = [epoch(ours, ROWS, OUR_STEPS), epoch(grown, 10 * ROWS, OUR_STEPS)]
-    small, large, dense = seconds(*jobs, epoch(theirs, ROWS, THEIR_STEPS), rounds=3)
+    small, large, dense = seconds_a_step(
+        (ours, ROWS, OUR_STEPS), (grown, 10 * ROWS, OUR_STEPS), (theirs, ROWS, THEIR_STEPS)
+    )
     case = f"a step, {TABLES} tables of {ROWS:,} x {WIDTH}, Adagrad"
-    report_ratio(case, small / OUR_STEPS, dense / THEIR_STEPS)
+    report_ratio(case, small, dense)
     report(
         f"a step, as they grow to {10 * ROWS:,} rows",
-        f"{large / small:7.2f} x the time  ({large / OUR_STEPS * 1e3:.3f} ms)",
+        f"{large / small:7.2f} x the time  ({large * 1e3:.3f} ms)",
     )

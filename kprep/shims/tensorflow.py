@@ -196,7 +196,7 @@ class TensorFlowBackend(Backend):
 
             return tf.gather(matrix, flat), gradient
 
-        rows, count = gather(matrix), 0 if more is None else more.shape[0]
+        rows, count = gather(tf.convert_to_tensor(matrix)), 0 if more is None else more.shape[0]
         shape = tf.concat([tf.shape(ids), matrix.shape[1:]], 0)
         picked = tf.reshape(rows if more is None else rows[count:], shape)
         picked = tf.ensure_shape(picked, [*ids.shape, matrix.shape[1]])
