@@ -1,4 +1,4 @@
-"""Whether this process is a data loader's worker, and whether a loader is the caller."""
+"""Whether this process is a data loader's worker, or one of several that train together."""
 
 import inspect
 import multiprocessing
@@ -30,6 +30,24 @@ def in_torch_worker() -> bool:
 def in_worker() -> bool:
     """Whether to keep off thread pools: a fork inherits them without their threads, and hangs."""
     return _forked or in_torch_worker()
+
+
+def has_tf_cluster() -> bool:
+    """Whether tf.distribute runs on several workers, by the strategy in use or by TF_CONFIG."""
+    distribute = sys.modules["tensorflow"].distribute
+    resolver = distribute.get_strategy().cluster_resolver
+    cluster = (resolver or distribute.cluster_resolver.TFConfigClusterResolver()).cluster_spec()
+    return sum(cluster.num_tasks(job) for job in cluster.jobs if job in ("chief", "worker")) > 1
+
+
+def has_peers() -> bool:
+    """Whether other processes train the same model, each on its share of the batches."""
+    jax, torch = sys.modules.get("jax"), sys.modules.get("torch.distributed")
+    if jax is not None and jax.distributed.is_initialized() and jax.process_count() > 1:
+        return True
+    if torch is not None and torch.is_available() and torch.is_initialized():
+        return bool(torch.get_world_size() > 1)
+    return has_tf_cluster()
 
 
 def in_torch_loader() -> bool:

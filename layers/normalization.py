@@ -179,7 +179,7 @@ class Normalization(Adaptable, ScalingLayer):
             checked = self._checked(as_numbers(to_column(x, self.owner))).values
             # A graph runs the check only for what is made from its result.
             x = checked if tf.is_symbolic_tensor(checked) else x
-        return super().on_tensor(x)
+        return super().on_tensor(self._moments.beside_weights(x))
 
     def _checked(self, column: Column) -> Column:
         if self.missing != "error" or column.missing is None:

@@ -60,7 +60,7 @@ class Rescaling(ScalingLayer):
     def _scaled_in_parts(self, ops: Ops, x: Array, low_bits: Array, shape: Shape) -> Array:
         """In float32, where an offset that cancels a wide integer must be taken off it first."""
         scale, offset = (self._lined_up(v, shape) for v in (self.scale, self.offset))
-        can_cancel = np.abs(offset) < np.abs(scale) * 2**32
+        can_cancel = np.abs(offset) < np.abs(scale) * 2.0**63
         zero_at = np.where(can_cancel, -offset, 0) / np.where(can_cancel, scale, 1)
         terms = (*split_rounded(zero_at, "float32"), scale, np.where(can_cancel, 0, offset))
         high, low, factor, rest = (ops.constant(term, "float32", x) for term in terms)

@@ -16,6 +16,7 @@ from kprep.columns import Column
 from kprep.columns.tables import check_columns
 from kprep.data import sources
 from kprep.data.collating import loader_batches
+from kprep.data.distributed import JoinedBatches, undistributed
 from kprep.shims.frameworks import framework_of
 
 _SCALARS_A_BATCH = 4096
@@ -75,10 +76,12 @@ def batches_of(
         return _from_tf_data(data, steps, owner, keeps_labels)
     if sources.is_table_source(data):
         return _from_table_source(data, steps, owner, columns)
+    data = undistributed(data, owner)
     if not is_stream(data) and not (lists_hold_batches and _is_list_of_batches(data)):
         return Batches([data], 1, VectorMeaning.COLUMN)
     count = length_of(data)
-    if steps is None and is_py_dataset(data) and count is None:
+    is_endless = data.is_endless if isinstance(data, JoinedBatches) else is_py_dataset(data)
+    if steps is None and is_endless and count is None:
         raise _endless(owner)
     elements = all_batches(data, owner)
     from_loader = is_loader(data)
@@ -143,7 +146,9 @@ def is_stream(data: Any) -> bool:
 
 
 def is_loader(data: Any) -> bool:
-    """Whether `data` is a torch `DataLoader` or a `PyDataset`, whose elements are whole batches."""
+    """Whether `data` gives whole batches, as a `DataLoader` or a `PyDataset` does."""
+    if isinstance(data, JoinedBatches):
+        return True
     loaders = sys.modules.get("torch.utils.data")
     return (loaders is not None and isinstance(data, loaders.DataLoader)) or is_py_dataset(data)
 
@@ -183,7 +188,7 @@ def all_batches(data: Any, owner: str) -> Iterator[Any]:
 
 def _has_exact_length(data: Any) -> bool:
     """Whether it is read by index. The length of any other may be a guess, or count rows."""
-    if is_loader(data):
+    if is_loader(data) and not isinstance(data, JoinedBatches):
         return not isinstance(data.dataset, sys.modules["torch.utils.data"].IterableDataset)
     return isinstance(data, getattr(sys.modules.get("grain"), "MapDataset", ()))
 

@@ -22,6 +22,7 @@ from kprep.data.typed_columns import (
 from kprep.shims import tensorflow as tf_shim
 from kprep.shims.frameworks import framework_of, from_column, shim, to_column
 from kprep.shims.numpy import known_values
+from kprep.shims.tensorflow import leave_accelerators_alone
 
 
 def to_tf(
@@ -53,6 +54,7 @@ def to_tf(
     >>> kprep.to_tf({"id": [7, None]}, dtype={"id": "int32"}, fill=-1)["id"].numpy()
     array([ 7, -1], dtype=int32)
     """
+    leave_accelerators_alone()
     options = {"dtype": dtype, "spec": spec, "fill": fill, "time_unit": time_unit}
     return _nest_to_tf(x, options, "to_tf")
 
@@ -71,6 +73,7 @@ def from_tf(t: Any, backend: str | None = None) -> Any:
     >>> kprep.from_tf(tf.constant([1, 2]), "numpy")
     array([1, 2], dtype=int32)
     """
+    leave_accelerators_alone()
     target: str = backend or sys.modules["keras"].backend.backend()
     shim(target)
     return _map_nest(lambda leaf: _leaf_from_tf(leaf, target), t)

@@ -18,6 +18,8 @@ from kprep.data.saved_index import is_unnamed_index
 from kprep.data.schemas import column_specs, spec_for
 from kprep.data.shaped import nested
 from kprep.data.typed_columns import batch_columns
+from kprep.process import has_peers
+from kprep.shims.tensorflow import leave_accelerators_alone
 
 _OWNER = "to_dataset"
 # Python converts about this many rows at once, or this many values, and TensorFlow cuts batches.
@@ -50,7 +52,8 @@ def to_dataset(
         label: The name of the label's column, or a list of names for a dict of labels.
         shuffle: Whether to give each epoch another order. A table in memory is shuffled whole,
             and a dataset by pieces and in a buffer.
-        seed: Fixes the order of every epoch.
+        seed: Fixes the order of every epoch. Where several processes train together, it is 0
+            by default.
         columns: The features to read. By default, every column but the label and an unnamed
             index that pandas saved.
         dtype: As for `to_tf`, like `fill` and `time_unit`.
@@ -60,6 +63,7 @@ def to_dataset(
     >>> features["city"].numpy().tolist(), late.numpy().tolist()
     ([b'Oslo', b'Lima'], [0, 1])
     """
+    leave_accelerators_alone()
     sources.check_batch_size(batch_size, _OWNER)
     source = as_files(source, takes_values=False)
     if isinstance(source, Files) and columns is not None:
@@ -81,6 +85,9 @@ def to_dataset(
         raise ValueError(f"{_OWNER} got no column to use as a feature, of {present}.")
     options = {"dtype": dtype, "fill": fill, "time_unit": time_unit, "warns_of_ticks": True}
     check_options(options, names, _OWNER)
+    if shuffle and seed is None and has_peers():
+        # Each process takes its share of one order, so all must agree on that.
+        seed = 0
     seeds = np.random.SeedSequence(seed) if shuffle else None
 
     def arranged(batch: dict[Any, Any]) -> Any:

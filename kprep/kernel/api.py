@@ -45,6 +45,7 @@ def encode(
     array([[1., 0., 2.],
            [0., 1., 0.]], dtype=float32)
     """
+    tf_shim.leave_accelerators_alone()
     owner = "encode"
     check_choice(owner, "output_mode", output_mode, OUTPUT_MODES)
     check_choice(owner, "out_of_range", out_of_range, ("raise", "ignore"))

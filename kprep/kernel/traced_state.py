@@ -3,16 +3,19 @@
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from kprep.columns import Array
+from kprep.kernel.ops import in_xla
 from kprep.shims import shim
 from kprep.shims.tensorflow import from_array
 
 T = TypeVar("T")
+_HOST = "/device:CPU:0"
 _for_jax = contextvars.ContextVar("for_jax", default=False)
 
 
@@ -52,20 +55,21 @@ class TracedState(tf.Module):
             self.note_jax_trace()
             return tf.constant(self.cached(name, make))
 
+        device = _device_being_traced()
+
         def create() -> tf.Variable:
-            array = self.cached(name, make)
-            return tf.Variable(from_array(array), False, shape=[None] * array.ndim)
+            return _variable_on(device, self.cached(name, make))
 
         def refill(variable: tf.Variable) -> None:
             variable.assign(from_array(self.cached(name, make)))
 
-        return self.resource(name, create, refill).read_value()
+        return self.resource(f"{name} on {device}", create, refill).read_value()
 
     def resource(self, name: str, create: Callable[[], T], refill: Callable[[T], None]) -> T:
-        """A TensorFlow resource that outlives the graph being traced."""
+        """A TensorFlow resource that outlives the graph being traced. By default on the host."""
         resources = self._held.resources
         if name not in resources:
-            with tf.init_scope():
+            with tf.init_scope(), tf.device(_HOST):
                 resources[name] = (create(), refill)
             self._resources.append(resources[name][0])
         return resources[name][0]
@@ -82,6 +86,32 @@ class TracedState(tf.Module):
         if held.is_in_jax:
             held.is_in_jax = False
             shim("jax").forget_traces()
+
+
+def _device_being_traced() -> str:
+    """Where a graph's arrays belong. Only XLA cannot read them from another device.
+
+    Any other graph that names no device may be tf.data's, so it reads the host's.
+    """
+    named = tf.no_op().device
+    if not (named or in_xla()):
+        return _HOST
+    with tf.init_scope(), tf.device(named) if named else contextlib.nullcontext():
+        placed = tf.DeviceSpec.from_string(tf.fill([2], 0.0).device)
+    is_local = placed.job in (None, "localhost")
+    return (placed.replace(job=None, replica=None, task=None) if is_local else placed).to_string()
+
+
+def _variable_on(device: str, array: np.ndarray) -> tf.Variable:
+    def create() -> tf.Variable:
+        with tf.device(device):
+            return tf.Variable(from_array(array), False, shape=[None] * array.ndim)
+
+    if not tf.distribute.has_strategy():
+        return create()
+    # A strategy would make the variable its own, but it holds only for the threads that enter it.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(create).result()
 
 
 class _Held:

@@ -16,6 +16,7 @@ from kprep.columns.features import without_columns
 from kprep.data import sources
 from kprep.data.batches import is_loader, is_py_dataset, is_stream, length_of, parts_of
 from kprep.data.collating import loader_batches
+from kprep.data.distributed import undistributed
 from kprep.data.file_inputs import for_model
 from kprep.data.sources import check_batch_size, is_table_source, row_count, table_batches
 from kprep.kernel.bags import round_length
@@ -108,7 +109,7 @@ class Feeder:
     ) -> dict[str, Any]:
         """With `unless_labelled`, `y` and `weights` give way to a stream's own labels."""
         owner = self.preprocess.owner
-        x = for_model(x, self.preprocess, column_names((y, weights)))
+        x = for_model(undistributed(x, owner), self.preprocess, column_names((y, weights)))
         if not is_stream(x):
             return self.in_memory(self.fitter.in_memory(self.rows(x, y, weights)))
         if not all(target is None or is_only_names(target) for target in (y, weights)):
@@ -322,6 +323,7 @@ def first_batch(x: Any) -> tuple[Any, Any]:
     """The raw input of the first batch, and `x` as it was before that was read."""
     if not is_stream(x):
         return x, x
+    x = undistributed(x, "The model")
     if is_py_dataset(x):
         try:
             first = x[0]
@@ -361,7 +363,13 @@ def _order(count: int, seed: int | None) -> np.ndarray:
 
 def _seeds() -> Iterator[int]:
     """A seed for each pass, which `keras.utils.set_random_seed` fixes."""
-    return itertools.count(int(np.random.randint(2**31)))
+    # Keras gives each process every nth batch, so all must agree on the order of the rows.
+    return itertools.count(0 if _has_many_processes() else int(np.random.randint(2**31)))
+
+
+def _has_many_processes() -> bool:
+    distribution = keras.distribution.distribution()
+    return distribution is not None and distribution.num_processes > 1
 
 
 def _sliceable(column: Column) -> Column:

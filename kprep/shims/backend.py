@@ -54,7 +54,8 @@ class Backend:
         compiles_sparse: Whether a model with a sparse layer can keep `jit_compile` on.
         has_module_hooks: Whether a layer is also a module of the framework, with its own call.
         weights_are_tf: Whether a tf graph can read a layer's weights.
-        exact_ops: By name, its own form of each op of Keras's that would cut float64 to 32 bits.
+        exact_ops: By name, its own form of each op of Keras's that would cut float64 to 32 bits,
+            or move a tensor to another device.
     """
 
     name = "numpy"
@@ -76,9 +77,6 @@ class Backend:
     def shared_tensor(self, x: Tensor) -> Tensor | None:
         """A tf tensor on `x`'s own memory, if a column could only copy that."""
         return None
-
-    def prepare(self) -> None:
-        """Called as a layer is made."""
 
     def is_dense(self, x: object) -> bool:
         """Whether `x` is a dense tensor of numbers that its own ops can compute on here."""
@@ -110,6 +108,15 @@ class Backend:
 
     def has_accelerator(self) -> bool:
         return False
+
+    def has_float64(self, x: Tensor) -> bool:
+        """Whether the device of `x` computes in float64."""
+        return self.held_dtype("float64") == "float64"
+
+    def together(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The tensors on one device, where its ops would not move them: the first's accelerator,
+        or if that is on the host, another's."""
+        return tensors
 
     def to_device(self, x: Tensor, like: Callable[[], Tensor]) -> Tensor:
         """`x` on the device of what `like` gives, where a new tensor is not there already."""

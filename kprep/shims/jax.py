@@ -12,7 +12,6 @@ from kprep.process import in_worker
 from kprep.shims import jax_arrays
 from kprep.shims.backend import Backend, Kernel, Tensor
 from kprep.shims.frameworks import framework_of
-from kprep.shims.tensorflow import leave_accelerators_alone
 
 
 class JaxBackend(Backend):
@@ -21,14 +20,14 @@ class JaxBackend(Backend):
     from_column = staticmethod(jax_arrays.from_column)
     shared_tensor = staticmethod(jax_arrays.shared_tensor)
     has_accelerator = staticmethod(jax_arrays.has_accelerator)
-    prepare = staticmethod(leave_accelerators_alone)
     forget_traces = staticmethod(jax.clear_caches)
 
     def from_tensor(self, tensor: Tensor) -> Tensor:
         if tensor.dtype.size == 8 and not jax.config.jax_enable_x64:
             return jax_arrays.from_numpy(np.array(tensor), "from_tf")
-        shared = jax.dlpack.from_dlpack(tensor)
-        return jax.device_put(shared, jax.devices()[0]) if self.has_accelerator() else shared
+        if not jax_arrays.can_share():
+            return jax.device_put(np.asarray(tensor))
+        return jax.dlpack.from_dlpack(tensor)
 
     def is_dense(self, x: object) -> bool:
         return framework_of(x) == "jax" and isinstance(x, jax.Array) and not in_worker()
@@ -47,8 +46,10 @@ class JaxBackend(Backend):
         # jax compiles for each number of values, so that is padded to a power of two.
         padding = (1 << len(column.values).bit_length()) - len(column.values)
         padded = column.with_values(np.pad(column.values, (0, padding)))
-        padded.indices = np.pad(np.asarray(column.indices), ((0, padding), (0, 0)))
-        return self.from_column(padded).todense()
+        outside = np.tile(column.dense_shape, (padding, 1))
+        padded.indices = np.concatenate([np.asarray(column.indices), outside])
+        cells = self.from_column(padded)
+        return jax_arrays.expanded(cells.data, cells.indices, cells.shape)
 
     def constant(self, values: np.ndarray, dtype: str, like: Tensor) -> Tensor:
         return jnp.asarray(values, dtype)
@@ -59,7 +60,7 @@ class JaxBackend(Backend):
         rows = [axis.ravel() for axis in jnp.indices(ids.shape)[:-1]]
         indices = jnp.stack([*rows, ids.ravel()], axis=1)
         counts = jax_sparse.BCOO((weights.ravel(), indices), shape=(*ids.shape[:-1], depth))
-        return counts if sparse else counts.todense()
+        return counts if sparse else jax_arrays.split_like(counts.todense(), ids)
 
     def take_rows(self, matrix: Tensor, ids: Tensor, more: Tensor | None) -> tuple[Tensor, Tensor]:
         rows = jnp.take(matrix, ids, axis=0, mode="clip")

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import tensorflow as tf
 from jax.experimental import sparse as jax_sparse
+from jax.experimental.shard_alike import shard_alike
 
 from kprep.columns import Column, Shape, empty_aligned
 from kprep.columns.numbers import ALIGNMENT
@@ -80,7 +81,7 @@ def from_numpy(array: np.ndarray, owner: str) -> jax.Array:
     is_small = array.nbytes < _WORTH_SHARING
     if is_small and _copies.is_due((array.shape, array.dtype)):
         return _copy_to_device(array)
-    if is_small or has_accelerator() or array.dtype.kind not in "biuf":
+    if is_small or not can_share() or array.dtype.kind not in "biuf":
         return jax.device_put(array)
     return jax.dlpack.from_dlpack(array if array.flags.carray else from_array(array))
 
@@ -121,6 +122,33 @@ def shared_tensor(x: Tensor) -> tf.Tensor | None:
     if not on_one_cpu or x.unsafe_buffer_pointer() % ALIGNMENT or not tf.executing_eagerly():
         return None
     return tf.experimental.dlpack.from_dlpack(x.block_until_ready().__dlpack__())
+
+
+def can_share() -> bool:
+    """DLPack commits an array to the first CPU, so that no other device's arrays can meet it."""
+    return not (has_accelerator() or has_several_devices())
+
+
+def split_like(result: jax.Array, x: jax.Array) -> jax.Array:
+    """`result`, with its rows on the devices that hold those of `x`.
+
+    Left alone, XLA gives each device all of a scatter's result, and adds those up.
+    """
+    if not has_several_devices() or not (x.ndim > 1 and result.ndim > 1 and x.size):
+        return result
+    rows = x[(slice(None), *[0] * (x.ndim - 1))].reshape((-1, *[1] * (result.ndim - 1)))
+    return shard_alike(result, jnp.broadcast_to(rows, result.shape))[0]
+
+
+@functools.partial(jax.jit, static_argnames="shape")
+def expanded(values: jax.Array, indices: jax.Array, shape: Shape) -> jax.Array:
+    """Distinct cells as a dense array, less those past `shape`. BCOO cannot do it for booleans."""
+    return jnp.zeros(shape, values.dtype).at[tuple(indices.T)].set(values, mode="drop")
+
+
+@functools.cache
+def has_several_devices() -> bool:
+    return jax.device_count() > 1
 
 
 @functools.cache

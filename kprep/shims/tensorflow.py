@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import types
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -144,13 +145,16 @@ def dtype_name(dtype: np.dtype) -> str:
 @functools.cache
 def leave_accelerators_alone() -> None:
     """Keeps TensorFlow from claiming the memory that jax or torch is to train in."""
+    keras = sys.modules.get("keras")
+    if keras is None or keras.backend.backend() not in ("jax", "torch"):
+        return
     # Refused only when TensorFlow has started already, which was the user's choice.
     with contextlib.suppress(RuntimeError):
         tf.config.set_visible_devices([], "GPU")
 
 
 @functools.cache
-def _has_gpu() -> bool:
+def has_gpu() -> bool:
     return bool(tf.config.get_visible_devices("GPU"))
 
 
@@ -166,7 +170,7 @@ class TensorFlowBackend(Backend):
         return isinstance(x, tf.Tensor | tf.Variable) and x.dtype != tf.string and not in_worker()
 
     def has_accelerator(self) -> bool:
-        return _has_gpu()
+        return has_gpu()
 
     def densify(self, column: Column, like: Callable[[], Tensor]) -> Tensor:
         return tf.scatter_nd(column.indices, column.values, np.array(column.dense_shape))

@@ -12,9 +12,9 @@ from kprep.columns import Column
 from kprep.columns.numbers import splits_of
 from kprep.shims import torch_compile
 from kprep.shims.backend import Backend, Kernel, Tensor
-from kprep.shims.tensorflow import leave_accelerators_alone
 
 _BFLOAT16 = np.dtype(tf.bfloat16.as_numpy_dtype)
+DEVICES_WITHOUT_FLOAT64 = ("mps",)
 
 
 def to_column(x: torch.Tensor, owner: str) -> Column:
@@ -76,6 +76,7 @@ class TorchBackend(Backend):
     exact_ops = MappingProxyType(
         {
             "where": torch.where,
+            "isnan": torch.isnan,
             "zeros_like": torch.zeros_like,
             "reshape": torch.reshape,
             "sqrt": torch.sqrt,
@@ -84,7 +85,6 @@ class TorchBackend(Backend):
     to_column = staticmethod(to_column)
     from_column = staticmethod(from_column)
     has_accelerator = staticmethod(_has_accelerator)
-    prepare = staticmethod(leave_accelerators_alone)
     register = staticmethod(torch_compile.register)
     outside_graph = staticmethod(torch_compile.call_outside_graph)
     run_while_tracing = staticmethod(torch.compiler.assume_constant_result)
@@ -118,6 +118,15 @@ class TorchBackend(Backend):
             narrow = values.astype(wide.replace("64", "32"))
         return values.dtype.kind == wide[0] and np.array_equal(narrow, values, equal_nan=True)
 
+    def has_float64(self, x: Tensor) -> bool:
+        return x.device.type not in DEVICES_WITHOUT_FLOAT64
+
+    def together(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        for x in tensors:
+            if x.device.type != "cpu":
+                return [one.to(x.device) for one in tensors]
+        return tensors
+
     def to_device(self, x: Tensor, like: Callable[[], Tensor]) -> Tensor:
         return x.to(like().device) if isinstance(x, torch.Tensor) else x
 
@@ -128,7 +137,7 @@ class TorchBackend(Backend):
         return dense.index_put_(tuple(from_numpy(np.asarray(column.indices).T).to(device)), values)
 
     def constant(self, values: np.ndarray, dtype: str, like: Tensor) -> Tensor:
-        return torch.as_tensor(values).to(like.device, getattr(torch, dtype))
+        return torch.as_tensor(values).to(getattr(torch, dtype)).to(like.device)
 
     def count(self, ids: Tensor, weights: Tensor, depth: int, dtype: str, sparse: bool) -> Tensor:
         ids = ids.to(weights.device, torch.int64)

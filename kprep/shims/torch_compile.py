@@ -19,7 +19,8 @@ def register(on_tensors: Callable[[list[torch.Tensor]], torch.Tensor]) -> str:
     return key
 
 
-@torch.library.custom_op("kprep::run", mutates_args=())
+# It works on the host, which a replay of a CUDA graph would skip.
+@torch.library.custom_op("kprep::run", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _run(
     key: str, inputs: list[torch.Tensor], shape: list[int], dtype: torch.dtype
 ) -> torch.Tensor:

@@ -21,6 +21,7 @@ from kprep.layers.core.tensors import (
 )
 from kprep.layers.core.usage import Usage, if_training
 from kprep.plan import Opaque, Plan, Reads, Value
+from kprep.shims.tensorflow import leave_accelerators_alone
 
 F = TypeVar("F", bound=Callable[..., object])
 # A layer's config: JSON, with whatever users' arguments hold.
@@ -92,7 +93,7 @@ class PreprocessingLayer(keras.layers.Layer):
         self.owner = f"{type(self).__name__} {self.name!r}"
         self._takes_training = "training" in inspect.signature(self.call).parameters
         self.usage = Usage()
-        BACKEND.prepare()
+        leave_accelerators_alone()
 
     @classmethod
     def examples(cls) -> Sequence[Example]:

@@ -1,5 +1,9 @@
 """A mean and a variance: exact in float64, and as the weights that Keras lets anyone set."""
 
+import contextlib
+import os
+import weakref
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -10,7 +14,20 @@ from kprep.kernel.scale import deviation_of
 from kprep.kernel.traced_state import TracedState
 from kprep.layers.core.scaling import KERAS, split_rounded
 from kprep.layers.core.tensors import BACKEND
-from kprep.shims import to_column
+from kprep.process import in_worker
+from kprep.shims import Tensor, to_column
+
+_alive: "weakref.WeakSet[MomentWeights]" = weakref.WeakSet()
+
+
+def _before_fork() -> None:
+    if _alive and not in_worker() and BACKEND.has_accelerator():
+        for moments in list(_alive):
+            moments.copy_for_workers()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork)
 
 
 class MomentWeights:
@@ -23,13 +40,15 @@ class MomentWeights:
         self.exact = np.array([0.0, 1.0])
         self.weights: tuple[keras.Variable, ...] = ()
         self._traced = traced_state
+        self._for_workers: np.ndarray | None = None
+        _alive.add(self)
 
     @property
     def feature_count(self) -> int:
         return self.exact.size // 2
 
     def assign(self, mean: np.ndarray, variance: np.ndarray) -> None:
-        self.exact = np.stack([mean, variance])
+        self.exact, self._for_workers = np.stack([mean, variance]), None
         for weight, values in zip(self.weights, self.exact, strict=True):
             weight.assign(np.asarray(values, weight.dtype))
         self._traced.refresh()
@@ -38,8 +57,30 @@ class MomentWeights:
         """As `exact`, unless the weights were set to others."""
         if not self.weights:
             return self.exact
-        weights = np.stack([weight.numpy() for weight in self.weights])
+        weights = self._copied()
+        if weights is None:
+            weights = np.stack([weight.numpy() for weight in self.weights])
         return np.where(weights == self.exact.astype(weights.dtype), self.exact, weights)
+
+    def copy_for_workers(self) -> None:
+        """A fork cannot reach an accelerator, so it reads the weights as they were just before."""
+        if self.weights:
+            self._for_workers = self.exact.astype(self.weights[0].dtype)
+            # They cannot be read on torch's meta device, or while a step of jax's has them.
+            with contextlib.suppress(RuntimeError, TypeError, ValueError):
+                self._for_workers = np.stack(self._weight_values())
+
+    def _copied(self) -> np.ndarray | None:
+        return self._for_workers if self._for_workers is not None and in_worker() else None
+
+    def _weight_values(self) -> list[np.ndarray]:
+        if (copied := self._copied()) is not None:
+            return list(copied)
+        return [to_column(weight.value, weight.path).values for weight in self.weights]
+
+    def beside_weights(self, x: Tensor) -> Tensor:
+        """`x` on the weights' accelerator, unless it is on one already."""
+        return BACKEND.together([x, self.weights[0].value])[0] if self.weights else x
 
     def terms(self, ops: Ops, x: Array, dtype: str) -> list[Array]:
         """The mean in `dtype`, what rounding took from it, and the deviation.
@@ -59,10 +100,11 @@ class MomentWeights:
             residue = tf.cast(exact - tf.cast(mean, "float64"), dtype)
         else:
             # From the weights, which a compiled step is handed afresh at each call.
-            mean = KERAS.reshape(self.weights[0].value, [-1])
+            _, mean, variance = BACKEND.together([x, *(weight.value for weight in self.weights)])
+            mean = KERAS.reshape(mean, [-1])
             rounded, residue = self._exact_mean(x, keras.backend.standardize_dtype(mean.dtype))
             residue = ops.cast(residue, dtype) * ops.cast(mean == rounded, dtype)
-            mean, variance = ops.cast(mean, dtype), ops.cast(self.weights[1].value, dtype)
+            mean, variance = ops.cast(mean, dtype), ops.cast(variance, dtype)
         return [mean, residue, deviation_of(ops, variance, keras.config.epsilon(), dtype)]
 
     def _flat(self) -> np.ndarray:
@@ -77,7 +119,7 @@ class MomentWeights:
     def _known_terms(self, dtype: str) -> list[np.ndarray]:
         floor = keras.config.epsilon()
         # Anyone may assign to a weight, so the terms are kept by the weights' values.
-        key = (dtype, floor, *[to_column(w.value, w.path).values.tobytes() for w in self.weights])
+        key = (dtype, floor, *[values.tobytes() for values in self._weight_values()])
         latest: dict[tuple, list[np.ndarray]] = self._traced.cached("terms", dict)
         terms = latest.get(key)
         if terms is None:

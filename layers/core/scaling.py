@@ -15,6 +15,7 @@ from kprep.layers.core.base import follows_plan
 from kprep.layers.core.numbers import NumberLayer, as_floats, sparse_refusal
 from kprep.layers.core.tensors import BACKEND, ExactTensor, Symbolic, deliver
 from kprep.plan import ON_COLUMNS, Reads, Value
+from kprep.process import in_worker
 from kprep.shims import Tensor
 
 
@@ -85,18 +86,23 @@ class ScalingLayer(NumberLayer):
 
     @follows_plan
     def call(self, inputs: Value) -> Tensor:  # type: ignore[override]
-        if isinstance(inputs, keras.Variable) or BACKEND.is_dense(inputs):
-            return self.on_tensor(inputs)
+        # A worker cannot reach an accelerator, where weights may be.
+        is_for_numpy = not BACKEND.tracks_gradient(inputs) and in_worker()
+        if isinstance(inputs, keras.Variable) or (BACKEND.is_dense(inputs) and not is_for_numpy):
+            return self.on_tensor(inputs.value if isinstance(inputs, keras.Variable) else inputs)
         return deliver(self.plan.run(inputs, ON_COLUMNS))
 
     def on_tensor(self, x: Tensor) -> Tensor:
         given = keras.backend.standardize_dtype(x.dtype)
-        dtype = BACKEND.held_dtype(working_dtype(given, self.dtype))
+        dtype = working_dtype(given, self.dtype) if BACKEND.has_float64(x) else "float32"
         low_bits = None
         if dtype == "float32" and given in ("int32", "uint32"):
-            # jax has no float64 to hold them, but float32 holds their top 24 bits.
+            # jax and Apple's GPUs have no float64 to hold them, but float32 holds the top 24 bits.
             low_bits = x % 256
             x, low_bits = x - low_bits, keras.ops.cast(low_bits, dtype)
+        elif dtype == "float32" and given == "int64":
+            rounded = keras.ops.cast(x, dtype)
+            x, low_bits = rounded, keras.ops.cast(x - keras.ops.cast(rounded, given), dtype)
         scaled = self.scaled(KERAS, keras.ops.cast(x, dtype), dtype, tuple(x.shape), low_bits)
         return keras.ops.cast(scaled, self.output_dtype)
 

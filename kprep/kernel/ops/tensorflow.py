@@ -8,7 +8,7 @@ import tensorflow as tf
 from kprep.columns import Array
 from kprep.columns.strings import as_bytes
 from kprep.kernel.ops.protocol import Ops, Salt, Size, raise_if_known
-from kprep.shims.tensorflow import numpy_dtype
+from kprep.shims.tensorflow import has_gpu, numpy_dtype
 
 
 def in_xla() -> bool:
@@ -179,8 +179,10 @@ class TensorFlowOps(Ops):
         if factors is not None:
             return self.scatter(ids, rows, shape, dtype, is_binary, weights, None) * factors
         count, depth = shape
-        # XLA's DenseBincount gives a row for an empty batch.
-        if rows is None and weights is None and dtype.kind in "if" and not in_xla():
+        # DenseBincount gives a row for an empty batch in XLA, and refuses deterministic mode on
+        # a GPU. TensorFlow has no public way to ask whether that mode is on.
+        has_bincount = not (in_xla() or has_gpu())
+        if rows is None and weights is None and dtype.kind in "if" and has_bincount:
             ids = tf.cast(ids, tf.int64)
             size = tf.constant(depth, tf.int64)
             # This op skips ids past the size, but raises on negative ones.
