@@ -10,6 +10,7 @@ nav:
       - tables.md
       - files.md
       - backends.md
+      - devices.md
   - Train:
       - encodings.md
       - target-encoding.md

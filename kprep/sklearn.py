@@ -3,12 +3,12 @@
 import copy
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import scipy.sparse
 
-from kprep.columns import Table, as_table
+from kprep.columns import Column, Table, as_table
 from kprep.layers import FeatureSpace
 from kprep.layers.core.cross_fitting import cross_fit
 from kprep.layers.feature_space.features import Cross, Feature
@@ -109,14 +109,22 @@ class TableEncoder(TransformerMixin, BaseEstimator):
 
     def _fit(self, X: Any, y: Any) -> Table:
         # A fit that fails must not leave the old space beside the new columns.
-        vars(self).pop("space_", None)
+        self.__dict__.pop("space_", None)
         if isinstance(y, str):
             raise TypeError(f"{_OWNER} got y={y!r}. Take that column out of X, and pass it as y.")
         table = self._table(X, reset=True)
         # A feature's layer learns in place, and scikit-learn's parameters must stay as they are.
         overrides, crosses = copy.deepcopy((self.overrides, self.crosses))
-        options = {"time": self.time, "sparse": self.sparse, "dtype": "float32", "verbose": 0}
-        space = FeatureSpace.from_data(table, overrides, crosses, label=y, **options)
+        space = FeatureSpace.from_data(
+            table,
+            overrides,
+            crosses,
+            label=y,
+            time=self.time,
+            sparse=self.sparse,
+            dtype="float32",
+            verbose=0,
+        )
         if space.embedded.features:
             raise ValueError(
                 f"{_OWNER} got embeddings for {list(space.embedded.features)}, which only a Keras "
@@ -152,7 +160,7 @@ class TableEncoder(TransformerMixin, BaseEstimator):
 
 def _as_matrix(result: Value) -> np.ndarray | scipy.sparse.csr_array:
     """Not by way of the backend's tensor, which could be on an accelerator."""
-    column = as_columns(result)
+    column = cast(Column, as_columns(result))
     values = known_values(column.values)
     if column.indices is None:
         return np.require(values, requirements="W")

@@ -1,7 +1,7 @@
 """`CategoryEncoding`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -87,14 +87,14 @@ class CategoryEncoding(EncodingLayer):
         tracer = tracer_of([inputs, count_weights])
         if tracer is not None or BACKEND.tracks_gradient(count_weights):
             return self._count_natively(tracer or BACKEND, inputs, count_weights)
-        ids = self.plan.run(inputs, ON_COLUMNS)
+        ids = cast(Ids, self.plan.run(inputs, ON_COLUMNS))
         # In TensorFlow's own ops where the weights are its, as they may be under a gradient tape.
         if BACKEND.weights_are_tf and framework_of(count_weights) == "tensorflow":
             ids.column, ids.is_taped = as_tensors(ids.column), True
         ids.weights = weights_for(ids.column, count_weights)
         return deliver(ids)
 
-    def _count_natively(self, backend: Backend, inputs: Value, weights: Value) -> Tensor:
+    def _count_natively(self, backend: Backend, inputs: Value, weights: Tensor) -> Tensor:
         """The kernel checks the ids, and the backend adds the weights, to keep their gradient."""
         bridge = self._ids_bridge
         is_traced = backend.is_traced(inputs)
@@ -133,8 +133,8 @@ class _IdsBridge(Bridge):
     def largest_integer(self) -> int:
         return self.layer.num_tokens - 1
 
-    def result(self, inputs: list[Value]) -> Ids:
-        ids = self.layer.plan.run(inputs[0], ON_COLUMNS).column
+    def result(self, inputs: Sequence[Value]) -> Ids:
+        ids = cast(Ids, self.layer.plan.run(inputs[0], ON_COLUMNS)).column
         if isinstance(ids.values, np.ndarray):
             # They may be the caller's own array.
             ids = ids.with_values(ids.values.copy(), ids.missing)

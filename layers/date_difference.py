@@ -12,7 +12,7 @@ from kprep.kernel.dates import DAY, PROBE_TIMES, checked_seconds
 from kprep.kernel.ops import Ops
 from kprep.layers.core.base import Example, register
 from kprep.layers.core.numbers import NumberLayer
-from kprep.plan import Reads
+from kprep.plan import Reads, Value
 from kprep.shims import to_column
 
 _SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": DAY, "weeks": 7 * DAY}
@@ -47,7 +47,7 @@ class DateDifference(NumberLayer):
         self._start = 0 if since is None else _seconds_of(since, self.owner)
         self.since = None if since is None else str(np.datetime64(self._start, "s"))
 
-    def split_inputs(self, inputs: Any) -> list[Any]:
+    def split_inputs(self, inputs: Value) -> list[Value]:
         parts = super().split_inputs(inputs)
         if len(parts) > 2:
             raise ValueError(

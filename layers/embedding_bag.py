@@ -1,7 +1,7 @@
 """`EmbeddingBag`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import keras
 import numpy as np
@@ -82,7 +82,7 @@ class EmbeddingBag(Table):
     def call(self, inputs: Value, weights: Value = None, *, is_grid: bool = False) -> Tensor:
         """`is_grid` is how `kprep.Model` says that its host has checked and laid out the input."""
         if is_grid:
-            ids = inputs - 1
+            ids: Tensor = cast(Tensor, inputs) - 1
         elif tracer_of([inputs]) is not None:
             ids = self._traced_ids(inputs)
         elif tracer_of([weights]) is not None or BACKEND.tracks_gradient(weights):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from kprep.columns import Column, Shape
 from kprep.columns.numbers import is_float
@@ -69,7 +69,8 @@ class NgramHashing(EncodingLayer):
         return bins if has_rows else Column(bins.values, bins.owner)
 
     def as_output(self, result: Column) -> Column | Ids:
-        return replace(super().as_output(result), weights=unit_weights(result, self.num_bins))  # type: ignore[call-arg]
+        ids = cast(Ids, super().as_output(result))
+        return replace(ids, weights=unit_weights(result, self.num_bins))
 
     def probe_values(self) -> tuple[Sequence[str], Sequence[str]]:
         return ["a", "London", "aaaa aaaa", "STRASSE straße", "北京市"], ()

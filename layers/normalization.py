@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import keras
 import numpy as np
@@ -82,13 +82,13 @@ class Normalization(Adaptable, ScalingLayer):
         check_choice(owner, "missing", missing, ("keep", "mean", "error"))
         self.axis = tuple(map(int, axes))
         self.invert, self.missing = bool(invert), missing
-        self.input_mean: Array
-        self.input_variance: Array
+        self.input_mean: np.ndarray | None
+        self.input_variance: np.ndarray | None
         self.input_mean, self.input_variance = self._given(mean, variance)
         self._axes: FeatureAxes | None = None
         self._moments = MomentWeights(self.traced_state)
         self.reads = replace(
-            self.reads, shape=np.shape(self.input_mean) or (1,), vectors=bool(axes)
+            self.reads, shape=getattr(self.input_mean, "shape", ()) or (1,), vectors=bool(axes)
         )
 
     def _given(self, mean: Any, variance: Any) -> tuple[np.ndarray, np.ndarray] | tuple[None, None]:
@@ -108,15 +108,17 @@ class Normalization(Adaptable, ScalingLayer):
             return
         shape, is_given = tuple(input_shape), self.input_mean is not None
         # A plain column, or one value of it, unless the statistics say that it is a row.
-        if len(shape) < 2 and self.axis == (-1,) and np.size(self.input_mean) == 1:
+        if len(shape) < 2 and self.axis == (-1,) and np.size(np.asarray(self.input_mean)) == 1:
             shape = (None, 1) if is_given or shape in ((), (None,)) else shape
         axes = FeatureAxes.of(tuple(self.axis), shape, self.owner)
         check_bytes(16 * math.prod(axes.sizes), self.owner, "the statistics of its features")
         start = (self.input_mean, self.input_variance) if is_given else (0.0, 1.0)
         try:
-            self._moments.exact = np.stack([np.broadcast_to(x, axes.sizes) for x in start])
+            self._moments.exact = np.stack(
+                [np.broadcast_to(np.asarray(x), axes.sizes) for x in start]
+            )
         except ValueError:
-            raise axes.mismatch(shape, np.shape(self.input_mean)) from None
+            raise axes.mismatch(shape, np.asarray(self.input_mean).shape) from None
         self._axes = axes
         has_vectors = self._moments.feature_count > 1
         self.reads = replace(self.reads, shape=axes.shape[1:] or (1,), vectors=has_vectors)
@@ -128,7 +130,7 @@ class Normalization(Adaptable, ScalingLayer):
             self._moments.weights = (self.adapt_mean, self.adapt_variance)
 
     def shape_to_build(self, inputs: Value) -> Shape:
-        shape = super().shape_to_build(inputs)
+        shape = cast(Shape, super().shape_to_build(inputs))
         is_lists = not framework_of(inputs) and None in shape[1:]
         if not (is_lists and self.axis):
             return shape

@@ -12,7 +12,7 @@ from kprep.kernel.arguments import check_choice, checked_size
 from kprep.kernel.ops import Ops
 from kprep.layers.core import stored
 from kprep.layers.core.adaptable import Adaptable
-from kprep.layers.core.base import Example, register
+from kprep.layers.core.base import Config, Example, register
 from kprep.layers.core.numbers import NumberLayer
 from kprep.layers.core.tensors import Symbolic
 from kprep.plan import Reads
@@ -158,7 +158,7 @@ class PiecewiseLinearEncoding(Adaptable, NumberLayer):
             Example(cls([0, 10, 30]), [[-5, 15], [10, 1000]]),
         ]
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         edges = self.edges if self._are_edges_given else None
         own = {"edges": edges, "num_bins": self.num_bins, "missing": self.missing}
         return {**super().get_config(), **own}

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import keras
 
@@ -75,7 +75,7 @@ class Pipeline(PreprocessingLayer):
     def compute_output_shape(self, input_shape: Value) -> Shape:
         for layer in self._pipeline_layers:
             input_shape = layer.compute_output_shape(input_shape)
-        return tuple(input_shape)
+        return tuple(cast(Shape, input_shape))
 
     @classmethod
     def examples(cls) -> Sequence[Example]:

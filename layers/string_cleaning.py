@@ -40,7 +40,7 @@ class StringCleaning(StringLayer):
 
     def rule_on_strings(self, strings: Array, owner: str) -> Column:
         table = replacements(self.case, self.unicode)
-        text, added = Characters.of(strings).replaced(table), [[SPACE], table.points]
+        text, added = Characters.of(strings).replaced(table), [np.array([SPACE]), table.points]
         if self.unicode:
             text, added = composed(text), [*added, compositions().points]
         if self.spaces:

@@ -5,7 +5,7 @@ import numbers
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
@@ -157,7 +157,13 @@ class TargetEncoding(Adaptable, NumberLayer, CrossFitted):
     def read_batch(self, batch: Value, vector: VectorMeaning) -> list[Column]:
         table = batch if isinstance(batch, Mapping) else as_table(batch)
         is_several = isinstance(batch, tuple) and bool(batch) and all(map(_has_rows, batch))
-        parts = table.values() if table is not None else batch if is_several else [batch]
+        parts = (
+            table.values()
+            if table is not None
+            else cast("tuple[Value]", batch)
+            if is_several
+            else [batch]
+        )
         return [to_column(part, self.owner) for part in parts]
 
     def new_state(self) -> LabelMeans:
@@ -262,7 +268,7 @@ class TargetEncoding(Adaptable, NumberLayer, CrossFitted):
         return deliver(cross_fit(self.plan, x, columns, labels, self.owner))
 
     @property
-    def warns_in_training(self) -> bool:  # type: ignore[override]
+    def warns_in_training(self) -> bool:
         return self.num_folds is not None and not self._known.has_warned
 
     def warn_of_plain_training(self) -> None:
@@ -310,8 +316,8 @@ class TargetEncoding(Adaptable, NumberLayer, CrossFitted):
 
     def get_config(self) -> Config:
         names = ("smooth", "target_type", "num_folds", "time", "standardize")
-        is_each = isinstance(self.resolution, tuple)
-        resolution = list(self.resolution) if is_each else self.resolution
+        given = self.resolution
+        resolution = list(given) if isinstance(given, tuple) else given
         own = {name: getattr(self, name) for name in names}
         return {**super().get_config(), **own, "resolution": resolution}
 
@@ -323,7 +329,9 @@ def _has_rows(x: Any) -> bool:
 def _checked_resolution(given: Any, owner: str) -> Resolution:
     is_each = isinstance(given, list | tuple)
     steps = given if is_each else [given]
-    if not all(x is None or (isinstance(x, numbers.Real) and 0 < x < math.inf) for x in steps):
+    if not all(
+        x is None or (isinstance(x, numbers.Real) and 0 < float(x) < math.inf) for x in steps
+    ):
         raise ValueError(
             f"{owner} got resolution={given!r}. Pass a number above 0, or for several columns a "
             "list with a number or None for each."

@@ -117,9 +117,10 @@ def learned_arrays_follow_the_graph(strategy):
 
         return run
 
-    step = tf.function(lambda: layer(values), jit_compile=True)
+    step = tf.function(lambda: layer(values))
     replicated = tf.function(lambda: strategy.run(step))
     assert [x.numpy().tolist() for x in replicated().values] == [[2, 1, 0]] * 2
+    assert {x.device[-5:] for x in layer.traced_state.variables} == {"CPU:0", "CPU:1"}
     runs = [on("CPU:1"), on("CPU:0")]
     assert [run() for run in runs] == [[2, 1, 0]] * 2
     layer.set_vocabulary([9, 5, 7])

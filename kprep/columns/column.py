@@ -4,15 +4,14 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from types import EllipsisType
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
+from kprep.columns.arrays import Array, GraphArray
 from kprep.columns.packed import Packed
 
-# A NumPy array when the values are known, or else a tensor of the graph that is being built.
-Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int | None, ...]
 NewShape: TypeAlias = int | Sequence[int]
 Index: TypeAlias = int | slice | np.ndarray | tuple[int | slice | EllipsisType | None, ...]
@@ -144,7 +143,7 @@ class Column:
     missing: Array | None = None
     splits: tuple[Array, ...] = ()
     indices: Array | None = None
-    dense_shape: tuple[int | Array, ...] = ()
+    dense_shape: tuple[int | GraphArray, ...] = ()
     from_lists: bool = False
     is_categorical: bool = False
     time_zone: str | None = None
@@ -152,7 +151,7 @@ class Column:
 
     def __setstate__(self, state: tuple[None, dict[str, object]]) -> None:
         # Slots have no class-level default for the fields that an older pickle lacks.
-        Column.__init__(self, None)
+        Column.__init__(self, np.empty(0))
         for name, value in state[1].items():
             setattr(self, name, value)
 

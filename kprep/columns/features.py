@@ -3,11 +3,12 @@
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
 
+from kprep.columns.arrays import GraphArray
 from kprep.columns.column import Column, Shape
 from kprep.columns.layout import dense_if_even, missing_as_empty, pad_missing_rows
 from kprep.columns.numbers import splits_of
@@ -248,7 +249,7 @@ def _repeated(column: Column, rows: int) -> Column:
         raise ValueError(
             f"{row.owner} got one value beside columns of {rows} rows. In a graph, repeat it."
         )
-    return _repeated(read_column(column.values.numpy(), column.owner), rows)
+    return _repeated(read_column(cast(GraphArray, column.values).numpy(), column.owner), rows)
 
 
 def check_same_rows(

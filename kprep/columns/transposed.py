@@ -55,8 +55,9 @@ def unequal_rows_hint(table: Mapping[Any, Any], rows: Mapping[str, int | None]) 
     """For columns of unequal length: says so if one has the others' length on its second axis."""
     for name in rows:
         lists = table.get(name)
-        is_batches = type(lists) is list and lists and _are_alike(lists)
-        if is_batches and len(lists) != len(lists[0]) and len(lists[0]) in rows.values():
+        if not (type(lists) is list and lists and _are_alike(lists)):
+            continue
+        if len(lists) != len(lists[0]) and len(lists[0]) in rows.values():
             return f" Column {name!r} looks transposed, as by torch's default collate. {_FIX}."
     return ""
 

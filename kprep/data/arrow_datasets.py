@@ -5,7 +5,8 @@ import io
 import itertools
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -14,22 +15,25 @@ from kprep.data.file_columns import FileColumn, Place
 from kprep.data.file_options import ReadOptions
 from kprep.data.table_streams import BLOCK_ROWS, SHUFFLED_PIECES, has_values, in_turns
 
+if TYPE_CHECKING:
+    from pyarrow.dataset import Dataset, Fragment
+
 # A CSV file is handed to Arrow this many of its blocks at a time.
 _CSV_BLOCKS = 8
 
 
-def row_count(source: Any) -> int | None:
+def row_count(source: "Dataset") -> int | None:
     is_counted = isinstance(source, _datasets().InMemoryDataset) or _format(source) == "parquet"
     return int(source.count_rows()) if is_counted and _fragments(source) is not None else None
 
 
 def read_blocks(
-    source: Any, columns: list[str] | None, rng: np.random.Generator | None
+    source: "Dataset", columns: list[str] | None, rng: np.random.Generator | None
 ) -> Iterator[pa.Table]:
     """The rows in order, or with `rng`, from a few pieces at a time that are picked at random."""
     source = with_known_types(source, columns)
     # With threads, Arrow reads on however slow its consumer is.
-    options: dict[str, Any] = {
+    options: dict[str, object] = {
         "columns": columns,
         "batch_size": BLOCK_ROWS if rng is None else BLOCK_ROWS // SHUFFLED_PIECES,
         "use_threads": False,
@@ -41,7 +45,7 @@ def read_blocks(
         options["fragment_scan_options"] = _unbuffered(source.format)
     is_csv = _format(source) == "csv" and not source.format.parse_options.newlines_in_values
 
-    def read(piece: Any) -> Iterator[pa.RecordBatch]:
+    def read(piece: "Dataset | Fragment") -> Iterator[pa.RecordBatch]:
         try:
             if is_csv and piece.filesystem is not None:
                 yield from _csv_batches(piece, source.schema, options)
@@ -68,17 +72,17 @@ def read_blocks(
         yield pa.Table.from_batches([batch])
 
 
-def _datasets() -> Any:
+def _datasets() -> ModuleType:
     # Loaded by whoever made the dataset. Importing it here would import pandas for everyone.
     return sys.modules["pyarrow.dataset"]
 
 
-def _format(source: Any) -> str | None:
+def _format(source: "Dataset") -> str | None:
     is_files = isinstance(source, _datasets().FileSystemDataset)
     return source.format.default_extname if is_files else None
 
 
-def _fragments(source: Any) -> Iterator[Any] | None:
+def _fragments(source: "Dataset") -> Iterator["Fragment"] | None:
     """None for a filtered dataset, whose fragments Arrow keeps to itself."""
     try:
         return source.get_fragments()
@@ -86,7 +90,7 @@ def _fragments(source: Any) -> Iterator[Any] | None:
         return None
 
 
-def _unbuffered(parquet: Any) -> Any:
+def _unbuffered(parquet: "Dataset") -> "Dataset":
     """The caller's options less pre-buffering, which keeps a file's bytes until the file ends."""
     options = parquet.default_fragment_scan_options
     copy = _datasets().ParquetFragmentScanOptions(
@@ -108,7 +112,7 @@ def _unbuffered(parquet: Any) -> Any:
 
 
 def _csv_batches(
-    piece: Any, schema: pa.Schema, options: dict[str, Any]
+    piece: "Dataset | Fragment", schema: pa.Schema, options: dict[str, object]
 ) -> Iterator[pa.RecordBatch]:
     """A scan parses a whole file ahead of its consumer, so it is given a few lines at a time.
 
@@ -133,7 +137,7 @@ def _csv_batches(
             yield from parsed(head + lines).slice(len(first)).to_batches()
 
 
-def with_known_types(source: Any, columns: Sequence[str] | None) -> Any:
+def with_known_types(source: "Dataset", columns: Sequence[str] | None) -> "Dataset":
     """Arrow types a dataset by its first file or block, even where that holds no value."""
     schema = source.schema
     if _format(source) is None or not source.files:
@@ -151,7 +155,7 @@ def with_known_types(source: Any, columns: Sequence[str] | None) -> Any:
     return _datasets().FileSystemDataset(list(pieces), schema, source.format, source.filesystem)
 
 
-def _may_be_untyped(source: Any, field: pa.Field) -> bool:
+def _may_be_untyped(source: "Dataset", field: pa.Field) -> bool:
     """pandas saves a column of nothing but NaN as floats, whatever it holds in other files."""
     if field.type != pa.float64() or _format(source) != "parquet" or len(source.files) < 2:
         return not has_values(field.type)
@@ -162,7 +166,7 @@ def _may_be_untyped(source: Any, field: pa.Field) -> bool:
     return all(batch.column(0).null_count == len(batch) for batch in batches)
 
 
-def _stored_type(source: Any, field: pa.Field) -> pa.DataType:
+def _stored_type(source: "Dataset", field: pa.Field) -> pa.DataType:
     schemas = (source.format.inspect(path, source.filesystem) for path in source.files)
     kinds = (schema.field(field.name).type for schema in schemas if field.name in schema.names)
     # Whole numbers in one file may have fractions in the next, so floats stay floats.
@@ -171,7 +175,7 @@ def _stored_type(source: Any, field: pa.Field) -> pa.DataType:
     return next(filter(has_values, others), field.type)
 
 
-def _csv_type(source: Any, field: pa.Field) -> pa.DataType:
+def _csv_type(source: "Dataset", field: pa.Field) -> pa.DataType:
     """The type of the first block that has a value."""
     at = source.schema.get_field_index(field.name)
     as_text = source.replace_schema(source.schema.set(at, field.with_type(pa.string())))

@@ -34,22 +34,22 @@ class VectorMeaning(enum.Enum):
 class Labelled:
     """A batch that came with its labels."""
 
-    x: Any
-    y: Any
+    x: object
+    y: object
 
 
 @dataclass
 class Batches:
     """A source's batches, and their number if it is known."""
 
-    elements: Iterable[Any]
+    elements: Iterable[object]
     count: int | None
     vector: VectorMeaning
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return iter(self.elements)
 
-    def vector_of(self, batch: Any) -> VectorMeaning:
+    def vector_of(self, batch: object) -> VectorMeaning:
         is_series = hasattr(batch, "__arrow_c_stream__") or hasattr(batch, "__arrow_c_array__")
         return VectorMeaning.COLUMN if is_series else self.vector
 
@@ -86,7 +86,7 @@ def batches_of(
     elements = all_batches(data, owner)
     from_loader = is_loader(data)
 
-    def without_labels(element: Any) -> Any:
+    def without_labels(element: object) -> object:
         # Keras's lookups read any other source's list of arrays as rows.
         is_rows = isinstance(element, list) and not (from_loader or lists_hold_batches)
         return element if is_rows else _taken(parts_of(element, from_loader), keeps_labels)
@@ -99,11 +99,11 @@ def batches_of(
     )
 
 
-def _taken(parts: tuple[Any, ...], keeps_labels: bool) -> Any:
+def _taken(parts: tuple[object, ...], keeps_labels: bool) -> object:
     return Labelled(*parts[:2]) if keeps_labels and len(parts) > 1 else parts[0]
 
 
-def parts_of(element: Any, from_loader: bool) -> tuple[Any, ...]:
+def parts_of(element: object, from_loader: bool) -> tuple[object, ...]:
     """A stream's element as `(x,)`, `(x, y)` or `(x, y, sample_weight)`.
 
     A tuple is that already. So is a short list, as a `DataLoader` makes, if it holds batches and
@@ -128,11 +128,11 @@ def _are_records(items: list[Any]) -> bool:
     return has_scalar or (len(items) > 1 and not items[0].keys().isdisjoint(items[-1]))
 
 
-def _has_axes(x: Any) -> bool:
+def _has_axes(x: object) -> bool:
     return isinstance(x, pa.Array | pa.ChunkedArray) or len(getattr(x, "shape", ())) > 0
 
 
-def is_stream(data: Any) -> bool:
+def is_stream(data: object) -> bool:
     if isinstance(data, tf.data.Dataset | pa.RecordBatchReader) or is_py_dataset(data):
         return True
     if sources.is_table_source(data):
@@ -145,7 +145,7 @@ def is_stream(data: Any) -> bool:
     return not in_memory and isinstance(data, Iterable)
 
 
-def is_loader(data: Any) -> bool:
+def is_loader(data: object) -> bool:
     """Whether `data` gives whole batches, as a `DataLoader` or a `PyDataset` does."""
     if isinstance(data, JoinedBatches):
         return True
@@ -153,11 +153,11 @@ def is_loader(data: Any) -> bool:
     return (loaders is not None and isinstance(data, loaders.DataLoader)) or is_py_dataset(data)
 
 
-def is_py_dataset(data: Any) -> bool:
+def is_py_dataset(data: object) -> bool:
     return isinstance(data, sys.modules["keras"].utils.PyDataset)
 
 
-def _py_dataset_batches(data: Any, owner: str) -> Iterator[Any]:
+def _py_dataset_batches(data: Any, owner: str) -> Iterator[object]:
     """A `PyDataset`'s batches. If it has no length, a StopIteration from it is its end."""
     count = length_of(data)
     for index in itertools.count() if count is None else range(count):
@@ -170,7 +170,7 @@ def _py_dataset_batches(data: Any, owner: str) -> Iterator[Any]:
         yield batch
 
 
-def all_batches(data: Any, owner: str) -> Iterator[Any]:
+def all_batches(data: Any, owner: str) -> Iterator[object]:
     """A stream's elements. A StopIteration from within looks like its end, but for its length."""
     if is_py_dataset(data):
         yield from _py_dataset_batches(data, owner)
@@ -251,7 +251,7 @@ def _from_table_source(
     )
 
 
-def _is_list_of_batches(data: Any) -> bool:
+def _is_list_of_batches(data: object) -> bool:
     if not isinstance(data, list | tuple) or not data:
         return False
     return len(getattr(parts_of(data[0], False)[0], "shape", ())) > 0

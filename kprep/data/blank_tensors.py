@@ -9,7 +9,7 @@ import tensorflow as tf
 from kprep.columns.features import FeatureSpec
 
 
-def blanks_as_declared(batch: Any, specs: Sequence[FeatureSpec], owner: str) -> Any:
+def blanks_as_declared(batch: object, specs: Sequence[FeatureSpec], owner: str) -> object:
     """The batch, with such a column as the missing strings, lists or vectors that it stands for."""
     if tf.executing_eagerly() or not isinstance(batch, Mapping):
         return batch
@@ -29,7 +29,7 @@ def _can_only_be_blank(x: Any, spec: FeatureSpec) -> bool:
     return x.shape[0] is None and not spec.is_single and None not in spec.shape
 
 
-def _missing_rows(x: tf.Tensor, spec: FeatureSpec, owner: str) -> Any:
+def _missing_rows(x: tf.Tensor, spec: FeatureSpec, owner: str) -> object:
     message = (
         f"{owner}, column {spec.name!r}, got one float64 a row, but takes {spec.dtype} of shape "
         f"{spec.shape}. Convert it first."

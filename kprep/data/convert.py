@@ -11,7 +11,7 @@ from kprep.columns import Column, Shape, Table, cast_exact
 from kprep.columns.layout import drop_items, missing_of, with_layout
 from kprep.columns.numbers import exact_floats, is_float
 from kprep.columns.tables import check_columns
-from kprep.data.shaped import TfTensor, check_spec, checked_against_spec, shaped_tensor
+from kprep.data.shaped import check_spec, checked_against_spec, shaped_tensor
 from kprep.data.typed_columns import (
     batch_columns,
     in_time_unit,
@@ -20,6 +20,7 @@ from kprep.data.typed_columns import (
     warn_of_wide_decimals,
 )
 from kprep.shims import tensorflow as tf_shim
+from kprep.shims.backend import TfTensor
 from kprep.shims.frameworks import framework_of, from_column, shim, to_column
 from kprep.shims.numpy import known_values
 from kprep.shims.tensorflow import leave_accelerators_alone
@@ -120,7 +121,9 @@ def _nest_to_tf(x: Any, options: Mapping[str, object], owner: str) -> Any:
     return _leaf_to_tf(x, **only, owner=owner)
 
 
-def columns_to_tf(columns: Mapping[Any, Any], options: Mapping[str, object], owner: str) -> Any:
+def columns_to_tf(
+    columns: Mapping[str, object], options: Mapping[str, object], owner: str
+) -> dict[str, TfTensor]:
     """Converts each column, with its share of each of `to_tf`'s options."""
     check_options(options, list(columns), owner)
     tensors = {}

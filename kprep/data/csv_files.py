@@ -5,8 +5,8 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,6 +14,9 @@ import pyarrow.csv
 
 from kprep.data.file_options import ReadOptions
 from kprep.data.file_paths import DataFile
+
+if TYPE_CHECKING:
+    import _csv
 
 _SEPARATORS = ",;\t|"
 # The characters below the header that are looked at for a better message.
@@ -64,7 +67,7 @@ class CsvFile:
         self.advice = self._title_advice()
         del self._head
 
-    def _rows(self, lines: Any, strict: bool = False) -> Any:
+    def _rows(self, lines: Iterable[str], strict: bool = False) -> "_csv.Reader":
         return csv.reader(
             lines,
             delimiter=self.separator,
@@ -137,7 +140,7 @@ class CsvFile:
         options, uneven = self._options, []
         keys = [str(at) for at in range(len(self._header))]
 
-        def on_uneven(row: Any) -> str:
+        def on_uneven(row: "pa.csv.InvalidRow") -> str:
             if not row.text.strip(f"{self.separator} \t"):
                 return "skip"
             uneven.append(row)
@@ -175,7 +178,7 @@ class CsvFile:
                     raise self._uneven_error(uneven[0]) from None
                 raise
 
-    def _uneven_error(self, row: Any) -> ValueError:
+    def _uneven_error(self, row: "pa.csv.InvalidRow") -> ValueError:
         if row.expected_columns == 1 and re.fullmatch(r"\s*[+-]?[\d.]+,\d+\s*", row.text):
             return self._error(
                 f"has one name in its header, {self._header[0][:40]!r}, and the row {row.text!r}",

@@ -1,7 +1,7 @@
 """`to_dataset`: a table, in memory or not, as a typed `tf.data.Dataset`."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import tensorflow as tf
@@ -19,6 +19,7 @@ from kprep.data.schemas import column_specs, spec_for
 from kprep.data.shaped import nested
 from kprep.data.typed_columns import batch_columns
 from kprep.process import has_peers
+from kprep.shims.backend import TfTensor
 from kprep.shims.tensorflow import leave_accelerators_alone
 
 _OWNER = "to_dataset"
@@ -90,11 +91,11 @@ def to_dataset(
         seed = 0
     seeds = np.random.SeedSequence(seed) if shuffle else None
 
-    def arranged(batch: dict[Any, Any]) -> Any:
+    def arranged(batch: dict[str, TfTensor]) -> object:
         x = {name: batch[name] for name in features}
         if isinstance(label, list | tuple):
             return x, {name: batch[name] for name in label}
-        return x if label is None else (x, batch[label])
+        return x if label is None else (x, batch[cast(str, label)])
 
     if table is None:
         batches = _streamed(source, names, int(batch_size), options, seeds)
@@ -103,15 +104,15 @@ def to_dataset(
     return batches.map(_as_written(arranged)).prefetch(2)
 
 
-def _listed(names: Any) -> list[Any]:
+def _listed(names: str | Sequence[str] | None) -> list[str]:
     return [] if names is None else [names] if isinstance(names, str | int) else list(names)
 
 
 def _in_memory(
-    table: Mapping[Any, Any],
-    names: list[Any],
+    table: Mapping[str, object],
+    names: list[str],
     batch_size: int,
-    options: dict[str, Any],
+    options: dict[str, object],
     seeds: np.random.SeedSequence | None,
 ) -> tf.data.Dataset:
     """Converts once, so that an epoch runs no Python."""
@@ -130,7 +131,7 @@ def _in_memory(
     def epoch(key: tf.Tensor) -> tf.data.Dataset:
         order = tf.random.experimental.stateless_shuffle(tf.range(rows), tf.stack([key, key]))
 
-        def batch(start: tf.Tensor) -> dict[Any, Any]:
+        def batch(start: tf.Tensor) -> dict[str, TfTensor]:
             picked = order[start : start + batch_size]
             return {
                 name: _with_spec(tf.gather(x, picked), specs[name]) for name, x in tensors.items()
@@ -146,7 +147,7 @@ def _streamed(
     source: Any,
     names: list[str],
     batch_size: int,
-    options: dict[str, Any],
+    options: dict[str, object],
     seeds: np.random.SeedSequence | None,
 ) -> tf.data.Dataset:
     dtypes = {
@@ -161,7 +162,7 @@ def _streamed(
     cells = sum(cells_in_row(tuple(spec.shape)) for spec in specs.values())
     step = batch_size * max(1, min(_ROWS_A_STEP, _CELLS_A_STEP // cells) // batch_size)
 
-    def blocks() -> Iterator[tuple[dict[str, Any], int]]:
+    def blocks() -> Iterator[tuple[dict[str, TfTensor], int]]:
         seed = None if seeds is None else int(seeds.spawn(1)[0].generate_state(1)[0])
         for table in sources.table_batches(source, step, names, seeds is not None, seed):
             block = Table(table.column_names, table.column)
@@ -174,20 +175,20 @@ def _streamed(
 
 
 def _cut(
-    tensors: dict[Any, Any], rows: tf.Tensor, batch_size: int, specs: dict[Any, Any]
+    tensors: dict[str, TfTensor], rows: tf.Tensor, batch_size: int, specs: dict[str, tf.TypeSpec]
 ) -> tf.data.Dataset:
-    def batch(start: tf.Tensor) -> dict[Any, Any]:
+    def batch(start: tf.Tensor) -> dict[str, TfTensor]:
         end = start + batch_size
         return {name: _with_spec(x[start:end], specs[name]) for name, x in tensors.items()}
 
     return tf.data.Dataset.range(0, rows, batch_size).map(_as_written(batch))
 
 
-def _open_spec(tensor: Any) -> Any:
+def _open_spec(tensor: TfTensor) -> tf.TypeSpec:
     return spec_for((None, *tensor.shape[1:]), tensor.dtype)
 
 
-def _with_spec(tensor: Any, spec: Any) -> Any:
+def _with_spec(tensor: TfTensor, spec: tf.TypeSpec) -> TfTensor:
     """Puts back the fixed sizes that TensorFlow forgets when it takes rows of a ragged tensor."""
     if not isinstance(tensor, tf.RaggedTensor):
         return tensor

@@ -5,8 +5,8 @@ from typing import TypeVar
 
 import tensorflow as tf
 
-from kprep.data.shaped import TfTensor
 from kprep.process import has_tf_cluster
+from kprep.shims.backend import TfTensor
 
 T = TypeVar("T")
 
@@ -28,9 +28,8 @@ class JoinedBatches:
         return int(count)
 
     def __iter__(self) -> Iterator[object]:
-        parts_of = tf.distribute.get_strategy().experimental_local_results
         for element in self._dataset:
-            yield tf.nest.map_structure(_joined, *parts_of(element))
+            yield tf.nest.map_structure(_joined, element)
 
 
 def undistributed(data: T, owner: str) -> T | JoinedBatches:
@@ -45,7 +44,10 @@ def undistributed(data: T, owner: str) -> T | JoinedBatches:
     return JoinedBatches(data)
 
 
-def _joined(*parts: TfTensor) -> TfTensor:
+def _joined(given: TfTensor | tf.distribute.DistributedValues) -> TfTensor:
+    if not isinstance(given, tf.distribute.DistributedValues):
+        return given
+    parts = given.values
     with tf.device("CPU:0"):
         if isinstance(parts[0], tf.SparseTensor):
             return tf.sparse.concat(0, list(parts), expand_nonconcat_dims=True)

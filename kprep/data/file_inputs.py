@@ -24,7 +24,7 @@ class ModelInputs(Protocol):
     @property
     def is_named(self) -> bool: ...
     @property
-    def layers(self) -> Iterable[Any]: ...
+    def layers(self) -> Iterable[object]: ...
     @property
     def owner(self) -> str: ...
 
@@ -44,7 +44,7 @@ def as_files(x: Any, takes_values: bool = True) -> Any:
 def for_features(
     x: Any,
     specs: Sequence[FeatureSpec],
-    layers: Iterable[Any] = (),
+    layers: Iterable[object] = (),
     labels: Sequence[str] = (),
     untyped: Sequence[str] = (),
 ) -> Any:
@@ -66,7 +66,7 @@ def for_one_input(
     dtype: str | None,
     owner: str,
     name: str | None = None,
-    layers: Iterable[Any] = (),
+    layers: Iterable[object] = (),
     labels: Sequence[str] = (),
 ) -> Any:
     """For what takes values of `dtype`: the column called `name`, or else all but the labels.

@@ -86,11 +86,11 @@ def _arrow_type(name: str, kind: Any) -> pa.DataType:
         ) from None
 
 
-def _are_strings(given: Any) -> bool:
+def _are_strings(given: object) -> bool:
     return isinstance(given, list | tuple) and all(isinstance(one, str) for one in given)
 
 
-def _is_separator(given: Any) -> bool:
+def _is_separator(given: object) -> bool:
     return isinstance(given, str) and len(given) == 1 and given.isascii() and given not in '\0\r\n"'
 
 

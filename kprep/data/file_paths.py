@@ -45,7 +45,7 @@ class DataFile:
     format: str
     partition: Mapping[str, str | None]
 
-    def open(self) -> Any:
+    def open(self) -> pa.NativeFile:
         """Its bytes, decompressed."""
         suffix = Path(self.path).suffix.lower()
         if suffix == ".xz":
@@ -92,7 +92,7 @@ def marked_encoding(start: bytes) -> str | None:
     return encoding if encoding in ("utf-8-sig", "utf-16", "utf-32") else None
 
 
-def is_path(x: Any) -> bool:
+def is_path(x: object) -> bool:
     """Whether `x` is a path object, or a string that names a folder or a file of a known format."""
     if not isinstance(x, str):
         return isinstance(x, os.PathLike)
@@ -188,7 +188,7 @@ def _is_hidden(path: Path) -> bool:
     return any(part.startswith((".", "_")) and "=" not in part for part in path.parts)
 
 
-def _natural(path: str) -> list[Any]:
+def _natural(path: str) -> list[str | tuple[int, str]]:
     """Puts part-2 before part-10."""
     parts = re.split(r"([0-9]+)", path)
     return [(int(part), part) if at % 2 else part for at, part in enumerate(parts)]

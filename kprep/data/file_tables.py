@@ -69,7 +69,7 @@ class Files:
         return dataclasses.replace(self, selected=names)
 
     def expecting(
-        self, specs: Iterable[FeatureSpec], dtype: str | None = None, layers: Iterable[Any] = ()
+        self, specs: Iterable[FeatureSpec], dtype: str | None = None, layers: Iterable[object] = ()
     ) -> "Files":
         """The same files, read with the types that were learned.
 
@@ -285,7 +285,7 @@ def _holds_values(reader: ColumnarFile, name: str) -> bool:
     return any(has_values(block.column(0)) for block in reader.blocks([name]))
 
 
-def _splits_text(layer: Any) -> bool:
+def _splits_text(layer: object) -> bool:
     return hasattr(layer, "reads") and layer.reads.one_a_row
 
 

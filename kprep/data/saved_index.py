@@ -1,7 +1,6 @@
 """The index that pandas writes into a file, as if it were a column."""
 
 import re
-from typing import Any
 
 import pyarrow as pa
 
@@ -9,7 +8,7 @@ import pyarrow as pa
 _UNNAMED = re.compile(r"__index_level_\d+__|Unnamed: 0(\.\d+)?")
 
 
-def is_unnamed_index(name: Any) -> bool:
+def is_unnamed_index(name: object) -> bool:
     return isinstance(name, str) and _UNNAMED.fullmatch(name) is not None
 
 

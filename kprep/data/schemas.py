@@ -32,24 +32,24 @@ def schema_specs(schema: Any, columns: str | Sequence[str] | None = None) -> Any
     >>> kprep.schema_specs(pa.schema({"xy": pa.list_(pa.float32(), 2)}))
     {'xy': TensorSpec(shape=(None, 2), dtype=tf.float32, name=None)}
     """
-    is_one = isinstance(columns, str | int)
-    specs = column_specs(schema, [columns] if is_one else columns, "schema_specs")
-    return specs[columns] if is_one else specs
+    if isinstance(columns, str | int):
+        return column_specs(schema, [columns], "schema_specs")[columns]
+    return column_specs(schema, columns, "schema_specs")
 
 
-def column_specs(schema: Any, columns: Sequence[Any] | None, owner: str) -> dict[Any, Any]:
+def column_specs(schema: Any, columns: Sequence[str] | None, owner: str) -> dict[str, tf.TypeSpec]:
     kinds = _kinds(schema, owner)
     names = list(kinds if columns is None else columns)
     check_columns(names, list(kinds), owner)
     return {name: _spec(kinds[name], f"{owner} column {name!r}") for name in names}
 
 
-def spec_for(shape: Shape, dtype: tf.DType) -> Any:
+def spec_for(shape: Shape, dtype: tf.DType) -> tf.TypeSpec:
     rank = ragged_rank(shape)
     return tf.RaggedTensorSpec(shape, dtype, rank) if rank else tf.TensorSpec(shape, dtype)
 
 
-def _kinds(schema: Any, owner: str) -> Mapping[Any, Any]:
+def _kinds(schema: Any, owner: str) -> Mapping[str, object]:
     """Each column's type by name, or for a pandas DataFrame the column itself."""
     pandas, polars = sys.modules.get("pandas"), sys.modules.get("polars")
     schema = as_files(schema, takes_values=False)
@@ -80,7 +80,7 @@ def _kinds(schema: Any, owner: str) -> Mapping[Any, Any]:
     )
 
 
-def _spec(kind: Any, owner: str) -> Any:
+def _spec(kind: Any, owner: str) -> tf.TypeSpec:
     if isinstance(kind, pa.DataType):
         sizes, leaf = row_layout(kind)
         # Read, not looked up, so that no second table of types can drift from the reader.
@@ -108,7 +108,7 @@ def _spec(kind: Any, owner: str) -> Any:
     return _spec(array.type, owner)
 
 
-def _numpy_spec(kind: Any, owner: str) -> Any:
+def _numpy_spec(kind: Any, owner: str) -> tf.TypeSpec:
     try:
         if isinstance(kind, np.dtype | type | str):
             return tf.TensorSpec([None], _tf_dtype(np.dtype(kind)))

@@ -1,14 +1,12 @@
 """Columns as tf tensors of a declared shape."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import tensorflow as tf
 
 from kprep.columns import Array, CodedStrings, Column, Shape
 from kprep.shims import tensorflow as tf_shim
-
-TfTensor: TypeAlias = tf.Tensor | tf.RaggedTensor | tf.SparseTensor
+from kprep.shims.backend import TfTensor
 
 
 def check_spec(spec: object, owner: str) -> None:

@@ -14,14 +14,14 @@ from kprep.data.saved_index import is_unnamed_index
 from kprep.data.table_streams import BLOCK_ROWS, has_values, rebatched, shuffled
 
 
-def is_table_source(x: Any) -> bool:
+def is_table_source(x: object) -> bool:
     """Whether `x` is what `kprep.read` gives, a `pyarrow.dataset.Dataset` or a Ray dataset."""
     arrow = sys.modules.get("pyarrow.dataset")
     is_arrow = arrow is not None and isinstance(x, arrow.Dataset)
     return is_arrow or isinstance(x, Files) or is_ray_dataset(x)
 
 
-def is_ray_dataset(x: Any) -> bool:
+def is_ray_dataset(x: object) -> bool:
     ray_data = sys.modules.get("ray.data")
     return ray_data is not None and isinstance(x, ray_data.Dataset)
 

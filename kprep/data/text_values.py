@@ -114,7 +114,7 @@ class BadValue(ValueError):
     """Its one argument is a value that is not of its column's type."""
 
 
-def _mapped(text: pa.Array, parse: Callable[[str], Any], kind: pa.DataType) -> pa.Array:
+def _mapped(text: pa.Array, parse: Callable[[str], object], kind: pa.DataType) -> pa.Array:
     """Python's work is done once for each distinct value."""
     coded, values = text.dictionary_encode(), []
     for value in coded.dictionary.to_pylist():

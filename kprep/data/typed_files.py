@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.json
@@ -52,7 +51,7 @@ class JsonFile:
                 "kprep.read(..., columns=)."
             ) from None
 
-    def _record(self, line: str, number: int) -> dict[str, Any]:
+    def _record(self, line: str, number: int) -> dict[str, object]:
         with contextlib.suppress(ValueError):
             record = json.loads(line, parse_constant=lambda x: None if x == "NaN" else float(x))
             if isinstance(record, dict):
@@ -107,7 +106,7 @@ class ColumnarFile:
         self.names: list[str] = self.schema.names
 
     @contextlib.contextmanager
-    def _opened(self) -> Iterator[Any]:
+    def _opened(self) -> Iterator["pa.parquet.ParquetFile | pa.RecordBatchReader"]:
         with self.file.named_in_errors(), self.file.open() as stream:
             # Both formats are read from their end, which a compressed stream cannot reach.
             source = stream if stream.seekable() else pa.BufferReader(stream.read())

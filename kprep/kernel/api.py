@@ -80,7 +80,7 @@ def encode(
     return tf_shim.from_column(result)
 
 
-def weights_for(ids: Column, weights: Any) -> Array:
+def weights_for(ids: Column, weights: object) -> Array:
     """The values of `weights`, which must be laid out as `ids`."""
     column = to_column(weights, ids.owner)
     in_tf = isinstance(ids.values, tf.Tensor)
@@ -98,7 +98,7 @@ def weights_for(ids: Column, weights: Any) -> Array:
     message += " They part at {}."
     for position, (ours, theirs) in enumerate(pairs):
         ops = ops_for(ours)
-        if tf.is_symbolic_tensor(ours) and ours.shape.rank:
+        if tf.is_symbolic_tensor(ours) and len(ours.shape):
             # A graph learns its sizes only as it runs.
             sizes = tf.shape(ours)
             differs = sizes != tf.shape(theirs)

@@ -64,7 +64,9 @@ def lit_cells(
         if not lists:
             return from_engine(Column(places, owner)), from_engine(Column(values, owner))
         row_of = ops.zeros_like(places) + ops.range(rows)[:, None]
-        lists.insert(0, tuple(ops.reshape(x, [-1]) for x in (row_of, places, values)))
+        lists.insert(
+            0, (ops.reshape(row_of, [-1]), ops.reshape(places, [-1]), ops.reshape(values, [-1]))
+        )
     row_of, places, values = (ops.concat(list(parts), 0) for parts in zip(*lists, strict=True))
     if len(lists) > 1:
         order = ops.argsort(row_of)
@@ -152,7 +154,7 @@ def _list(ids: Ids, block: Block, dtype: np.dtype) -> tuple[Array, Array, Array]
 
 
 def _check_count(sizes: Sequence[int | None], block: Block, owner: str) -> None:
-    if None in sizes or np.prod(sizes) != block.count:
+    if None in sizes or np.prod(np.array(sizes)) != block.count:
         raise ValueError(
             f"{owner} gives vectors in the shape {tuple(sizes)} for each row, where the model "
             f"takes {block.count}. {_FIX}"

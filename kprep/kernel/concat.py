@@ -92,7 +92,9 @@ def _lit_cells(features: Sequence[Ids | Column], dtype: np.dtype, sparse: bool, 
         if not cells:
             return Ids(Column(ids, owner), counts, weights)
         row_of = ops.zeros_like(ids) + ops.range(rows)[:, None]
-        cells.insert(0, tuple(ops.reshape(x, [-1]) for x in (row_of, ids, weights)))
+        cells.insert(
+            0, (ops.reshape(row_of, [-1]), ops.reshape(ids, [-1]), ops.reshape(weights, [-1]))
+        )
     row_of, ids, weights = (ops.concat(list(parts), 0) for parts in zip(*cells, strict=True))
     return Ids(Column(ids, owner, indices=row_of[:, None], dense_shape=(rows, 1)), counts, weights)
 

@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from kprep.kernel.layout import (
     without_missing,
 )
 from kprep.kernel.ops import NUMPY, Ops, ops_for
-from kprep.kernel.ops.protocol import Size
+from kprep.kernel.ops.protocol import Size, T
 from kprep.payback import Payback
 from kprep.settings import limits
 
@@ -147,7 +148,7 @@ def _cross_lists(
     lengths = _with_same_rows([c.splits[0][1:] - c.splits[0][:-1] for c in lists], owner)
     # In floats, as a product of lengths can wrap in int64.
     size = ops.total(math.prod([ops.cast(length, np.float64) for length in lengths]))
-    splits = splits_from(_within_limit(ops, size, math.prod(lengths), owner))
+    splits = splits_from(_within_limit(ops, size, cast(Array, math.prod(lengths)), owner))
     count = splits[-1]
     rows = ops.row_ids(splits, count)
     rank_in_row = ops.range(count) - ops.gather(splits, rows)
@@ -168,7 +169,7 @@ def _cross_lists(
     return crossed
 
 
-def _within_limit(ops: Ops, size: Size, then: Array, owner: str) -> Array:
+def _within_limit(ops: Ops, size: Size, then: T, owner: str) -> T:
     message = (
         f"{owner} would cross lists into {{}} ids, more than the {limits.crossed_ids:,} of "
         "kprep.limits.crossed_ids. Shorten the lists, use smaller batches, or raise that limit "
@@ -189,7 +190,7 @@ def _bins(keys: list[Array], num_bins: int, dtype: str = "int64") -> Array:
 
 def _fold(keys: Sequence[Array], num_bins: int) -> Array:
     ops = ops_for(keys[0])
-    crossed = fingerprint.CROSS_SEED
+    crossed: Array = fingerprint.CROSS_SEED
     for key in keys:
         crossed = fingerprint.concatenate(
             ops, crossed, ops.bitcast(ops.cast(key, np.int64), "uint64")

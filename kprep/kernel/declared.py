@@ -22,7 +22,7 @@ def with_sizes(x: Array, sizes: Shape, owner: str) -> Array:
     if not tf.is_symbolic_tensor(x):
         return x
     wanted = tf.TensorShape([*[None] * (len(x.shape) - len(sizes)), *sizes])
-    if x.shape.is_subtype_of(wanted):
+    if tf.TensorShape(x.shape).is_subtype_of(wanted):
         return x
     if in_xla():
         return tf.ensure_shape(x, wanted)

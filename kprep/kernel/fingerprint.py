@@ -5,6 +5,7 @@ Keras hashes an integer as its decimal text, and XLA has no strings. So the text
 """
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,8 +41,8 @@ class Text:
     """
 
     length: Array
-    head: list[Array]
-    tail: list[Array]
+    head: Sequence[Array]
+    tail: Sequence[Array]
 
 
 def decimal_text(ops: Ops, ids: Array, is_short: bool = False) -> Text:

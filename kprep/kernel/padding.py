@@ -23,10 +23,10 @@ def fit_to_length(
         values = values[..., :length]
         if keep_ragged:
             return lists.with_values(values)
-        *rows, size = ops.shape(values)
-        spare = _allowed_width(length, math.prod(rows), lists) - size
-        padded = ops.concat([values, ops.broadcast_to(filler, [*rows, spare])], -1)
-        return lists.with_values(ops.reshape(padded, [*rows, length]))
+        *outer, size = ops.shape(values)
+        spare = _allowed_width(length, math.prod(outer), lists) - size
+        padded = ops.concat([values, ops.broadcast_to(filler, [*outer, spare])], -1)
+        return lists.with_values(ops.reshape(padded, [*outer, length]))
 
     splits = lists.splits[-1]
     lengths = splits[1:] - splits[:-1]

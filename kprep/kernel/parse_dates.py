@@ -124,7 +124,7 @@ class _Cursor:
     def name(self, names: Sequence[str]) -> Array:
         """The place of a name among `names`, written whole or as its first three letters."""
         ops, longest = self.ops, max(map(len, names))
-        keys = {_key(*map(ord, name[:3])): place for place, name in enumerate(names)}
+        keys = {int(_key(*map(ord, name[:3]))): place for place, name in enumerate(names)}
         found = PointTable(keys, -1)[_key(*map(self.peek, range(3)))]
         self.require(found >= 0)
         found, is_whole = ops.maximum(found, np.int64(0)), self.everywhere

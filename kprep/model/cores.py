@@ -6,6 +6,7 @@ import keras
 
 from kprep.layers.core.base import plan_of
 from kprep.layers.core.rules import RuleLayer
+from kprep.layers.core.tensors import Symbolic
 from kprep.model.preprocess import Preprocess, core_dtype
 from kprep.model.recording import LayerCall, Nest, Placeholder, Recording, filled_in
 
@@ -38,7 +39,7 @@ def make_core(
     return keras.Model(inputs, filled_in(graph.outputs, known), name=name)
 
 
-def _run_nested(step: LayerCall, known: dict[Placeholder, Nest], name: str) -> None:
+def _run_nested(step: LayerCall, known: dict[Placeholder, Symbolic], name: str) -> None:
     """Layers of two nested models may share a name, which those of one model may not."""
     reads = list(dict.fromkeys(step.reads))
     inner = {

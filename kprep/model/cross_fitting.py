@@ -6,8 +6,8 @@ are shuffled or cut, and `Preprocess.encode` uses them in place of the layers' o
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
+import keras
 import numpy as np
 
 from kprep.columns import Column
@@ -81,7 +81,7 @@ class _Fitter(AsAdapted):
         cross_fitting.add_times(met, self._table(batch))
         return met
 
-    def _table(self, batch: Batch) -> Mapping[Any, Any]:
+    def _table(self, batch: Batch) -> Mapping[str, object]:
         return named_columns(batch.given[0], self._preprocess.owner) or {}
 
     def _with(self, batch: Batch, encodings: Iterable[np.ndarray]) -> Batch:
@@ -186,7 +186,7 @@ class _Training(_Fitter):
                 cross_fitting.warn_of_labels(one.layer, cross_fitting.UNLIKE)
                 return
 
-    def _warn(self, layer: Any, problem: str) -> None:
+    def _warn(self, layer: keras.Layer, problem: str) -> None:
         if problem not in self._warned:
             self._warned.add(problem)
             warnings.warn(f"{layer.owner} {problem}", stacklevel=2)
@@ -209,7 +209,7 @@ _FEW = (
 class _Running:
     """Encodes each row of a pass by the rows before it: earlier in time, or else in the pass."""
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: keras.Layer) -> None:
         self.layer = layer
         self.has_started_over = False
         self.overall = np.zeros(1 + 2 * layer.label.width)

@@ -13,13 +13,19 @@ from kprep.columns.features import FeatureSpec
 from kprep.drafts import draft_of
 from kprep.model.preprocess import Preprocess
 from kprep.shims import from_column
+from kprep.shims.backend import TfTensor
 
 # The arrays that a signature takes in place of a ragged tensor.
 _LIST_PARTS = ("_values", "_row_splits")
 
 
 def write_saved_model(
-    preprocess: Preprocess, core: Any, path: Any, input_signature: Any, verbose: Any, **options: Any
+    preprocess: Preprocess,
+    core: keras.Model,
+    path: Any,
+    input_signature: Any,
+    verbose: Any,
+    **options: Any,
 ) -> None:
     specs = list(map(_spec_of, preprocess.specs))
     signature = input_signature or [preprocess.pack_inputs(specs)]
@@ -37,16 +43,16 @@ def write_saved_model(
         module = tf.Module()
         if is_native:
 
-            def run_core(tensors: list[Any]) -> Any:
+            def run_core(tensors: list[TfTensor]) -> object:
                 return core(preprocess.pack(tensors))
 
         else:
             module.core = _in_tensorflow(core, list(preprocess.outputs), folder, options)
 
-            def run_core(tensors: list[Any]) -> Any:
+            def run_core(tensors: list[TfTensor]) -> object:
                 return module.core.serve(list(map(_dense, tensors)))
 
-        def serve(inputs: Any) -> Any:
+        def serve(inputs: object) -> object:
             encoded = preprocess.encode(preprocess.read(inputs))
             return run_core([from_column(column, "tensorflow") for column in encoded])
 
@@ -69,14 +75,16 @@ def write_saved_model(
         print(f"Saved to {path}. Its `serve` takes {signature[0]}, and its signatures {keys}.")
 
 
-def _spec_of(spec: FeatureSpec) -> Any:
+def _spec_of(spec: FeatureSpec) -> tf.TypeSpec:
     shape = (None, *spec.shape)
     if spec.shape == (None,):
         return tf.RaggedTensorSpec(shape, spec.dtype, ragged_rank=1)
     return tf.TensorSpec(shape, spec.dtype)
 
 
-def _in_tensorflow(core: Any, names: list[str], folder: str, options: dict[str, Any]) -> Any:
+def _in_tensorflow(
+    core: keras.Model, names: list[str], folder: str, options: dict[str, Any]
+) -> tf.Module:
     """Only Keras can turn jax's or torch's half into TensorFlow, and only as a file."""
     # By position, as the core's inputs may be named after any column.
     by_name = core.input if isinstance(core.input, dict) else {names[0]: core.input}
@@ -87,7 +95,7 @@ def _in_tensorflow(core: Any, names: list[str], folder: str, options: dict[str, 
     return tf.saved_model.load(folder)
 
 
-def _arguments(specs: Sequence[Any], names: Sequence[str]) -> list[list[tf.TensorSpec]]:
+def _arguments(specs: Sequence[tf.TypeSpec], names: Sequence[str]) -> list[list[tf.TensorSpec]]:
     """For each input, the plain tensors that a signature takes, under names that it allows."""
     taken: set[str] = set()
     arguments: dict[int, list[tf.TensorSpec]] = {}
@@ -130,9 +138,9 @@ def _unused(name: str, taken: set[str]) -> str:
 
 
 def _on_plain_tensors(
-    serve: Callable[..., Any], signature: Any, arguments: list[list[tf.TensorSpec]]
-) -> Any:
-    def flat(*tensors: tf.Tensor) -> Any:
+    serve: Callable[..., object], signature: Any, arguments: list[list[tf.TensorSpec]]
+) -> tf.types.experimental.ConcreteFunction:
+    def flat(*tensors: tf.Tensor) -> object:
         remaining = iter(tensors)
         inputs = [
             tf.nest.pack_sequence_as(spec, [next(remaining) for _ in parts], expand_composites=True)
@@ -144,7 +152,7 @@ def _on_plain_tensors(
     return tf.function(flat, autograph=False).get_concrete_function(*specs)
 
 
-def _dense(tensor: Any) -> tf.Tensor:
+def _dense(tensor: TfTensor) -> tf.Tensor:
     if not isinstance(tensor, tf.SparseTensor):
         return tensor
     return tf.ensure_shape(tf.sparse.to_dense(tensor), tensor.shape)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import cast
 
 import keras
 
@@ -9,7 +10,7 @@ from kprep.kernel.cells import Block
 from kprep.kernel.ids import REDUCING_MODES
 from kprep.layers.core.base import PreprocessingLayer, plan_of
 from kprep.layers.core.layer_calls import OutputSpecs
-from kprep.layers.core.tensors import ExactTensor
+from kprep.layers.core.tensors import ExactTensor, Symbolic
 from kprep.model.cores import make_core, unused_name
 from kprep.model.fused_dense import FusedDense
 from kprep.model.host_layers import only_moves_values
@@ -17,6 +18,7 @@ from kprep.model.packs import CellPack, NumberPack, Piece
 from kprep.model.preprocess import Preprocess, core_dtype
 from kprep.model.recording import LayerCall, Placeholder, record, symbolic_ends, values_in
 from kprep.plan import Apply, Features, Plan
+from kprep.plan.features import Unjoined
 
 # Under this many encoded columns, a matrix product takes no longer.
 NARROWEST = 128
@@ -95,11 +97,14 @@ class _Fusion:
         if type(dense) is not keras.layers.Dense or "call" in vars(dense) or len(step.reads) != 1:
             return None
         (given,) = step.reads
-        if None in given.shape[1:] or given.shape[-1] * math.prod(given.shape[1:-1]) >= 2**31:
+        if (
+            None in given.shape[1:]
+            or given.row_sizes[-1] * math.prod(given.row_sizes[:-1]) >= 2**31
+        ):
             return None
         parts = self._parts_of(given, dense.compute_dtype)
         lit = [part for part in parts if part.is_lit]
-        steps = given.shape[1:-1]
+        steps = given.row_sizes[:-1]
         if _encoded_width(lit) < self._narrowest or (steps and not self._is_one_hot(parts)):
             return None
         if any(part.tensor is not None and part.tensor.sparse for part in parts):
@@ -134,11 +139,11 @@ class _Fusion:
             for read in step.reads:
                 inner = self._parts_of(read, dtype)
                 parts += [part.placed(start=part.piece.block.start + start) for part in inner]
-                start += math.prod(read.shape[1:])
+                start += math.prod(read.row_sizes)
             # A tensor of the core would have to be reshaped too.
             if all(part.tensor is None or len(part.tensor.shape) == 2 for part in parts):
                 return parts
-        return [_Part(Piece(value, None, Block(0, math.prod(value.shape[1:]))), tensor=value)]
+        return [_Part(Piece(value, None, Block(0, math.prod(value.row_sizes))), tensor=value)]
 
     def _cells(self, pieces: tuple[Piece, ...], given: Placeholder) -> list[Placeholder]:
         if pieces not in self._packs:
@@ -196,7 +201,7 @@ def _results_of(step: LayerCall) -> dict[Placeholder, list[_Part]]:
     def whole(value: Placeholder, is_lit: bool) -> list[_Part]:
         if len(value.shape) < 2 or None in value.shape[1:]:
             return []
-        block = Block(0, value.shape[-1], math.prod(value.shape[1:-1]))
+        block = Block(0, value.row_sizes[-1], math.prod(value.row_sizes[:-1]))
         return [_Part(Piece(value, None, block), is_lit)]
 
     plan = plan_of(step.operation)
@@ -204,10 +209,14 @@ def _results_of(step: LayerCall) -> dict[Placeholder, list[_Part]]:
         return {value: whole(value, _gives_cells(plan)) for value in step.writes}
     is_lit = {x.name: bool(x.encoding) or _gives_cells(x.plan) for x in plan.outputs}
     if not plan.is_joined:
-        return {value: whole(value, is_lit[name]) for name, value in step.outputs.items()}
+        return {
+            value: whole(value, is_lit[name])
+            for name, value in cast("dict[str, Placeholder]", step.outputs).items()
+        }
     inputs = step.input_from({x: ExactTensor(x.shape, x.dtype) for x in step.reads})
     (value,), parts, start = step.writes, [], 0
-    for name, spec in plan.apart().run(inputs, OutputSpecs()).parts.items():
+    specs: dict[str, Symbolic] = cast(Unjoined, plan.apart().run(inputs, OutputSpecs())).parts
+    for name, spec in specs.items():
         parts.append(_Part(Piece(value, name, Block(start, spec.shape[1])), is_lit[name]))
         start += spec.shape[1]
     return {value: parts}

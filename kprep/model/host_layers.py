@@ -1,6 +1,7 @@
 """Keras's own layers that only move values, run on columns so that ids and strings stay whole."""
 
 import math
+from typing import cast
 
 import keras
 import numpy as np
@@ -9,7 +10,6 @@ import tensorflow as tf
 from kprep.columns import Column, Shape
 from kprep.columns.layout import cells_in_row
 from kprep.columns.numbers import exact_floats, is_float
-from kprep.kernel.encode import Ids
 from kprep.kernel.ops import NUMPY, ops_for, to_engine
 from kprep.kernel.ops.protocol import Size
 from kprep.model.recording import LayerCall
@@ -67,8 +67,8 @@ class Move(Plan):
         missing = None if column.missing is None else ops.reshape(column.missing, sizes)
         return Column(ops.reshape(column.values, sizes), column.owner, missing)
 
-    def _dense(self, x: Column | Ids) -> Column:
-        column = as_columns(x)
+    def _dense(self, x: Value) -> Column:
+        column = cast(Column, as_columns(x))
         if not column.is_dense:
             raise ValueError(
                 f"{self.label} got lists of unequal length or a sparse tensor. Give it dense input."

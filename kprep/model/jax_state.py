@@ -16,6 +16,7 @@ import numpy as np
 
 from kprep.interrupts import Interrupts
 from kprep.shims import Tensor
+from kprep.shims.backend import JaxTensor
 
 # The groups of variables in each step's state, in Keras's order.
 PREDICTING = ("trainable_variables", "non_trainable_variables")
@@ -76,7 +77,9 @@ class JaxState:
                     self._copy = {g: list(map(np.array, self._latest[g].data)) for g in TRAINING}
         return step if isinstance(step, _Followed) else _Followed(self, step, groups)
 
-    def run(self, step: Step, groups: Sequence[str], state: State, batches: Any) -> Any:
+    def run(
+        self, step: Step, groups: Sequence[str], state: State, batches: Iterator[object]
+    ) -> Any:
         if self._most_copied_bytes is None:
             return step(state, batches)
         try:
@@ -100,7 +103,9 @@ class JaxState:
         held = getattr(self._model, group)
         return list(getattr(held, "variables", ()) if group == "optimizer" else held)
 
-    def values_of(self, group: str, variables: Sequence[keras.Variable] | None = None) -> list[Any]:
+    def values_of(
+        self, group: str, variables: Sequence[keras.Variable] | None = None
+    ) -> list[JaxTensor]:
         """Each variable's value, or the last step's where Keras has taken that, or None."""
         variables = self.variables_of(group) if variables is None else variables
         values, latest = list(map(_value_of, variables)), self._latest[group].data
@@ -113,7 +118,7 @@ class JaxState:
             self._latest[group].data = list(values)
         return tuple(self._latest[group] for group in groups)
 
-    def _assign(self, state: dict[str, list[Any]]) -> None:
+    def _assign(self, state: dict[str, list[JaxTensor]]) -> None:
         for group, values in state.items():
             for variable, value in zip(self.variables_of(group), values, strict=False):
                 variable.assign(value)
@@ -159,7 +164,7 @@ def _value_of(variable: keras.Variable) -> Tensor | None:
     return None if value.is_deleted() else value
 
 
-def _is_sound(value: Tensor | None) -> bool:
+def _is_sound(value: JaxTensor | None) -> bool:
     """jax computes in the background, so a failed step's results raise only when waited for."""
     try:
         return value is not None and value.block_until_ready() is not None

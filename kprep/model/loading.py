@@ -30,7 +30,7 @@ def load_model(
     custom_objects: dict[str, Any] | None = None,
     compile: bool = True,
     safe_mode: bool = True,
-) -> Any:
+) -> keras.Model:
     """Opens a saved model with kprep's layers in place of Keras's preprocessing layers.
 
     Vocabularies, statistics and weights carry over, and the file is left as it is. A model that
@@ -50,7 +50,7 @@ def load_model(
         copy = pathlib.Path(folder, "model")
         config = _unpacked(pathlib.Path(path), copy)
 
-        def load(config: Any) -> Any:
+        def load(config: Any) -> keras.Model:
             (copy / _CONFIG).write_text(json.dumps(config))
             return keras.saving.load_model(copy, custom_objects, compile, safe_mode)
 
@@ -63,7 +63,7 @@ def load_model(
             return load(_as_ours(config, _MODEL_CLASSES[config["class_name"]]))
 
 
-def _load_h5(path: str | os.PathLike[str], *options: Any) -> Any:
+def _load_h5(path: str | os.PathLike[str], *options: Any) -> keras.Model:
     model = keras.saving.load_model(path, *options)
     if not _gains_from_a_cut(model):
         return model
@@ -73,7 +73,7 @@ def _load_h5(path: str | os.PathLike[str], *options: Any) -> Any:
         return keras.saving.load_model(copy, *options)
 
 
-def _unpacked(source: pathlib.Path, folder: pathlib.Path) -> Any:
+def _unpacked(source: pathlib.Path, folder: pathlib.Path) -> keras.Model:
     """Puts the model's files in `folder`, and gives its config with kprep's layers named in it."""
     try:
         if source.is_dir():
@@ -100,14 +100,14 @@ def _check_expansion(archive: zipfile.ZipFile) -> None:
         raise ValueError(f"it would swell to {size:,} bytes, far more than it holds.")
 
 
-def _check_vocabularies(model: Any) -> None:
+def _check_vocabularies(model: keras.Model) -> None:
     """Keras keeps an adapted vocabulary in a file of its own, and does not miss a lost one."""
     for layer in layers_within(model):
         if isinstance(layer, LookupLayer) and layer.awaits_saved_tokens:
             raise stored.damaged(layer.owner, "its vocabulary file is absent")
 
 
-def _gains_from_a_cut(model: Any) -> bool:
+def _gains_from_a_cut(model: keras.Model) -> bool:
     if type(model).__name__ not in _MODEL_CLASSES or isinstance(model, RawInput):
         return False
     try:

@@ -18,7 +18,7 @@ from kprep.model.feeds import first_batch, try_first_row
 from kprep.model.parts import SAVED_ON, Parts
 from kprep.model.preprocess import Preprocess
 from kprep.model.raw_input import RawInput
-from kprep.model.recording import symbolic_ends
+from kprep.model.recording import Nest, symbolic_ends
 from kprep.model.row_updates.mixin import RowUpdates
 from kprep.model.targets import column_names
 from kprep.shims import to_column
@@ -43,11 +43,11 @@ class Model(RowUpdates, RawInput, keras.Model):
         self._parts = Parts(self)
         self._parts.set_halves(*split_graph(self.input, self.output, self.name))
 
-    def halves(self, x: Any = None) -> tuple[Preprocess, Any]:
+    def halves(self, x: Any = None) -> tuple[Preprocess, keras.Model]:
         return self._parts.preprocess, self._parts.core
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> keras.Model:
         plain = {key: x for key, x in config.items() if key not in (SAVED_ON, ORIGIN_KEY)}
         if "layers" in plain:
             plain["layers"] = list(map(with_calls_escaped, plain["layers"]))
@@ -84,9 +84,9 @@ class Sequential(RowUpdates, RawInput, keras.Sequential):
 
     @compiled.setter
     def compiled(self, value: bool) -> None:
-        vars(self)["compiled"] = value
+        self.__dict__["compiled"] = value
 
-    def add(self, layer: Any, rebuild: bool = True) -> None:
+    def add(self, layer: keras.Layer, rebuild: bool = True) -> None:
         count = len(self.layers)
         try:
             super().add(layer, rebuild)
@@ -97,7 +97,7 @@ class Sequential(RowUpdates, RawInput, keras.Sequential):
             raise
         self._forget_parts()
 
-    def pop(self, rebuild: bool = True) -> Any:
+    def pop(self, rebuild: bool = True) -> keras.Layer:
         layer = super().pop(rebuild)
         self._forget_parts()
         return layer
@@ -107,7 +107,7 @@ class Sequential(RowUpdates, RawInput, keras.Sequential):
         if not self.layers:
             self._parts.inputs = None
 
-    def _known_inputs(self) -> Any:
+    def _known_inputs(self) -> Nest:
         ends = symbolic_ends(self)
         if ends is not None:
             return ends[0]
@@ -115,7 +115,7 @@ class Sequential(RowUpdates, RawInput, keras.Sequential):
             return self.layers[0].get_inputs()
         return self._parts.inputs
 
-    def halves(self, x: Any = None) -> tuple[Preprocess, Any]:
+    def halves(self, x: Any = None) -> tuple[Preprocess, keras.Model]:
         if self._parts.core is None:
             # Threads that each made the weights would predict with different ones.
             with self._parts.lock:
@@ -150,7 +150,7 @@ class Sequential(RowUpdates, RawInput, keras.Sequential):
             self.halves(without_columns(sample, column_names(targets)))
         return x
 
-    def _inputs_for(self, x: Any) -> Any:
+    def _inputs_for(self, x: Any) -> Nest:
         first, owner = self.layers[0], f"Sequential {self.name!r}"
         if not (isinstance(first, RuleLayer) and first.reads.several):
             is_pooled = any(isinstance(layer, EmbeddingBag) for layer in layers_within(self))
@@ -162,10 +162,10 @@ class Sequential(RowUpdates, RawInput, keras.Sequential):
             ]
         return [_input_for(to_column(table[name], owner), first, name) for name in table]
 
-    def _host_layers(self) -> list[Any]:
+    def _host_layers(self) -> list[keras.Layer]:
         if self._known_inputs() is not None and self.layers:
             return super()._host_layers()
-        leading: list[Any] = []
+        leading: list[keras.Layer] = []
         for layer in self.layers:
             if not isinstance(layer, PreprocessingLayer) or isinstance(layer, EmbeddingBag):
                 break
@@ -193,7 +193,7 @@ class Sequential(RowUpdates, RawInput, keras.Sequential):
         return {**super().get_config(), "learned_inputs": described}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> keras.Model:
         model = super().from_config(config, custom_objects)
         for first in config["layers"][:1]:
             if first["class_name"] == "InputLayer" and not model.built:
@@ -209,7 +209,9 @@ class Sequential(RowUpdates, RawInput, keras.Sequential):
         return model
 
 
-def _input_for(column: Column, layer: Any, name: str | None, is_pooled: bool = False) -> Any:
+def _input_for(
+    column: Column, layer: keras.Layer, name: str | None, is_pooled: bool = False
+) -> keras.KerasTensor:
     """An Input as wide as any of the column's kind, with the length of its lists left open."""
     shape = column.shape[1:] or (1,)
     is_ours = isinstance(layer, PreprocessingLayer)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from kprep.columns import Column
 from kprep.kernel.cells import Block, lit_cells
@@ -11,6 +12,7 @@ from kprep.kernel.ids import cast_checked
 from kprep.kernel.ops import from_engine, numpy_dtype, ops_for, to_engine
 from kprep.model.recording import Placeholder
 from kprep.plan import Value
+from kprep.plan.features import Unjoined
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,8 @@ class Piece:
 
     def result(self, known: Mapping[Placeholder, Value]) -> Ids | Column:
         whole = known[self.source]
-        return whole if self.name is None else whole.parts[self.name]
+        part = whole if self.name is None else cast(Unjoined, whole).parts[self.name]
+        return cast("Ids | Column", part)
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ class CoreShapes:
 
 def _reads_grids(step: LayerCall) -> bool:
     """Whether it is a table that the host has laid lists out for, where 0 is no id."""
-    return isinstance(step.operation, Table) and step.kwargs.get("is_grid", False)
+    return isinstance(step.operation, Table) and bool(step.kwargs.get("is_grid"))
 
 
 def _keeps_padding_apart(step: LayerCall, is_masked: bool) -> bool:

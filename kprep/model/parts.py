@@ -7,17 +7,24 @@ from typing import Any
 import keras
 
 from kprep.columns.origin import Origin
-from kprep.layers.core.base import layers_within
+from kprep.layers.core.base import Config, layers_within
 from kprep.layers.core.stored import ORIGIN_KEY, reading
 from kprep.model import fusion
 from kprep.model.jax_predict import JaxPredictor
 from kprep.model.jax_state import JaxState
 from kprep.model.padding import CoreShapes
 from kprep.model.preprocess import Preprocess
+from kprep.model.recording import Nest
 
 # The key of a model's config that names the backend which wrote it.
 SAVED_ON = "kprep_saved_on"
-_SEE_THE_BATCH = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics")
+_SEE_THE_BATCH: tuple[str, ...] = (
+    "train_step",
+    "test_step",
+    "predict_step",
+    "compute_loss",
+    "compute_metrics",
+)
 _SEE_THE_BATCH += ("compute_loss_and_updates", "call", "__call__")
 
 
@@ -44,12 +51,12 @@ class Parts:
     def __init__(self, model: keras.Model) -> None:
         self.lock = threading.RLock()
         self.preprocess: Any = None
-        self.core: Any = None
+        self.core: keras.Model | None = None
         self.fused: Any = None
         self.running: Any = None
         self.core_shapes: Any = None
-        self.inputs: Any = None
-        self.host_layers: list[Any] = []
+        self.inputs: Nest = None
+        self.host_layers: list[keras.Layer] = []
         self.saved_on: str | None = keras.backend.backend()
         self.names_its_class = False
         self.compile_options: dict[str, Any] | None = None
@@ -62,7 +69,7 @@ class Parts:
         """That of `preprocess`, which is kept while a Sequential model gains or loses a layer."""
         return self._origin if self.preprocess is None else self.preprocess.origin
 
-    def restore(self, config: dict[str, Any]) -> None:
+    def restore(self, config: Config) -> None:
         """Takes on what a model's config holds beyond Keras's own keys."""
         self.saved_on = config.get(SAVED_ON)
         if ORIGIN_KEY in config:
@@ -98,20 +105,20 @@ class HasHalves(_Base):
 
     _parts: Parts
 
-    def halves(self, x: Any = None) -> tuple[Preprocess, Any]:
+    def halves(self, x: Any = None) -> tuple[Preprocess, keras.Model]:
         """Serves `kprep.split` and export, and may change.
 
         `x` is raw input, for a model that does not know its own yet.
         """
         raise NotImplementedError
 
-    def running_halves(self, x: Any = None) -> tuple[Preprocess, Any]:
+    def running_halves(self, x: Any = None) -> tuple[Preprocess, keras.Model]:
         """As `halves`, but fused, unless the user's own code gets to see what crosses."""
         halves = self.halves(x)
         self._parts.running = halves if has_own_methods(self, _SEE_THE_BATCH) else self._parts.fused
         return self._parts.running
 
-    def _host_layers(self) -> list[Any]:
+    def _host_layers(self) -> list[keras.Layer]:
         self.halves()
         return self._parts.host_layers
 

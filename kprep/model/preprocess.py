@@ -4,7 +4,7 @@ import copy
 import functools
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import keras
 import numpy as np
@@ -280,8 +280,9 @@ def _declared_presence(value: Placeholder, steps: list[LayerCall]) -> str:
 
 
 def _as_column(result: Value, executor: Executor) -> Column:
-    is_unjoined = isinstance(result, Unjoined)
-    return as_columns(executor.join(result.table, result.parts) if is_unjoined else result)
+    if isinstance(result, Unjoined):
+        result = executor.join(result.table, result.parts)
+    return cast(Column, as_columns(result))
 
 
 def _as_grid(lists: Column) -> Column:
@@ -333,7 +334,7 @@ def _parts_like(structure: Nest, data: Any) -> list[Any]:
         keys = structure if isinstance(structure, OrderedDict) else sorted(structure)
         pairs = [(structure[key], data[key]) for key in keys]
     elif isinstance(data, list | tuple):
-        pairs = list(zip(structure, data, strict=True))
+        pairs = list(zip(cast("Sequence[Nest]", structure), data, strict=True))
     else:
         raise TypeError
     return [part for pair in pairs for part in _parts_like(*pair)]

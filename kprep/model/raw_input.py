@@ -231,7 +231,8 @@ class RawInput(Compiling, Saving, Serving):
                 "kprep.onnx.export for ONNX, or export the core that kprep.split gives."
             )
         self.halves()
-        export.write_saved_model(*self._parts.fused, filepath, input_signature, verbose, **kwargs)
+        preprocess, core = self._parts.fused
+        export.write_saved_model(preprocess, core, filepath, input_signature, verbose, **kwargs)
 
 
 def _needs_one_step(inputs: Any) -> bool:

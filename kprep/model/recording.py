@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias, TypeVar, cast
 
 import keras
 
@@ -13,7 +13,8 @@ from kprep.layers.core.tensors import Symbolic
 
 _numbers = itertools.count()
 # Placeholders or symbolic tensors, alone or in dicts, lists and tuples.
-Nest: TypeAlias = Any
+Nest: TypeAlias = object
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,11 @@ class Placeholder:
     shape: tuple[int | None, ...]
     dtype: str
     sparse: bool
+
+    @property
+    def row_sizes(self) -> tuple[int, ...]:
+        """The sizes after the batch axis, for a caller that has found them all known."""
+        return cast("tuple[int, ...]", self.shape[1:])
 
     @classmethod
     def like(cls, tensor: Symbolic) -> "Placeholder":
@@ -75,9 +81,9 @@ def values_in(nest: Nest) -> list[Placeholder]:
     return [leaf for leaf in keras.tree.flatten(nest) if isinstance(leaf, Placeholder)]
 
 
-def filled_in(nest: Nest, known: dict[Placeholder, Nest]) -> Nest:
+def filled_in(nest: T, known: dict[Placeholder, Nest]) -> T:
     if isinstance(nest, Placeholder):
-        return known[nest]
+        return cast(T, known[nest])
     return keras.tree.map_structure(lambda x: known[x] if isinstance(x, Placeholder) else x, nest)
 
 
@@ -150,8 +156,8 @@ def _record_into(
 def _add(
     steps: list[LayerCall],
     operation: keras.Operation,
-    args: Nest,
-    kwargs: Nest,
+    args: tuple[Nest, ...],
+    kwargs: dict[str, Nest],
     result: Nest,
     context: dict[str, Nest],
     opens: Opens,

@@ -139,7 +139,7 @@ def _warning_of_new_vocabularies(model: keras.Model) -> Iterator[None]:
         )
 
 
-def _our_layers(model: keras.Model) -> list[Any]:
+def _our_layers(model: keras.Model) -> list[keras.Layer]:
     ours = (layer for layer in layers_within(model) if isinstance(layer, PreprocessingLayer))
     return list({id(layer): layer for layer in ours}.values())
 

@@ -130,11 +130,14 @@ def _spread(parts: list[tuple[np.ndarray, Any]], count: int, outputs: Any) -> An
     results = []
     for number, output in enumerate(keras.tree.flatten(outputs)):
         arrays = [(places, np.asarray(predictions[number])) for places, predictions in flat]
-        shapes = [array.shape[1:] for _, array in arrays] or [[n or 0 for n in output.shape[1:]]]
+        shapes = [array.shape[1:] for _, array in arrays] or [
+            tuple(n or 0 for n in output.shape[1:])
+        ]
         dtype = np.dtype(arrays[0][1].dtype if arrays else output.dtype)
         blank = 0 if dtype.kind in "biu" else np.nan
         result = np.full((count, *map(max, zip(*shapes, strict=True))), blank, dtype)
         for places, array in arrays:
-            result[(places, *map(slice, array.shape[1:]))] = array[: len(places)]
+            area: tuple[np.ndarray | slice, ...] = (places, *map(slice, array.shape[1:]))
+            result[area] = array[: len(places)]
         results.append(result)
     return keras.tree.pack_sequence_as(outputs, results)

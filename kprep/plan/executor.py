@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import cast
 
 import tensorflow as tf
 
@@ -35,7 +36,7 @@ class Executor:
     def run(self, plan: Plan, inputs: Value) -> Value:
         return plan.run(inputs, self)
 
-    def read_table(self, table: Features, inputs: Value) -> tuple[dict[str, Value], bool]:
+    def read_table(self, table: Features, inputs: Value) -> tuple[dict[str, Column], bool]:
         """The columns by name, and whether `inputs` was one record."""
         if not tf.executing_eagerly():
             table.hold_widths()
@@ -43,7 +44,7 @@ class Executor:
         return read_features(as_columns(inputs), table.specs, table.owner, to_column)
 
     def read_feature(
-        self, table: Features, output: Output, spec: FeatureSpec, column: Value
+        self, table: Features, output: Output, spec: FeatureSpec, column: Column
     ) -> Value:
         output.plan.warn_of_other_kind(spec, column)
         if len(column.shape) != 2 and (output.encoding or table.is_joined or table.layer.sparse):
@@ -58,38 +59,44 @@ class Executor:
         return as_lists(column) if may_drop and column.is_dense and may_miss(column) else column
 
     def encode(self, table: Features, output: Output, result: Value) -> Value:
-        is_ids, sparse = type(result) is Ids, table.layer.sparse
+        sparse = table.layer.sparse
         if output.encoding is None:
-            if not is_ids or table.is_joined:
+            if type(result) is not Ids or table.is_joined:
                 return result
             sparse = sparse and output.is_vector_a_row
             return replace(result, encoding=replace(result.encoding, sparse=sparse))
-        ids, depth = as_columns(result), table.num_ids(output)
-        if not (is_ids and result.encoding.mode == "int" and result.encoding.depth == depth):
+        ids, depth = cast(Column, as_columns(result)), table.num_ids(output)
+        how = result.encoding if type(result) is Ids else None
+        if how is None or (how.mode, how.depth) != ("int", depth):
             ids = checked_ids(ids, output.encoding, depth, False, "its number of ids")
         dtype = numpy_dtype(table.layer.output_dtype)
         return Ids(ids, Encoding(output.encoding, depth, dtype, sparse))
 
     def join(self, table: Features, parts: dict[str, Value]) -> Value:
         dtype = numpy_dtype(table.layer.output_dtype)
-        return side_by_side(list(parts.values()), dtype, table.layer.sparse, table.owner)
+        return side_by_side(results_in(parts), dtype, table.layer.sparse, table.owner)
 
     def collect(self, table: Features, parts: dict[str, Value]) -> Value:
         """The outputs of a table that keeps them apart."""
-        checked = within_limit_together(list(parts.values()), table.owner)
+        checked = within_limit_together(results_in(parts), table.owner)
         return dict(zip(parts, checked, strict=True))
 
     def only_row(self, result: Value) -> Value:
         """The result for one record, which has no batch axis."""
         if isinstance(result, dict):
             return {name: self.only_row(part) for name, part in result.items()}
-        column = as_columns(result)
+        column = cast(Column, as_columns(result))
         if column.indices is not None:
             indices, shape = column.indices[:, 1:], column.dense_shape[1:]
             return Column(column.values, column.owner, indices=indices, dense_shape=shape)
         if column.splits:
             return Column(column.values, column.owner, splits=column.splits[1:])
         return Column(column.values[0], column.owner)
+
+
+def results_in(parts: dict[str, Value]) -> list[Column | Ids]:
+    """The outputs of a table that ran on columns."""
+    return cast("list[Column | Ids]", list(parts.values()))
 
 
 ON_COLUMNS = Executor()

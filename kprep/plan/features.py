@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol, cast
 
 from kprep.columns.features import FeatureSpec
 from kprep.kernel.ids import REDUCING_MODES
@@ -51,6 +51,26 @@ class Unjoined:
     parts: dict[str, Value]
 
 
+class Numbering(Protocol):
+    """A layer of kprep's that gives ids."""
+
+    num_ids: int
+
+
+class TableLayer(Layer, Protocol):
+    """What a plan asks of a layer that is a table of features."""
+
+    owner: str
+    output_mode: str
+    sparse: bool
+    dtype: str
+
+    @property
+    def output_dtype(self) -> str: ...
+
+    def require_adapted(self) -> None: ...
+
+
 class Features(Plan):
     """Reads a table's columns, runs a plan for each output, and may join those side by side.
 
@@ -61,12 +81,13 @@ class Features(Plan):
         only_crossed: Features that its crosses read, and that are no part of its result.
     """
 
+    layer: TableLayer
     only_crossed: Sequence[Output] = ()
     _stays_apart = False
 
     def __init__(
         self,
-        layer: Layer,
+        layer: TableLayer,
         specs: Sequence[FeatureSpec],
         features: Sequence[Output],
         crosses: Sequence[Output],
@@ -108,11 +129,11 @@ class Features(Plan):
         """The number of ids that an output's layer gives, which Keras's own tell in many ways."""
         layer = output.plan.flattened()[-1].layer
         if hasattr(type(layer), "num_ids"):
-            return layer.num_ids
+            return cast(Numbering, layer).num_ids
         if hasattr(layer, "vocabulary_size"):
             return int(layer.vocabulary_size())
-        if getattr(layer, "bin_boundaries", None) is not None:
-            return len(layer.bin_boundaries) + 1
+        if (boundaries := getattr(layer, "bin_boundaries", None)) is not None:
+            return len(boundaries) + 1
         if hasattr(layer, "num_bins"):
             return int(layer.num_bins)
         raise ValueError(

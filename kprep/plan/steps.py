@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Protocol, TypeAlias, overload
 
 import numpy as np
 
@@ -14,18 +14,38 @@ from kprep.kernel.encode import Ids
 from kprep.kernel.ids import drop_where
 from kprep.kernel.ops import NUMPY, TENSORFLOW, ops_for, to_engine, uses_tensorflow
 from kprep.plan.reads import Reads
-from kprep.shims import to_column
+from kprep.shims import Tensor, to_column
 
 if TYPE_CHECKING:
     from kprep.plan.executor import Executor
 
 # What passes between steps: users' raw input, a `Column`, `Ids`, a tensor, or a nest of those.
-Value: TypeAlias = Any
-# Any Keras layer. Keras ships no types, and nothing at this level imports it.
-Layer: TypeAlias = Any
+Value: TypeAlias = object
 
 
-class Declared(Protocol):
+class Layer(Protocol):
+    """What a plan asks of any Keras layer. Nothing at this level imports Keras."""
+
+    name: str
+
+    def __call__(self, inputs: Value, *args: object, **kwargs: object) -> Tensor: ...
+
+    @property
+    def trainable_weights(self) -> Sequence[object]: ...
+
+    def call(self, inputs: Value) -> Value: ...
+
+    def compute_output_shape(self, input_shape: Shape | Sequence[Shape]) -> Shape: ...
+
+
+class Sequenced(Layer, Protocol):
+    """A layer that is a chain of others."""
+
+    @property
+    def layers(self) -> Sequence[Layer]: ...
+
+
+class Declared(Layer, Protocol):
     """What a plan asks of a layer that follows the protocol."""
 
     owner: str
@@ -46,7 +66,7 @@ class Declared(Protocol):
 
     def unsupported(self) -> Mapping[str, str]: ...
 
-    def compute_output_shape(self, input_shape: Shape) -> Shape: ...
+    def probe_values(self) -> tuple[Sequence[object], Sequence[object]]: ...
 
 
 class Plan:
@@ -97,11 +117,13 @@ class Plan:
 class Apply(Plan):
     """A layer's rule. `owner` is what errors name in place of the layer."""
 
+    layer: Declared
+
     def __init__(self, layer: Declared, owner: str | None = None) -> None:
         self.layer, self.owner = layer, owner
 
     def run(self, inputs: Value, executor: "Executor") -> Column | Ids:
-        layer: Declared = self.layer
+        layer = self.layer
         owner, columns, broken = self.owner or layer.owner, [], []
         for x in layer.split_inputs(inputs):
             column = as_column(x, owner)
@@ -173,7 +195,9 @@ class Opaque(Plan):
 class Chain(Plan):
     """Plans that each take what the one before gave."""
 
-    def __init__(self, layer: Layer, plan_of: Callable[[Layer], Plan]) -> None:
+    layer: Sequenced
+
+    def __init__(self, layer: Sequenced, plan_of: Callable[[Layer], Plan]) -> None:
         self.layer, self._plan_of = layer, plan_of
 
     def parts(self) -> Sequence[Plan]:
@@ -193,6 +217,10 @@ def as_column(x: Value, owner: str) -> Column:
     return x.encoded().owned_by(owner) if type(x) is Ids else to_column(x, owner)
 
 
+@overload
+def as_columns(result: Column | Ids) -> Column: ...
+@overload
+def as_columns(result: Value) -> Value: ...
 def as_columns(result: Value) -> Value:
     """A step's result with its ids encoded as they were declared. Raw input is given back."""
     if isinstance(result, dict):

@@ -2,7 +2,7 @@
 
 import pickle
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
@@ -12,11 +12,14 @@ from kprep.layers.core.adaptable import Adaptable
 from kprep.ray.gather import gatherer
 from kprep.ray.inputs import Names, input_columns, input_names, listed, ray_for, selected
 
+if TYPE_CHECKING:
+    from ray.data import Dataset
+
 _ROWS_A_TASK = 2**18
 
 
 def adapt(
-    layer: Adaptable, dataset: Any, column: Names | None = None, *, label: str | None = None
+    layer: Adaptable, dataset: "Dataset", column: Names | None = None, *, label: str | None = None
 ) -> None:
     """Fits a layer or a `FeatureSpace` in one pass over a Ray dataset, as its `adapt` would.
 
@@ -62,7 +65,7 @@ def adapt(
     layer.reset_state()
 
 
-def _rows_a_task(dataset: Any, ray: ModuleType) -> int | None:
+def _rows_a_task(dataset: "Dataset", ray: ModuleType) -> int | None:
     """Bundles small blocks in memory, whose tasks would cost more than their statistics do."""
     rows = sources.row_count(dataset)
     if not rows:

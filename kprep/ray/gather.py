@@ -87,7 +87,7 @@ def _is_light(state: State) -> bool:
     """Whether unpickling `state` imports only NumPy, Arrow and kprep's modules that use them."""
 
     class Inspector(pickle.Pickler):
-        def reducer_override(self, value: object) -> object:
+        def reducer_override(self, value: object) -> object:  # type: ignore[override]
             if isinstance(value, type | types.FunctionType):
                 module = f"{value.__module__}."
                 is_standard = module.split(".")[0] in sys.stdlib_module_names

@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 import keras
 
@@ -11,6 +11,9 @@ from kprep.columns.tables import check_columns
 from kprep.data import sources
 from kprep.layers import FeatureSpace
 from kprep.layers.core.base import plan_of
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
 
 Names = str | Sequence[str]
 
@@ -46,7 +49,7 @@ def input_columns(layer: keras.Layer, column: Names | None, owner: str) -> str |
     return column if isinstance(column, str) else listed(column)
 
 
-def selected(dataset: Any, names: list[str] | None, owner: str) -> Any:
+def selected(dataset: "Dataset", names: list[str] | None, owner: str) -> "Dataset":
     """Lets Ray read only these columns. Tasks check them if Ray would have to compute to tell."""
     schema = dataset.schema(fetch_if_missing=False)
     if names is None or schema is None:

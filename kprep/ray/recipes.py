@@ -63,7 +63,7 @@ def built(recipe: bytes) -> keras.Layer:
         path = pathlib.Path(folder, _FILE)
         path.write_bytes(saved)
         layer = keras.saving.load_model(path, custom, compile=False)
-    last = plan_of(layer).flattened()[-1].layer
+    last: keras.Layer = plan_of(layer).flattened()[-1].layer
     is_text = isinstance(last, TextVectorization)
     if is_text and last.output_mode == "int" and last.output_sequence_length is None:
         # Padding to the longest text would make a row depend on the batch that it fell in.

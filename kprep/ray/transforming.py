@@ -3,7 +3,7 @@
 import importlib
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import keras
 import pyarrow as pa
@@ -18,19 +18,22 @@ from kprep.plan import Executor, as_columns
 from kprep.ray.inputs import Names, input_columns, listed, ray_for, selected
 from kprep.ray.recipes import built, recipe_of
 
+if TYPE_CHECKING:
+    from ray.data import Dataset
+
 _ROWS_FIRST = Executor(has_rows_first=True)
 
 
 def transform(
     layer: keras.Layer,
-    dataset: Any,
+    dataset: "Dataset",
     keep: Names = (),
     *,
     column: Names | None = None,
     output: str = "features",
     batch_size: int = 4096,
     **map_options: Any,
-) -> Any:
+) -> "Dataset":
     """A lazy Ray dataset of the layer's output, which each worker builds the layer once for.
 
     Args:
@@ -112,7 +115,7 @@ class _Encoder:
         check_columns([*names, *self.keep], table.column_names, self.owner)
         inputs = table[column] if isinstance(column, str) else table.select(names)
         result = as_columns(_ROWS_FIRST.run(plan_of(built(self.recipe)), inputs))
-        outputs = result if isinstance(result, dict) else {self.output: result}
+        outputs = result if isinstance(result, dict) else {self.output: cast(Column, result)}
         for name, output in outputs.items():
             if output.shape[:1] != (table.num_rows,):
                 raise ValueError(

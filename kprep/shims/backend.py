@@ -1,14 +1,22 @@
 """`Backend`: all that kprep asks of a framework. The defaults are those of plain NumPy."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeAlias, TypeVar, Union
 
 import numpy as np
+import tensorflow as tf
 
 from kprep.columns import Column, Shape
 
-# A tensor of any framework: dense, sparse or ragged. The frameworks have no type in common.
-Tensor: TypeAlias = Any
+if TYPE_CHECKING:
+    import jax
+    import torch
+    from jax.experimental.sparse import BCOO
+
+TfTensor: TypeAlias = tf.Tensor | tf.RaggedTensor | tf.SparseTensor
+# Quoted, so that a framework that is not in use stays unloaded.
+JaxTensor: TypeAlias = Union["jax.Array", "BCOO"]
+Tensor: TypeAlias = Union[np.ndarray, TfTensor, JaxTensor, "torch.Tensor"]
 T = TypeVar("T")
 
 

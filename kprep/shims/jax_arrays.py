@@ -1,6 +1,7 @@
 """Columns to jax arrays and back."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jax.experimental.shard_alike import shard_alike
 from kprep.columns import Column, Shape, empty_aligned
 from kprep.columns.numbers import ALIGNMENT
 from kprep.payback import Payback
-from kprep.shims.backend import Tensor
+from kprep.shims.backend import JaxTensor
 from kprep.shims.numpy import summed
 from kprep.shims.tensorflow import from_array, view
 
@@ -23,7 +24,7 @@ _copy_to_device = jax.jit(lambda array: array)
 _copies = Payback(200)
 
 
-def is_traced(x: Tensor) -> bool:
+def is_traced(x: JaxTensor) -> bool:
     kind: type = type(x)
     if _is_known_array(kind):
         return False
@@ -36,7 +37,7 @@ def _is_known_array(kind: type) -> bool:
     return not issubclass(kind, jax.core.Tracer) and not issubclass(kind, jax_sparse.JAXSparse)
 
 
-def to_column(x: Tensor, owner: str) -> Column:
+def to_column(x: JaxTensor, owner: str) -> Column:
     kind: type = type(x)
     if _is_known_array(kind):
         # By way of a tf tensor where it pays, as the kernel can then take that with no copy.
@@ -52,7 +53,7 @@ def to_column(x: Tensor, owner: str) -> Column:
     return summed(Column(values, owner, indices=indices[stored], dense_shape=tuple(x.shape)))
 
 
-def flat_bcoo(x: Tensor) -> Tensor:
+def flat_bcoo(x: JaxTensor) -> JaxTensor:
     """`x` as a BCOO with one row of indices for each value."""
     if isinstance(x, jax_sparse.BCSR):
         x = x.to_bcoo()
@@ -100,7 +101,7 @@ def _narrowed(array: np.ndarray, owner: str) -> np.ndarray:
     return narrow
 
 
-def from_column(column: Column) -> Tensor:
+def from_column(column: Column) -> JaxTensor:
     values = from_numpy(np.asarray(column.values), column.owner)
     if column.indices is None:
         return values
@@ -114,7 +115,7 @@ def check_shape(shape: Shape, owner: str) -> None:
         raise too_wide(owner, f"a result of shape {shape}")
 
 
-def shared_tensor(x: Tensor) -> tf.Tensor | None:
+def shared_tensor(x: JaxTensor) -> tf.Tensor | None:
     """A tf tensor on `x`'s own memory, where that is safe."""
     if not isinstance(x, jax.Array) or is_traced(x) or not x.size or x.dtype.kind not in "biuf":
         return None
@@ -129,14 +130,24 @@ def can_share() -> bool:
     return not (has_accelerator() or has_several_devices())
 
 
-def split_like(result: jax.Array, x: jax.Array) -> jax.Array:
-    """`result`, with its rows on the devices that hold those of `x`.
-
-    Left alone, XLA gives each device all of a scatter's result, and adds those up.
-    """
-    if not has_several_devices() or not (x.ndim > 1 and result.ndim > 1 and x.size):
+def by_rows(function: Callable[..., jax.Array], *inputs: jax.Array) -> jax.Array:
+    """Calls a function of independent rows, and keeps each on the device that it came on."""
+    x = inputs[0]
+    if not has_several_devices() or x.ndim < 2:
+        return function(*inputs)
+    shardings = [jax.typeof(one).sharding for one in inputs]
+    split = next((one for one in shardings if one.spec and one.spec[0] is not None), None)
+    if split is not None:
+        # A mesh with explicit axes, where the split is part of an array's type.
+        spec = jax.P(split.spec[0])
+        options = {"mesh": split.mesh, "in_specs": spec, "out_specs": spec, "check_vma": False}
+        inputs = jax.reshard(inputs, jax.NamedSharding(split.mesh, spec))
+        return jax.shard_map(function, **options)(*inputs)
+    result = function(*inputs)
+    if not is_traced(x) or 0 in x.shape:
         return result
-    rows = x[(slice(None), *[0] * (x.ndim - 1))].reshape((-1, *[1] * (result.ndim - 1)))
+    # Left alone, XLA gives each device all of a scatter's result, and adds those up.
+    rows = x[(slice(None), *[0] * (x.ndim - 1))].reshape((x.shape[0], *[1] * (result.ndim - 1)))
     return shard_alike(result, jnp.broadcast_to(rows, result.shape))[0]
 
 

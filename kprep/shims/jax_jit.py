@@ -35,21 +35,8 @@ def call(kernel: Kernel, inputs: Sequence[Tensor]) -> Tensor:
     inputs = [
         x if x.ndim > 1 else x.reshape([x.size if n < 0 else n for n in rows]) for x in inputs
     ]
-    return _call_on_shards(kernel, *map(jax.lax.stop_gradient, inputs)).reshape(shape)
-
-
-def _call_on_shards(kernel: Kernel, *inputs: jax.Array) -> jax.Array:
-    """Keeps rows on the devices that they came on."""
-    shardings = [jax.typeof(x).sharding for x in inputs]
-    split = next((one for one in shardings if one.spec and one.spec[0] is not None), None)
-    if split is None:
-        return jax_arrays.split_like(_call_on_rows(kernel, *inputs), inputs[0])
-    # On a mesh with explicit axes, where the split is part of an array's type.
-    by_rows = jax.P(split.spec[0])
-    inputs = jax.reshard(inputs, jax.NamedSharding(split.mesh, by_rows))
-    on_shard = functools.partial(_call_on_rows, kernel)
-    options = {"in_specs": by_rows, "out_specs": by_rows, "check_vma": False}
-    return jax.shard_map(on_shard, mesh=split.mesh, **options)(*inputs)
+    on_rows = functools.partial(_call_on_rows, kernel)
+    return jax_arrays.by_rows(on_rows, *map(jax.lax.stop_gradient, inputs)).reshape(shape)
 
 
 def _run(kernel: Kernel, columns: list[Column]) -> Column:

@@ -1,11 +1,13 @@
 """What a model's own steps need of jax."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 
+T = TypeVar("T")
 
-def compiled(step: Callable[..., Any]) -> Callable[..., Any]:
+
+def compiled(step: Callable[..., T]) -> Callable[..., T]:
     """Unlike Keras's compiled steps, this one leaves its arguments usable."""
     return jax.jit(step)

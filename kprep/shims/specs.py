@@ -1,15 +1,14 @@
 """The `tf.TypeSpec` of a tensor of any framework."""
 
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 
-from kprep.shims.backend import Tensor
 from kprep.shims.frameworks import framework_of
 
 
-def tensor_spec(
-    x: Tensor, dynamic_batch: bool = False, name: str | None = None
-) -> tf.TypeSpec | None:
+def tensor_spec(x: Any, dynamic_batch: bool = False, name: str | None = None) -> tf.TypeSpec | None:
     """The `tf.TypeSpec` of a tensor, a composite tensor or a spec. None for anything else.
 
     Args:
@@ -26,7 +25,7 @@ def tensor_spec(
     return _with_open_batch(spec) if dynamic_batch and spec is not None else spec
 
 
-def _spec_of(x: Tensor) -> tf.TypeSpec | None:
+def _spec_of(x: Any) -> tf.TypeSpec | None:
     if isinstance(x, tf.TypeSpec):
         return x
     if isinstance(x, tf.Tensor | tf.Variable):
@@ -52,12 +51,12 @@ def _spec_of(x: Tensor) -> tf.TypeSpec | None:
     return tf.SparseTensorSpec(shape, dtype) if is_sparse else tf.TensorSpec(shape, dtype)
 
 
-def _is_composite_or_nest(x: Tensor) -> bool:
+def _is_composite_or_nest(x: Any) -> bool:
     parts = tf.nest.flatten(x, expand_composites=True)
     return tf.nest.is_nested(x) or len(parts) != 1 or parts[0] is not x
 
 
-def _dtype_of(x: Tensor) -> tf.DType | None:
+def _dtype_of(x: Any) -> tf.DType | None:
     if isinstance(x.dtype, np.dtype) and x.dtype.kind in "OSUT":
         return tf.string
     name = x.dtype.name if isinstance(x.dtype, np.dtype) else str(x.dtype).removeprefix("torch.")

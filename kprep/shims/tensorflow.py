@@ -14,14 +14,14 @@ from kprep.columns import Array, Column, empty_aligned
 from kprep.columns.numbers import ALIGNMENT, address_of
 from kprep.columns.strings import as_bytes
 from kprep.process import in_worker
-from kprep.shims.backend import Backend, Tensor
+from kprep.shims.backend import Backend, TfTensor
 from kprep.shims.numpy import known_values
 
 # The tensor behind each view that is alive, by the view's id. Arrays take no attributes.
 _viewed: dict[int, tuple[tf.Tensor, weakref.ref]] = {}
 
 
-def to_column(x: Tensor, owner: str) -> Column:
+def to_column(x: TfTensor, owner: str) -> Column:
     if isinstance(x, tf.Tensor) and not tf.is_symbolic_tensor(x):
         return Column(_values(x), owner)
     if isinstance(x, tf.Variable):
@@ -84,7 +84,7 @@ def as_tensors(column: Column) -> Column:
     return column
 
 
-def from_column(column: Column) -> Tensor:
+def from_column(column: Column) -> TfTensor:
     values = from_array(column.values)
     if column.indices is not None:
         shape = [tf.cast(n, tf.int64) if tf.is_tensor(n) else n for n in column.dense_shape]
@@ -166,19 +166,21 @@ class TensorFlowBackend(Backend):
     to_column = staticmethod(to_column)
     from_column = staticmethod(from_column)
 
-    def is_dense(self, x: Tensor) -> bool:
+    def is_dense(self, x: TfTensor) -> bool:
         return isinstance(x, tf.Tensor | tf.Variable) and x.dtype != tf.string and not in_worker()
 
     def has_accelerator(self) -> bool:
         return has_gpu()
 
-    def densify(self, column: Column, like: Callable[[], Tensor]) -> Tensor:
+    def densify(self, column: Column, like: Callable[[], TfTensor]) -> TfTensor:
         return tf.scatter_nd(column.indices, column.values, np.array(column.dense_shape))
 
-    def constant(self, values: np.ndarray, dtype: str, like: Tensor) -> Tensor:
+    def constant(self, values: np.ndarray, dtype: str, like: TfTensor) -> TfTensor:
         return tf.constant(values, dtype)
 
-    def count(self, ids: Tensor, weights: Tensor, depth: int, dtype: str, sparse: bool) -> Tensor:
+    def count(
+        self, ids: TfTensor, weights: TfTensor, depth: int, dtype: str, sparse: bool
+    ) -> TfTensor:
         rows = tf.shape(ids, tf.int64)[:-1]
         starts = tf.reshape(tf.range(tf.reduce_prod(rows)) * depth, tf.concat([rows, [1]], 0))
         cells = tf.where(ids < 0, np.int64(-1), starts + tf.cast(ids, tf.int64))
@@ -188,7 +190,9 @@ class TensorFlowBackend(Backend):
         counts = tf.ensure_shape(counts, [*ids.shape[:-1], depth])
         return tf.sparse.from_dense(counts) if sparse else counts
 
-    def take_rows(self, matrix: Tensor, ids: Tensor, more: Tensor | None) -> tuple[Tensor, Tensor]:
+    def take_rows(
+        self, matrix: TfTensor, ids: TfTensor, more: TfTensor | None
+    ) -> tuple[TfTensor, TfTensor]:
         flat = tf.reshape(ids, [-1])
         flat = flat if more is None else tf.concat([more, flat], 0)
 
@@ -206,7 +210,7 @@ class TensorFlowBackend(Backend):
         picked = tf.ensure_shape(picked, [*ids.shape, matrix.shape[1]])
         return picked, None if more is None else rows[:count]
 
-    def join_sparse(self, matrices: Sequence[Tensor]) -> Tensor:
+    def join_sparse(self, matrices: Sequence[TfTensor]) -> TfTensor:
         # Not tf.sparse.concat, which has no gradient.
         indices, values, start = [], [], 0
         for x in matrices:

@@ -11,7 +11,7 @@ import torch
 from kprep.columns import Column
 from kprep.columns.numbers import splits_of
 from kprep.shims import torch_compile
-from kprep.shims.backend import Backend, Kernel, Tensor
+from kprep.shims.backend import Backend, Kernel
 
 _BFLOAT16 = np.dtype(tf.bfloat16.as_numpy_dtype)
 DEVICES_WITHOUT_FLOAT64 = ("mps",)
@@ -89,7 +89,7 @@ class TorchBackend(Backend):
     outside_graph = staticmethod(torch_compile.call_outside_graph)
     run_while_tracing = staticmethod(torch.compiler.assume_constant_result)
 
-    def from_tensor(self, tensor: Tensor) -> Tensor:
+    def from_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         return torch.from_dlpack(tf.experimental.dlpack.to_dlpack(tensor))
 
     def is_dense(self, x: object) -> bool:
@@ -109,7 +109,7 @@ class TorchBackend(Backend):
     def model_dtype(self, dtype: str, keras_keeps_64_bits: bool) -> str:
         return dtype if keras_keeps_64_bits else dtype.replace("64", "32")
 
-    def may_be_narrowed(self, x: Tensor, wide: str, keras_keeps_64_bits: bool) -> bool:
+    def may_be_narrowed(self, x: torch.Tensor, wide: str, keras_keeps_64_bits: bool) -> bool:
         if keras_keeps_64_bits or not isinstance(x, torch.Tensor):
             return False
         # A model widens its input again, so only a value past 32 bits shows that it is whole.
@@ -118,28 +118,30 @@ class TorchBackend(Backend):
             narrow = values.astype(wide.replace("64", "32"))
         return values.dtype.kind == wide[0] and np.array_equal(narrow, values, equal_nan=True)
 
-    def has_float64(self, x: Tensor) -> bool:
+    def has_float64(self, x: torch.Tensor) -> bool:
         return x.device.type not in DEVICES_WITHOUT_FLOAT64
 
-    def together(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    def together(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         for x in tensors:
             if x.device.type != "cpu":
                 return [one.to(x.device) for one in tensors]
         return tensors
 
-    def to_device(self, x: Tensor, like: Callable[[], Tensor]) -> Tensor:
+    def to_device(self, x: torch.Tensor, like: Callable[[], torch.Tensor]) -> torch.Tensor:
         return x.to(like().device) if isinstance(x, torch.Tensor) else x
 
-    def densify(self, column: Column, like: Callable[[], Tensor]) -> Tensor:
+    def densify(self, column: Column, like: Callable[[], torch.Tensor]) -> torch.Tensor:
         device = like().device
         values = from_numpy(column.values).to(device)
         dense = torch.zeros(column.dense_shape, dtype=values.dtype, device=device)
         return dense.index_put_(tuple(from_numpy(np.asarray(column.indices).T).to(device)), values)
 
-    def constant(self, values: np.ndarray, dtype: str, like: Tensor) -> Tensor:
+    def constant(self, values: np.ndarray, dtype: str, like: torch.Tensor) -> torch.Tensor:
         return torch.as_tensor(values).to(getattr(torch, dtype)).to(like.device)
 
-    def count(self, ids: Tensor, weights: Tensor, depth: int, dtype: str, sparse: bool) -> Tensor:
+    def count(
+        self, ids: torch.Tensor, weights: torch.Tensor, depth: int, dtype: str, sparse: bool
+    ) -> torch.Tensor:
         ids = ids.to(weights.device, torch.int64)
         weights = torch.where(ids < 0, 0, weights.to(getattr(torch, dtype)))
         ids, weights = torch.atleast_1d(ids.clamp(min=0), weights)
@@ -152,20 +154,22 @@ class TorchBackend(Backend):
             indices, weights.flatten(), shape, check_invariants=False
         ).coalesce()
 
-    def take_rows(self, matrix: Tensor, ids: Tensor, more: Tensor | None) -> tuple[Tensor, Tensor]:
+    def take_rows(
+        self, matrix: torch.Tensor, ids: torch.Tensor, more: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         flat = ids.reshape(-1) if more is None else torch.cat([more, ids.reshape(-1)])
         rows, shape = matrix.index_select(0, flat.long()), (*ids.shape, matrix.shape[1])
         if more is None:
             return rows.reshape(shape), None
         return rows[len(more) :].reshape(shape), rows[: len(more)]
 
-    def join_sparse(self, matrices: Sequence[Tensor]) -> Tensor:
-        def join() -> Tensor:
+    def join_sparse(self, matrices: Sequence[torch.Tensor]) -> torch.Tensor:
+        def join() -> torch.Tensor:
             return torch.cat([x if x.is_sparse else _every_cell(x) for x in matrices], 1)
 
         return self.outside_graph(join)
 
-    def call_traced(self, kernel: Kernel, inputs: list[Tensor]) -> Tensor:
+    def call_traced(self, kernel: Kernel, inputs: list[torch.Tensor]) -> torch.Tensor:
         if kernel.sparse or kernel.dtype == "string" or not all(map(self.is_dense, inputs)):
             return self.outside_graph(kernel.on_tensors, inputs)
         shape = kernel.output_shape([tuple(x.shape) for x in inputs])

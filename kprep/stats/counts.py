@@ -53,9 +53,9 @@ class TokenCounts(State):
         return self.kind, self.by_document
 
     def _update(self, column: Column) -> None:
-        is_packed = isinstance(column.values, CodedStrings) and column.values.packed is not None
-        if is_packed and self.kind == "string" and not self.by_document:
-            tokens, counts = _counted(column.values.packed, column.missing)
+        packed = column.values.packed if isinstance(column.values, CodedStrings) else None
+        if packed is not None and self.kind == "string" and not self.by_document:
+            tokens, counts = _counted(packed, column.missing)
         else:
             tokens, counts = self._counted_by_code(column)
         size = math.prod(column.values.shape)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, cast
 
 import numpy as np
 import pyarrow as pa
@@ -148,7 +148,7 @@ class LabelMeans(State):
     def has_times(self) -> bool:
         return bool(self._times)
 
-    def _settings(self) -> Any:
+    def _settings(self) -> object:
         return self.resolution, self.target_type
 
     def _merge(self, other: Self) -> None:
@@ -186,15 +186,15 @@ class LabelMeans(State):
         if not self._is_real:
             return Groups(columns, counts, classes).merged()
         reals = [part.as_real() for part in parts]
-        means = np.concatenate([part.means for part in reals])  # type: ignore[arg-type]
-        squares = np.concatenate([part.squares for part in reals])  # type: ignore[arg-type]
+        means = np.concatenate([part.means for part in reals])
+        squares = np.concatenate([part.squares for part in reals])
         return Groups(columns, counts, None, means, squares).merged()
 
     def _settle_type(self, classes: Coded | None) -> None:
         count = 0 if classes is None else np.count_nonzero(np.bincount(classes.codes))
         is_strings = classes is not None and classes.is_strings
         if self.target_type == "auto" and not is_strings:
-            self._is_real |= _are_too_many(count)
+            self._is_real |= _are_too_many(int(count))
         if self._is_real and is_strings:
             raise TypeError(f"{self.owner} got strings among real labels. Pass only numbers.")
         if self._is_real and self.target_type in ("binary", "multiclass"):
@@ -218,7 +218,7 @@ class LabelMeans(State):
         used = sorted(np.flatnonzero(np.bincount(coded.codes)).tolist(), key=names.__getitem__)  # type: ignore[arg-type]
         positions = np.zeros(len(names), np.int64)
         positions[used] = np.arange(len(used))
-        classes: list[Any] = [names[at] for at in used]
+        classes = cast("list[Class]", [names[at] for at in used])
         is_bool = self._is_bool and set(classes) <= {0, 1}
         return list(map(bool, classes)) if is_bool else classes, positions.take(coded.codes)
 

@@ -166,7 +166,9 @@ def helpful_combinations(
         columns: Where each comes from. No combination has a column twice.
         most_tries: A bound on the combinations that it scores, which bounds its cost.
     """
-    sizes = {(n,): np.count_nonzero(one.counts()) for n, one in enumerate(groupings)}
+    sizes: dict[tuple[int, ...], int] = {
+        (n,): int(np.count_nonzero(one.counts())) for n, one in enumerate(groupings)
+    }
     queue: list[tuple[float, tuple[int, ...], int]] = []
     tried: set[tuple[int, ...]] = set()
     taken: list[Combination] = []

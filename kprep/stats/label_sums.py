@@ -41,7 +41,7 @@ def smoothed(sums: np.ndarray, overall: np.ndarray, smooth: float | str) -> np.n
     if isinstance(smooth, str):
         evidence, doubt = counts * prior_variance, variances
     else:
-        evidence, doubt = counts, np.float64(smooth)
+        evidence, doubt = counts, np.array(smooth, np.float64)
     weights = evidence / np.where(evidence > 0, evidence + doubt, 1)
     return prior + weights * (means - prior)
 

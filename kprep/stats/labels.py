@@ -84,7 +84,7 @@ class Label:
         targets[labels.kept] = found
         return targets
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, object]:
         return dict(vars(self))
 
     @classmethod

@@ -276,7 +276,7 @@ class Adaptable(PreprocessingLayer):
 def _as_read(reads: Reads, column: Column) -> Column:
     """The column as a rule would get it."""
     column, _ = reads.convert(column)
-    return column.with_values(*values_for_rule(reads, [column]), column.missing)
+    return column.with_values(values_for_rule(reads, [column])[0], column.missing)
 
 
 def with_progress(batches: Batches, verbose: int) -> Iterator[Value]:

@@ -78,14 +78,12 @@ class PreprocessingLayer(keras.layers.Layer):
         plan: What it computes.
         outer_plan: What other plans run in place of that, if weights come after it.
         reads: The input that it takes.
-        warns_in_training: Whether `warn_of_plain_training` may have something to say.
         origin: The column names or time zones of the data that it adapted to.
     """
 
     plan: Plan
     outer_plan: Plan | None = None
     reads = Reads(dtype="float32")
-    warns_in_training = False
     origin = Origin()
 
     def __init__(self, **kwargs: Any) -> None:
@@ -113,7 +111,7 @@ class PreprocessingLayer(keras.layers.Layer):
     def dtype(self) -> str:
         return str(self.dtype_policy.variable_dtype)
 
-    def __call__(self, inputs: Value, *args: Any, **kwargs: Any) -> Value:
+    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if BACKEND.is_compiling() or tf.executing_eagerly():
             return self._invoke(inputs, *args, **kwargs)
         return self._invoke_without_autograph(inputs, *args, **kwargs)
@@ -164,6 +162,11 @@ class PreprocessingLayer(keras.layers.Layer):
     def _note_plain_training(self) -> None:
         self.note_training()
         self.warn_of_plain_training()
+
+    @property
+    def warns_in_training(self) -> bool:
+        """Whether `warn_of_plain_training` may have something to say."""
+        return False
 
     def warn_of_plain_training(self) -> None:
         """For a layer whose plain results a model must not be trained on."""

@@ -7,7 +7,7 @@ what `adapt` learned, so it does not matter which of those rows it saw.
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import keras
 import numpy as np
@@ -57,7 +57,7 @@ def is_cross_fitted(layer: object) -> bool:
     return isinstance(layer, CrossFitted) and layer.num_folds is not None
 
 
-def cross_fitted_within(layer: keras.Layer) -> list[Any]:
+def cross_fitted_within(layer: keras.Layer) -> list[keras.Layer]:
     return list(filter(is_cross_fitted, layers_within(layer)))
 
 
@@ -126,7 +126,7 @@ def rows_met(run: Callable[[Executor], object]) -> list[Rows]:
     """The ids that each cross-fitted layer finds as `run` walks a plan, in the walk's order."""
     met: list[Rows] = []
 
-    def note(layer: Any, columns: Sequence[Column]) -> Column | None:
+    def note(layer: keras.Layer, columns: Sequence[Column]) -> Column | None:
         if not is_cross_fitted(layer):
             return None
         met.append(Rows(layer, np.asarray(layer.find(columns)[0], np.int64)))
@@ -142,7 +142,7 @@ def giving(results: Iterable[Column], executor: Executor = ON_COLUMNS) -> Execut
     return replace(executor, substitute=lambda x, _: next(left) if is_cross_fitted(x) else None)
 
 
-def add_times(met: Sequence[Rows], table: Mapping[Any, Any]) -> None:
+def add_times(met: Sequence[Rows], table: Mapping[str, object]) -> None:
     read: dict[str, np.ndarray] = {}
     for rows in met:
         name = rows.layer.time
@@ -150,7 +150,7 @@ def add_times(met: Sequence[Rows], table: Mapping[Any, Any]) -> None:
             read[name] = rows.times = read[name] if name in read else _times(rows, name, table)
 
 
-def _times(rows: Rows, name: str, table: Mapping[Any, Any]) -> np.ndarray:
+def _times(rows: Rows, name: str, table: Mapping[str, object]) -> np.ndarray:
     owner = f"{rows.layer.owner}, in its time column {name!r},"
     if name not in table:
         raise ValueError(
@@ -169,7 +169,7 @@ def _times(rows: Rows, name: str, table: Mapping[Any, Any]) -> np.ndarray:
     return times
 
 
-def add_labels(met: Sequence[Rows], table: Mapping[Any, Any], y: Any, are_all: bool) -> None:
+def add_labels(met: Sequence[Rows], table: Mapping[str, object], y: Any, are_all: bool) -> None:
     """Takes the label from the column that `adapt` read if the table has it, and else from `y`.
 
     Args:
@@ -182,10 +182,10 @@ def add_labels(met: Sequence[Rows], table: Mapping[Any, Any], y: Any, are_all: b
         done.append(rows)
 
 
-def _sums(rows: Rows, table: Mapping[Any, Any], y: Any, are_all: bool) -> np.ndarray | None:
+def _sums(rows: Rows, table: Mapping[str, object], y: Any, are_all: bool) -> np.ndarray | None:
     label, owner = rows.layer.label, f"{rows.layer.owner}, in its labels,"
     is_named = label.name is not None and label.name in table
-    given = table[label.name] if is_named else _given_labels(label, table, y)
+    given = table[cast(str, label.name)] if is_named else _given_labels(label, table, y)
     targets = None
     if given is not None:
         column = to_column(given, owner)
@@ -207,7 +207,7 @@ def _sums(rows: Rows, table: Mapping[Any, Any], y: Any, are_all: bool) -> np.nda
     return sums
 
 
-def _given_labels(label: Label, table: Mapping[Any, Any], y: Any) -> Any:
+def _given_labels(label: Label, table: Mapping[str, object], y: Any) -> object:
     if isinstance(y, Mapping):
         y = next(iter(y.values())) if len(y) == 1 else y.get(label.name)
     if isinstance(y, list | tuple) and y and isinstance(y[0], np.ndarray) and y[0].size > 1:
@@ -252,7 +252,7 @@ def warn_of_labels(layer: CrossFitted, problem: str) -> None:
     warnings.warn(f"{layer.owner} {problem}. {fix}.", stacklevel=3)
 
 
-def cross_fit(plan: Plan, inputs: Value, table: Mapping[Any, Any], y: Any, owner: str) -> Value:
+def cross_fit(plan: Plan, inputs: Value, table: Mapping[str, object], y: Any, owner: str) -> Value:
     """The plan's result to train on. `table` may hold the labels, and holds any times."""
     met = rows_met(lambda executor: executor.run(plan, inputs))
     if y is None and (lacking := [x for x in met if x.layer.label.name not in table]):

@@ -1,6 +1,7 @@
 """Runs a plan as calls of its layers, which any tracer, gradient or symbolic graph can follow."""
 
 import inspect
+from typing import cast
 
 import keras
 
@@ -11,12 +12,14 @@ from kprep.layers.category_encoding import CategoryEncoding
 from kprep.layers.core.tensors import (
     BACKEND,
     ExactTensor,
+    Symbolic,
     deliver,
     holds_tensors,
     is_symbolic,
     unlinked,
 )
 from kprep.plan import ON_COLUMNS, Executor, Features, Output, Plan, Value
+from kprep.shims import Tensor
 
 
 class ChainCalls(Executor):
@@ -50,9 +53,10 @@ class FeatureCalls(Executor):
     def run(self, plan: Plan, inputs: Value) -> Value:
         return plan.layer(inputs)
 
-    def read_table(self, table: Features, inputs: Value) -> tuple[dict[str, Value], bool]:
+    def read_table(self, table: Features, inputs: Value) -> tuple[dict[str, Tensor], bool]:  # type: ignore[override]
         self._make_expanders()
-        columns = {spec.name: inputs[spec.name] for spec in table.specs}
+        named = cast("dict[str, Tensor]", inputs)
+        columns = {spec.name: named[spec.name] for spec in table.specs}
         given = list(columns.values())
         are_tensors = all([hasattr(x, "shape") for x in given])  # noqa: C419  For torch.compile.
         if are_tensors and could_be_record([len(x.shape) for x in given], table.specs):
@@ -75,7 +79,7 @@ class FeatureCalls(Executor):
                     )
 
     def read_feature(
-        self, table: Features, output: Output, spec: FeatureSpec, column: Value
+        self, table: Features, output: Output, spec: FeatureSpec, column: Tensor
     ) -> Value:
         return column[:, None] if len(getattr(column, "shape", ())) == 1 else column
 
@@ -110,7 +114,7 @@ class OutputSpecs(Executor):
     def run(self, plan: Plan, inputs: Value) -> Value:
         return plan.layer(inputs)
 
-    def read_table(self, table: Features, inputs: Value) -> tuple[dict[str, Value], bool]:
+    def read_table(self, table: Features, inputs: Value) -> tuple[dict[str, Symbolic], bool]:
         names = [spec.name for spec in table.specs]
         if not isinstance(inputs, dict) or not all(name in inputs for name in names):
             raise ValueError(f"{table.owner} needs an input for each of {names}, as a dict.")
@@ -118,19 +122,19 @@ class OutputSpecs(Executor):
         return inputs, False
 
     def read_feature(
-        self, table: Features, output: Output, spec: FeatureSpec, column: Value
+        self, table: Features, output: Output, spec: FeatureSpec, column: Symbolic
     ) -> Value:
         is_flat = len(column.shape) == 1
         return type(column)((*column.shape, 1), column.dtype) if is_flat else unlinked(column)
 
-    def encode(self, table: Features, output: Output, result: Value) -> Value:
+    def encode(self, table: Features, output: Output, result: Symbolic) -> Value:
         sparse = table.layer.sparse and output.is_vector_a_row
         if not output.encoding:
             return ExactTensor(result.shape, result.dtype, sparse=sparse)
         shape = (result.shape[0], table.num_ids(output))
         return ExactTensor(shape, table.layer.output_dtype, sparse=sparse)
 
-    def join(self, table: Features, parts: dict[str, Value]) -> Value:
+    def join(self, table: Features, parts: dict[str, Symbolic]) -> Value:
         for name, spec in parts.items():
             if len(spec.shape) != 2 or spec.shape[1] is None:
                 raise ValueError(
@@ -140,5 +144,5 @@ class OutputSpecs(Executor):
         shape = (next(iter(parts.values())).shape[0], sum(x.shape[1] for x in parts.values()))
         return ExactTensor(shape, table.layer.output_dtype, sparse=table.layer.sparse)
 
-    def collect(self, table: Features, parts: dict[str, Value]) -> Value:
+    def collect(self, table: Features, parts: dict[str, Symbolic]) -> Value:
         return parts

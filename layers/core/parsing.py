@@ -13,6 +13,7 @@ from kprep.kernel.arguments import check_choice
 from kprep.kernel.characters import Characters
 from kprep.layers.core import stored
 from kprep.layers.core.adaptable import Adaptable
+from kprep.layers.core.base import Config
 from kprep.layers.core.strings import StringLayer
 from kprep.stats import TokenCounts
 from kprep.stats.state import State
@@ -175,5 +176,5 @@ class ParsingLayer(Adaptable, StringLayer):
                 f"{self._layout!r}, which cannot become {layout!r}. Make a new layer."
             )
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {**super().get_config(), self.grammar.argument: self._given, "invalid": self.invalid}

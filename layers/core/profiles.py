@@ -137,7 +137,7 @@ def _of_numbers(
         low, high = reference["range"]
         with np.errstate(over="ignore"):
             # As float32, since the same number may come in either width.
-            rounded, (low, high) = values.astype(np.float32), np.float32([low, high])
+            rounded, (low, high) = values.astype(np.float32), np.array([low, high], np.float32)
         is_outside = (rounded < low) | ((rounded > high) & (not moves_on))
         figures["unseen"] = float(_shares(weights)[is_outside].sum())
     elif not reference:

@@ -1,7 +1,7 @@
 """What the layers that declare a rule have in common: the protocol, and where a call runs."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -28,6 +28,7 @@ class RuleLayer(PreprocessingLayer):
         traced_state: Gives learned arrays to graphs, which then follow a later `adapt`.
     """
 
+    plan: Apply
     reads = Reads()
     encoding_name = ""
     hashes_values = False
@@ -116,10 +117,11 @@ class RuleLayer(PreprocessingLayer):
         return shapes if self.reads.several else shapes[0]
 
     def compute_output_shape(self, input_shape: Value) -> Shape:
-        return self.output_shape_for([tuple(shape) for shape in self.split_inputs(input_shape)])
+        shapes = cast("list[Shape]", self.split_inputs(input_shape))
+        return self.output_shape_for(list(map(tuple, shapes)))
 
     def compute_output_spec(self, inputs: Value, *args: object, **kwargs: object) -> Symbolic:
-        parts = self.split_inputs(inputs)
+        parts: list[Symbolic] = self.split_inputs(inputs)
         for position, x in enumerate(parts):
             if x.dtype == "string" or x.ragged or (x.sparse and not BACKEND.compiles_sparse):
                 self.supports_jit = False
@@ -179,7 +181,7 @@ class Bridge:
         if self._checks_narrowing and self.layer.narrowing.wide:
             self.layer.narrowing.report(enumerate(inputs))
 
-    def result(self, inputs: list[Value]) -> Column | Ids:
+    def result(self, inputs: Sequence[Value]) -> Column | Ids:
         layer = self.layer
         return layer.plan.run(inputs if layer.reads.several else inputs[0], ON_COLUMNS)
 

@@ -4,9 +4,10 @@ import contextlib
 import json
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 FORMAT_VERSION = 2
 VERSION_KEY = "kprep_format"
@@ -15,8 +16,16 @@ PROFILE_KEY = "kprep_profile"
 _CHECKSUM_KEY = "kprep_checksum"
 # The dtype and rank of each array that a layer may store. None is any rank.
 Forms = Mapping[str, tuple[str, int | None]]
-# A layer's part of a weights file, which acts as a dict. Keras's classes for it are private.
-Store: TypeAlias = Any
+
+
+class Store(Protocol):
+    """A layer's part of a weights file. Keras's classes for it are private."""
+
+    def keys(self) -> Iterable[str]: ...
+
+    def __getitem__(self, name: str) -> ArrayLike: ...
+
+    def __setitem__(self, name: str, array: ArrayLike) -> None: ...
 
 
 def check_version(version: object, owner: str) -> None:

@@ -1,7 +1,7 @@
 """Between the Keras backend's tensors and the results of a plan."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import keras
 import numpy as np
@@ -48,7 +48,7 @@ def unlinked(x: Symbolic) -> Symbolic:
 def shape_of(x: Value, owner: str) -> Shape:
     is_tensor = framework_of(x) or isinstance(x, keras.Variable | keras.KerasTensor)
     if is_tensor and not getattr(x, "is_nested", False):
-        return tuple(size if isinstance(size, int) else None for size in x.shape)
+        return tuple(size if isinstance(size, int) else None for size in cast(Symbolic, x).shape)
     return to_column(x, owner).shape
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import keras
 import numpy as np
@@ -51,13 +51,14 @@ class FeatureIds(BagIds):
             self.reads, self.built = source.reads, True
 
     def split_inputs(self, inputs: Value) -> list[Value]:
-        return (super() if self._hasher is None else self._hasher).split_inputs(inputs)
+        hasher = self._hasher
+        return super().split_inputs(inputs) if hasher is None else hasher.split_inputs(inputs)
 
     def rule_on_columns(self, *columns: Column) -> Column:
         hasher, options = self._hasher, self._options
         column = columns[0]
         if hasher is not None:
-            column = undropped(hasher.as_output(hasher.rule_on_columns(*columns)))
+            column = cast(Column, undropped(hasher.as_output(hasher.rule_on_columns(*columns))))
         ids = self.checked_ids(column)
         if options.history:
             grid = bags.history_grid(ids, options.history)
@@ -83,7 +84,7 @@ class FeatureIds(BagIds):
     def largest_output(self) -> int:
         return self._rows
 
-    def probe_values(self) -> tuple[Sequence[Any], Sequence[Any]]:
+    def probe_values(self) -> tuple[Sequence[object], Sequence[object]]:
         return ((), ()) if self._hasher is None else self._hasher.probe_values()
 
 

@@ -1,7 +1,7 @@
 """The host's half of an embedding: ids and weights, checked and laid out for a table."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -79,7 +79,7 @@ class BagIds(GridLayer):
     def largest_output(self) -> int:
         return self.depth
 
-    def probe_values(self) -> tuple[Sequence[int], Sequence[int]]:
+    def probe_values(self) -> tuple[Sequence[object], Sequence[object]]:
         return range(self.depth), [-1, self.depth]
 
 
@@ -94,7 +94,7 @@ class BagWeights(GridLayer):
         return "float64" if self.dtype == "float64" else "float32"
 
     def split_inputs(self, inputs: Value) -> list[Value]:
-        return list(map(undropped, inputs))
+        return list(map(undropped, cast("list[Value]", inputs)))
 
     def rule_on_columns(self, *columns: Column) -> Column:
         ids, weights = self.checked_ids(columns[0]), bags.as_bags(columns[1])

@@ -1,22 +1,24 @@
 """A step of a feature that reads several columns, of which some must first be parsed."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import keras
 
 from kprep.layers.core.base import Config, PreprocessingLayer, follows_plan, plan_of, register
 from kprep.layers.core.layer_calls import ChainCalls, OutputSpecs
-from kprep.layers.core.tensors import deliver, unlinked
+from kprep.layers.core.tensors import Symbolic, deliver, unlinked
 from kprep.plan import Executor, Plan, Reads, Value
 
 
 class _Each(Plan):
+    layer: "EachColumn"
+
     def parts(self) -> Sequence[Plan]:
         return list(map(plan_of, self.layer.layers))
 
-    def run(self, inputs: Value, executor: Executor) -> Value:
-        results = list(inputs)
+    def run(self, inputs: Value, executor: Executor) -> list[Value]:
+        results = list(cast("Sequence[Value]", inputs))
         for place, part in zip(self.layer.places, self.parts(), strict=True):
             results[place] = executor.run(part, results[place])
         return results
@@ -26,6 +28,7 @@ class _Each(Plan):
 class EachColumn(PreprocessingLayer):
     """Takes a list of columns, and applies each of `layers` to the one at its place."""
 
+    plan: _Each
     encoding_name = "parsed"
     reads = Reads(several=True)
 
@@ -49,7 +52,9 @@ class EachColumn(PreprocessingLayer):
         results = self.plan.run(inputs, ChainCalls(None, None))
         return [deliver(x) if place in self.places else x for place, x in enumerate(results)]
 
-    def compute_output_spec(self, inputs: Value, *args: object, **kwargs: object) -> Value:
+    def compute_output_spec(
+        self, inputs: Sequence[Symbolic], *args: object, **kwargs: object
+    ) -> Value:
         return list(map(unlinked, self.plan.run(list(map(unlinked, inputs)), OutputSpecs())))
 
     def compute_output_shape(self, input_shape: Value) -> Value:

@@ -201,8 +201,9 @@ class Embeddings:
         finished = self._finished(results)
         return keras.tree.map_structure(_only_row, finished) if is_record else finished
 
-    def _finished(self, results: list[Value]) -> Value:
-        outputs, masks = {}, {}
+    def _finished(self, results: list[Tensor]) -> Value:
+        outputs: dict[str, Tensor] = {}
+        masks: dict[str, Tensor] = {}
         for part, result in zip(self.parts, results, strict=True):
             name = part.plan.outputs[0].name
             if name not in self.features:

@@ -31,7 +31,7 @@ from kprep.stats.table import LATER, TableState
 # The search for crosses looks at no more classes than these, the commonest.
 _MOST_SEARCHED_CLASSES = 4
 
-Labelled = tuple[Any, Labels]
+Labelled = tuple[object, Labels]
 
 
 def space_for_label(
@@ -72,7 +72,7 @@ def space_for_label(
         raise ValueError(f"{OWNER} found no column to learn from: {recipe.left_out}. Add some.")
     places = {key: place for place, key in enumerate(sample.names)}
     firsts = {key: pick.columns[0].name for key, pick in picks.items() if len(pick.columns) == 1}
-    order = sorted(features, key=lambda key: places.get(firsts.get(key, key), len(places)))
+    order = sorted(features, key=lambda key: places.get(firsts.get(key) or key, len(places)))
     hashed = [cross for cross in crosses if isinstance(cross, Cross)]
     space = new_space({key: features[key] for key in order}, crosses=hashed)
     space.learn_from(_gathered(space, picks, batches))
@@ -184,7 +184,7 @@ def _gathered(
     whole = space.new_state()
     fed, columns = dict(whole.states), dict(whole.columns)
     parsers: dict[str, tuple[str, keras.Layer]] = {}
-    shared: dict[tuple[str, str], Any] = {}
+    shared: dict[tuple[str, str], keras.Layer] = {}
     for name, pick in picks.items():
         if any(column.new_parser for column in pick.columns):
             fed[name] = fed[name][LATER].later

@@ -1,7 +1,7 @@
 """`inspect`: the values of a request that are bad, missing or unknown."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -84,7 +84,7 @@ def _unknown_values(
         return []
     if not unknown:
         return []
-    column = state.tokens_of(column)
+    column = state.tokens_of(cast(Column, column))
     values = known_values(column.values).ravel().tolist()
     is_there = np.ones(len(values), bool) if column.missing is None else ~column.missing.ravel()
     items = zip(_row_of_each_value(column).tolist(), map(as_text, values), is_there, strict=True)

@@ -11,7 +11,7 @@ from kprep.layers.core import stored
 from kprep.layers.core.cross_fitting import cross_fit, cross_fitted_within
 from kprep.layers.core.tensors import deliver
 from kprep.plan import Features, Value
-from kprep.stats.labels import Label
+from kprep.stats.labels import Class, Label
 
 
 @dataclass
@@ -53,7 +53,7 @@ class LabelMethods:
     plan: Features
 
     @property
-    def classes(self) -> list[Any] | None:
+    def classes(self) -> list[Class] | None:
         """The label's classes in sorted order, or None if it is a real number or there is none.
 
         `kprep.Model.fit` turns string labels into their positions in this list.

@@ -85,8 +85,8 @@ def learning_steps(table: Features, state: TableState) -> list[Step]:
         if has_to_learn(feature.layer):
             earlier, layer, states = _settled(feature.layer, state.states[feature.name])
             steps += earlier
-            if isinstance(states.get("learn"), Collected):
-                foreign.append((layer, states["learn"].columns))
+            if isinstance(collected := states.get("learn"), Collected):
+                foreign.append((layer, collected.columns))
             elif "learn" in states:
                 gathered.setdefault(layer, []).append(states["learn"])
     for layer, parts in gathered.items():

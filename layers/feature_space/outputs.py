@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import cast
 
 import keras
 import numpy as np
@@ -52,7 +53,7 @@ def plan_for(
     if len(set(names)) < len(features) + len(space.crosses):
         raise ValueError(f"{space.owner} got a cross twice, or a feature named as one: {names}.")
     # The features of one table share a layer.
-    described = {**features, **crosses}
+    described: dict[str, Feature | Cross] = {**features, **crosses}
     uses = {
         (id(y), table_of(x.name, described[x.name])) for x in outputs for y in layers_of(x.layer)
     }
@@ -125,7 +126,7 @@ def _column_specs(space: keras.Layer, features: Mapping[str, Feature]) -> dict[s
 
 def width_of(table: Features, output: Output) -> int | None:
     if output.encoding:
-        return table.layer.embedded.width(output.name) or table.num_ids(output)
+        return cast(keras.Layer, table.layer).embedded.width(output.name) or table.num_ids(output)
     if not output.specs:
         return 1
     if output.plan.needs_tensors:
@@ -142,7 +143,7 @@ def column_names(table: Features, output: Output) -> list[str]:
         raise ValueError(f"The feature {name!r} has no fixed width, so its columns have no names.")
     check_bytes(_BYTES_A_NAME * width, f"The feature {name!r}", "the names of its columns")
     is_plain_id = output.encoding is None and getattr(layer, "output_mode", None) == "int"
-    if is_plain_id or name in table.layer.embedded.features:
+    if is_plain_id or name in cast(keras.Layer, table.layer).embedded.features:
         values = []
     elif isinstance(layer, RuleLayer):
         values = list(layer.column_names())

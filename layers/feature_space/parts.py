@@ -1,7 +1,6 @@
 """Some of a `FeatureSpace`'s outputs, as a layer that a model's host can run."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 
@@ -51,7 +50,7 @@ class SpacePart(PreprocessingLayer):
     def call(self, inputs: Value) -> Value:
         return self.plan.run(inputs, self.layer_calls)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _part_of, (self.plan.layer, self._number)
 
 

@@ -126,7 +126,7 @@ def _coded(name: str, kind: str, array: pa.Array) -> SampledColumn:
 
 def parsed(layer: keras.Layer, column: Column) -> Column:
     assert isinstance(plan_of(layer), Apply)
-    return as_columns(ON_COLUMNS.run(Apply(layer, column.owner), column))
+    return as_columns(Apply(layer, column.owner).run(column, ON_COLUMNS))
 
 
 def _as_column(name: str, strings: pa.Array) -> Column:

@@ -119,7 +119,7 @@ class Sample:
         return arrays, labels
 
 
-def _column_of(table: Mapping[str, Any], name: str) -> Column:
+def _column_of(table: Mapping[str, object], name: str) -> Column:
     try:
         return to_column(table[name], f"{OWNER}, column {name!r},")
     except TypeError as error:

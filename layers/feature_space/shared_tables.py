@@ -21,7 +21,8 @@ def table_of(name: str, described: Feature | Cross) -> str:
 
 def with_shared_layers(features: Mapping[str, Feature], owner: str) -> dict[str, Feature]:
     """The features, each with the last layer of the first that names its table."""
-    shared, firsts = dict(features), {}
+    shared = dict(features)
+    firsts: dict[str, str] = {}
     for name, feature in features.items():
         if feature.embedding is None:
             continue

@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import keras
 import numpy as np
@@ -358,7 +358,8 @@ class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, ReportMetho
             # The layers would have told, had they been called.
             layer = layers_of(output.layer)[0]
             if isinstance(layer, RuleLayer) and layer.narrowing.wide:
-                layer.narrowing.report(enumerate(inputs.get(spec.name) for spec in output.specs))
+                named = cast("Mapping[str, Value]", inputs)
+                layer.narrowing.report(enumerate(named.get(spec.name) for spec in output.specs))
         try:
             if is_embedded:
                 return self.embedded.run(inputs, None)

@@ -63,8 +63,8 @@ class Watched:
         return state
 
     def described_input(self, columns: Mapping[str, Column]) -> Value:
-        x: Value = [columns[spec.name] for spec in self.specs]
-        x = x if len(x) > 1 else x[0]
+        read = [columns[spec.name] for spec in self.specs]
+        x: Value = read if len(read) > 1 else read[0]
         for layer in self.layers[:-1]:
             x = as_columns(ON_COLUMNS.run(plan_of(layer), x))
         return x
@@ -143,12 +143,13 @@ def subject_of_space(space: keras.Layer) -> Subject:
 def features_of(table: Features, profiles: Mapping[str, Profile]) -> list[Watched]:
     """A space's features in the order in which they were given, and then its crosses."""
     by_name, features = {output.name: output for output in table.outputs}, []
-    about = table.layer.about_label
-    for name in [*(one.name for one in table.features), *table.layer.crosses_by_name]:
+    space: keras.Layer = table.layer
+    about = space.about_label
+    for name in [*(one.name for one in table.features), *space.crosses_by_name]:
         output = by_name[name]
         encoding = "cross" if output.sources else encoding_of(layers_of(output.layer), output.specs)
         description: Profile = {"encoding": encoding, "width": width_of(table, output)}
-        if name in table.layer.embedded.features:
+        if name in space.embedded.features:
             description["encoding"] += ", embedded"
         if about.reasons:
             column = output.specs[0].name if len(output.specs) == 1 else None

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from kprep.columns import Array, CodedStrings, empty_aligned
 from kprep.columns.numbers import splits_of
 from kprep.columns.strings import as_bytes, as_text, object_array
-from kprep.kernel.ops.protocol import Ops, Salt, Size, raise_if_known
+from kprep.kernel.ops.protocol import Ops, Salt, Size, T, raise_if_known
 from kprep.kernel.ops.tensorflow import TENSORFLOW
 from kprep.shims.numpy import known_values
 from kprep.shims.tensorflow import string_tensor, view
@@ -25,16 +25,16 @@ _UNSIGNED = {width: np.dtype(f"u{width}") for width in (1, 2, 4, 8)}
 
 
 class NumpyOps(Ops):
-    where = staticmethod(np.where)
-    maximum = staticmethod(np.maximum)
-    minimum = staticmethod(np.minimum)
-    floor = staticmethod(np.floor)
-    isnan = staticmethod(np.isnan)
-    log = staticmethod(np.log)
-    sqrt = staticmethod(np.sqrt)
-    broadcast_to = staticmethod(np.broadcast_to)
-    shift_left = staticmethod(np.left_shift)
-    shift_right = staticmethod(np.right_shift)
+    where: Callable[..., Array] = staticmethod(np.where)
+    maximum: Callable[..., Array] = staticmethod(np.maximum)
+    minimum: Callable[..., Array] = staticmethod(np.minimum)
+    floor: Callable[..., Array] = staticmethod(np.floor)
+    isnan: Callable[..., Array] = staticmethod(np.isnan)
+    log: Callable[..., Array] = staticmethod(np.log)
+    sqrt: Callable[..., Array] = staticmethod(np.sqrt)
+    broadcast_to: Callable[..., Array] = staticmethod(np.broadcast_to)
+    shift_left: Callable[..., Array] = staticmethod(np.left_shift)
+    shift_right: Callable[..., Array] = staticmethod(np.right_shift)
     concat = staticmethod(np.concatenate)
     stack = staticmethod(np.stack)
     cumsum = staticmethod(np.cumsum)
@@ -138,7 +138,7 @@ class NumpyOps(Ops):
     def if_any(self, marks: Array | None) -> Array | None:
         return marks if marks is not None and np.count_nonzero(marks) else None
 
-    def raise_if(self, bad: Array, values: Array, message: str, then: Array) -> Array:
+    def raise_if(self, bad: Array, values: Array, message: str, then: T) -> T:
         if isinstance(values, CodedStrings) and np.any(bad):
             values = values.decode()
         return raise_if_known(bad, values, message, then)

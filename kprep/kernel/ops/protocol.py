@@ -1,17 +1,19 @@
 """`Ops`: all that an engine must provide."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from kprep.columns import Array, Column
+from kprep.columns.arrays import GraphArray
 from kprep.columns.strings import shortened
 
+T = TypeVar("T")
 Salt: TypeAlias = tuple[int, int] | None
 # An int, or in a graph that does not know it yet, an int64 scalar.
-Size: TypeAlias = Array
+Size: TypeAlias = int | GraphArray
 
 
 class Searchable(Protocol):
@@ -85,7 +87,7 @@ class Ops:
     # Whether a result can stay sparse.
     has_sparse = True
 
-    def raise_if(self, bad: Array, values: Array, message: str, then: Array) -> Array:
+    def raise_if(self, bad: Array, values: Array, message: str, then: T) -> T:
         """Gives `then`, unless a value is `bad`: the first such fills the message's `{}`.
 
         In a graph only what is made from the result waits for the check, so `then` must list
@@ -95,7 +97,7 @@ class Ops:
         """
         raise NotImplementedError
 
-    def raise_if_too_large(self, bad: Array, values: Array, message: str, then: Array) -> Array:
+    def raise_if_too_large(self, bad: Array, values: Array, message: str, then: T) -> T:
         """`raise_if` for a size past `kprep.limits`, which an exported graph does not hold."""
         return self.raise_if(bad, values, message, then)
 
@@ -160,7 +162,7 @@ class Ops:
         return tokenizer(texts)
 
 
-def raise_if_known(bad: Array, values: Array, message: str, then: Array) -> Array:
+def raise_if_known(bad: Array, values: Array, message: str, then: T) -> T:
     """`Ops.raise_if`, for values that are at hand."""
     if bad is not False and np.any(bad):
         first = np.asarray(values)[bad].flat[0]

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from kprep.columns import Array
 from kprep.columns.strings import as_bytes
-from kprep.kernel.ops.protocol import Ops, Salt, Size, raise_if_known
+from kprep.kernel.ops.protocol import Ops, Salt, Size, T, raise_if_known
 from kprep.shims.tensorflow import has_gpu, numpy_dtype
 
 
@@ -16,7 +16,7 @@ def in_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
-def after_check(check: Array, then: Array) -> Array:
+def after_check(check: Array, then: T) -> T:
     """A tensor, or a list of them, that a graph gives only once `check` has passed."""
     with tf.control_dependencies([check]):
         return tf.nest.map_structure(tf.identity, then)
@@ -154,7 +154,7 @@ class TensorFlowOps(Ops):
         is_known = marks is not None and tf.executing_eagerly()
         return None if is_known and not tf.reduce_any(marks) else marks
 
-    def raise_if(self, bad: Array, values: Array, message: str, then: Array) -> Array:
+    def raise_if(self, bad: Array, values: Array, message: str, then: T) -> T:
         if not tf.is_tensor(bad) or tf.executing_eagerly():
             return raise_if_known(np.asarray(bad), values, message, then)
         if in_xla():

@@ -70,7 +70,7 @@ class _Copier:
         x = None if ends is None and given is None else _inputs_like(ends[0] if ends else given)
         if given is not None:
             x = _widened(x, given)
-        layers = [x] if ends else []
+        layers: list[keras.Layer] = [x] if ends else []
         for layer in model.layers:
             layers.append(self._copy_of(layer, x))
             x = None if x is None else layers[-1](x)
@@ -153,7 +153,7 @@ def _copy_what_was_learned(old: keras.Layer, new: keras.Layer) -> None:
         # Its config held the rest.
         new.usage.is_trained = old.usage.is_trained
     elif hasattr(old, "adapt"):
-        store: dict[str, Any] = {}
+        store: dict[str, np.ndarray] = {}
         old.save_own_variables(store)
         new.load_own_variables(store)
         if hasattr(old, "save_assets"):

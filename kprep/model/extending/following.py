@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import keras
 import numpy as np
@@ -95,7 +95,9 @@ class _Follower:
         plan = plan_of(operation) if isinstance(operation, PreprocessingLayer) else None
         if isinstance(plan, Features) and not any(given):
             result = self._through_features(plan)
-            results = [result[key] for key in sorted(result)] if type(result) is dict else [result]
+            results = (
+                [result[key] for key in sorted(result)] if isinstance(result, dict) else [result]
+            )
         elif any(given) and self._is_same_comparison(step):
             return
         else:
@@ -112,7 +114,9 @@ class _Follower:
         if not (grown and grown.is_ids and any(isinstance(x, int | float) for x in step.args)):
             return False
         before, after = (
-            compare(*(ids if isinstance(x, Placeholder) else x for x in step.args))
+            compare(
+                *(ids if isinstance(x, Placeholder) else cast(np.ndarray, x) for x in step.args)
+            )
             for ids in (grown.sources, np.arange(len(grown.sources)))
         )
         return bool(np.array_equal(before, after))
@@ -127,7 +131,7 @@ class _Follower:
                     given = [self._through(plan.layer, given, [], output)]
                     continue
                 # It only lays the ids out for the feature's table.
-                embedded = table.layer.embedded.features[output.name]
+                embedded = cast(keras.Layer, table.layer).embedded.features[output.name]
                 if given[0] and embedded.is_set and not embedded.options.history:
                     self._check_counted_once(given[0])
                 given = given[:1]
@@ -163,7 +167,8 @@ class _Follower:
             return ids if is_int else self._encoded(ids, layer.output_mode, layer.num_ids)
         name, is_alone = _keras_name(layer), not any(given[1:])
         if is_alone and (_is_table(layer) if grown.is_ids else _is_dense(layer)):
-            return self._add_rows(layer, grown, label)
+            self._add_rows(layer, grown, label)
+            return None
         if is_alone and grown.is_ids and isinstance(layer, CategoryEncoding):
             columns = self._encoded(grown, layer.output_mode, layer.num_tokens)
             self.changes.sizes[id(layer)] = {"num_tokens": len(columns.sources)}
@@ -171,7 +176,7 @@ class _Follower:
         if is_alone and (name in _KEEP_PLACES or (grown.is_ids and name in _MOVE_IDS)):
             return grown
         if name == "Flatten" and shapes and None not in shapes[0][1:]:
-            *steps, width = shapes[0][1:]
+            *steps, width = cast("tuple[int, ...]", shapes[0][1:])
             count = math.prod(steps)
             if layer.data_format != "channels_first":
                 return _side_by_side([grown] * count, [width] * count)

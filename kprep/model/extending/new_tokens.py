@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -61,7 +61,7 @@ class Growth:
         self.give_to(grown)
         how = Encoding("multi_hot", len(self.sources), np.dtype("float32"))
         for rows in self.crowded:
-            ids = grown.plan.run(rows, Executor(has_rows_first=True)).column
+            ids = cast(Ids, grown.plan.run(rows, Executor(has_rows_first=True))).column
             cells = np.array(Ids(ids, how).encoded(sparse=True).indices)
             cells[:, -1] = self.sources[cells[:, -1]]
             if len(np.unique(cells, axis=0)) < len(cells):
@@ -145,7 +145,7 @@ class _Watching(Executor):
         result = plan.run(inputs, self)
         if (seen := self.seen.get(id(plan.layer))) is not None and not self._is_repeat:
             column = _in_numpy(as_column(inputs, seen.lookup.owner))
-            self.rows.append(seen.add(column, result.column))
+            self.rows.append(seen.add(column, cast(Ids, result).column))
         return result
 
     def join(self, table: Features, parts: dict[str, Value]) -> Value:

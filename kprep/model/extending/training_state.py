@@ -47,7 +47,7 @@ def compile_like(model: keras.Model, copy: keras.Model, rows: dict[int, np.ndarr
         _copy_state(before, after, copy.trainable_variables, rows)
 
 
-def _made_like(thing: Any) -> Any:
+def _made_like(thing: keras.Optimizer | keras.Metric) -> keras.Optimizer | keras.Metric:
     try:
         return type(thing).from_config(thing.get_config())
     except (NotImplementedError, TypeError, ValueError) as error:
@@ -57,8 +57,8 @@ def _made_like(thing: Any) -> Any:
         ) from error
 
 
-def _with_new_metrics(metrics: Any) -> Any:
-    def new(metric: Any) -> Any:
+def _with_new_metrics(metrics: object) -> object:
+    def new(metric: object) -> object:
         return _made_like(metric) if isinstance(metric, keras.metrics.Metric) else metric
 
     return keras.tree.map_structure(new, metrics)

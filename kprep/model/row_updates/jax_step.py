@@ -1,7 +1,5 @@
 """A training step on jax that differentiates with respect to the rows that were read."""
 
-from typing import Any
-
 import keras
 
 from kprep.layers.core.row_reads import reading_with
@@ -9,7 +7,7 @@ from kprep.model.jax_state import State
 from kprep.shims import Tensor
 
 
-def train_step(model: keras.Model, state: State, data: Any) -> tuple[Any, State]:
+def train_step(model: keras.Model, state: State, data: object) -> tuple[dict[str, Tensor], State]:
     """Takes and gives what Keras's own `train_step` does."""
     from kprep.shims.rows.jax import Read, gradients_by_row
 
@@ -18,7 +16,9 @@ def train_step(model: keras.Model, state: State, data: Any) -> tuple[Any, State]
     optimizer, variables = model.optimizer, enumerate(model.trainable_variables)
     places = {id(v): place for place, v in variables if optimizer.trains_by_rows(v)}
 
-    def loss_of(weights: list[Tensor], read: Read) -> tuple[Tensor, Any]:
+    def loss_of(
+        weights: list[Tensor], read: Read
+    ) -> tuple[Tensor, tuple[Tensor, Tensor, list[Tensor], list[Tensor]]]:
         def reader(table: keras.Variable, ids: Tensor) -> Tensor | None:
             return read(places[id(table)], ids) if id(table) in places else None
 

@@ -44,9 +44,9 @@ class RowUpdates(HasHalves):
         # On the instance, so that the class still shows whether a subclass has its own step.
         is_stock = type(self).train_step is keras.Model.train_step
         if BACKEND.name == "jax" and is_stock and embedding_optimizer is not None:
-            vars(self)["train_step"] = types.MethodType(jax_step.train_step, self)
+            self.__dict__["train_step"] = types.MethodType(jax_step.train_step, self)
         elif getattr(vars(self).get("train_step"), "__func__", None) is jax_step.train_step:
-            del vars(self)["train_step"]
+            del self.__dict__["train_step"]
 
     def _options_for_rows(self, options: dict[str, Any], for_tables: Any) -> dict[str, Any]:
         owner, inner = f"Model {self.name!r}", keras.optimizers.get(options["optimizer"])

@@ -6,18 +6,20 @@ import operator
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import keras
+import numpy as np
 from keras import ops
 
 from kprep.layers.core.base import Config, register
+from kprep.layers.core.stored import Store
 from kprep.layers.core.tensors import BACKEND
 from kprep.model.row_updates.rules import Optimizer, Rule, rule_for
 from kprep.shims import Tensor
 from kprep.shims.rows import row_access
 
-Variable = keras.Variable
+Variable: TypeAlias = keras.Variable
 _LossScale = keras.optimizers.LossScaleOptimizer
 
 
@@ -127,7 +129,9 @@ class RowOptimizer(keras.optimizers.Optimizer):
             for table, slot in zip(tables, slots, strict=False):
                 table.slots[role] = slot
 
-    def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
+    def apply(
+        self, grads: Sequence[Tensor | None], trainable_variables: Sequence[Variable] | None = None
+    ) -> None:
         kept, access = self._kept, row_access(BACKEND.name)
         weights = kept.weights if trainable_variables is None else list(trainable_variables)
         if access.is_one_of_many_replicas():
@@ -164,7 +168,9 @@ class RowOptimizer(keras.optimizers.Optimizer):
         inner = self.inner_optimizer
         return isinstance(inner, _LossScale) or inner.loss_scale_factor is not None
 
-    def _clip(self, of_others: list[Any], of_tables: list[_Gradient], scale: Tensor) -> None:
+    def _clip(
+        self, of_others: list[Tensor | None], of_tables: list[_Gradient], scale: Tensor
+    ) -> None:
         """The global norm is that of every gradient, whichever optimizer asks for it."""
         own, for_others = self.embedding_optimizer, self._unscaled.global_clipnorm
         if own.global_clipnorm or for_others:
@@ -227,7 +233,7 @@ class RowOptimizer(keras.optimizers.Optimizer):
                 stacklevel=2,
             )
 
-    def _update_others(self, gradients: list[Any], weights: list[Variable]) -> None:
+    def _update_others(self, gradients: list[Tensor | None], weights: list[Variable]) -> None:
         inner = self.inner_optimizer
         if BACKEND.name != "jax":
             inner.apply(gradients, weights)
@@ -255,21 +261,21 @@ class RowOptimizer(keras.optimizers.Optimizer):
         return self.embedding_optimizer.iterations
 
     @property
-    def learning_rate(self) -> Any:
+    def learning_rate(self) -> Tensor:
         return self.inner_optimizer.learning_rate
 
     @learning_rate.setter
     def learning_rate(self, value: Any) -> None:
         self.inner_optimizer.learning_rate = value
 
-    def set_weights(self, weights: Sequence[Any]) -> None:
+    def set_weights(self, weights: Sequence[np.ndarray]) -> None:
         for variable, value in zip(self.variables, weights, strict=True):
             variable.assign(value)
 
-    def save_own_variables(self, store: Any) -> None:
+    def save_own_variables(self, store: Store) -> None:
         """Keras goes on to save the two optimizers."""
 
-    def load_own_variables(self, store: Any) -> None:
+    def load_own_variables(self, store: Store) -> None:
         """Keras goes on to load the two optimizers."""
 
     def get_config(self) -> Config:
@@ -300,7 +306,7 @@ def _write(variable: Variable, ids: Tensor | None, rows: Tensor) -> None:
         variable.assign(whole)
 
 
-def _skip_all_on_overflow(of_others: list[Any], of_tables: list[_Gradient]) -> Tensor:
+def _skip_all_on_overflow(of_others: list[Tensor | None], of_tables: list[_Gradient]) -> Tensor:
     """Makes both optimizers skip the step if any gradient is not finite. Gives whether all are."""
     present = {at: ops.convert_to_tensor(x) for at, x in enumerate(of_others) if x is not None}
     checks = [ops.all(ops.isfinite(x)) for x in (*present.values(), *(x.rows for x in of_tables))]

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import keras
 from keras import ops, optimizers
 
 from kprep.shims import Tensor
 
-Optimizer = keras.optimizers.Optimizer
+Optimizer: TypeAlias = keras.optimizers.Optimizer
 # The same rows of each of the optimizer's variables for a table, by Keras's name for those.
 Slots = dict[str, Tensor]
 # Takes the optimizer, the step's rate, the gradient, the rows and the slots. Changes the slots,

@@ -1,5 +1,7 @@
 """Strings to their characters' code points, and back."""
 
+from typing import cast
+
 import numpy as np
 
 from kprep.columns import Array
@@ -32,7 +34,7 @@ def _split(strings: GraphTensor) -> tuple[SplitStrings, GraphTensor]:
 
 def code_points(strings: GraphTensor) -> tuple[GraphTensor, GraphTensor]:
     split, points = _split(strings)
-    return points[:-1], splits_from(split.counts[:-1])
+    return points[:-1], cast(GraphTensor, splits_from(split.counts[:-1]))
 
 
 def spelled(

@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import cast
 
 import keras
 import numpy as np
@@ -19,6 +20,7 @@ from kprep.onnx.exporting.inputs import GraphInput
 from kprep.onnx.exporting.ops import GraphOps
 from kprep.onnx.exporting.tensor import GraphTensor
 from kprep.plan import Apply, Executor, Features, Opaque, Output, Plan, Value
+from kprep.plan.executor import results_in
 from kprep.settings import limits
 
 
@@ -46,7 +48,7 @@ class GraphExecutor(Executor):
         with _refusing(owner):
             results = run([feed.column(self._ops, owner) for feed in self._feeds.values()], self)
             return {
-                name: fit_to_length(x, None, padding=padding_for(x.values.dtype)).values
+                name: _values(fit_to_length(x, None, padding=padding_for(x.values.dtype)))
                 for name, x in results.items()
             }
 
@@ -69,22 +71,26 @@ class GraphExecutor(Executor):
         if plan.layer.reads.kind == "times" and any(column.is_strings for column in columns):
             raise ValueError("it takes times there as seconds since 1970. Feed it int64.")
         result = _checked(plan.run(inputs, self))
-        for name in frozenset().union(*(column.values.feeds for column in columns)):
+        for name in frozenset().union(*(_values(column).feeds for column in columns)):
             self._feeds[name].add_probes(*plan.layer.probe_values())
         if isinstance(result, Ids):
             return result
         # A later layer's probes say nothing about the graph's inputs.
-        return result.with_values(replace(result.values, feeds=frozenset()), result.missing)
+        return result.with_values(replace(_values(result), feeds=frozenset()), result.missing)
 
     def encode(self, table: Features, output: Output, result: Value) -> Value:
         with _refusing(self._features[output.plan]):
-            return _checked(super().encode(table, output, result))
+            return _checked(cast("Column | Ids", super().encode(table, output, result)))
 
     def join(self, table: Features, parts: dict[str, Value]) -> Value:
         """As dense matrices. Joining lit cells sorts each list, which is slower in a graph."""
-        dtype, matrices = numpy_dtype(table.layer.output_dtype), map(as_matrix, parts.values())
+        dtype, matrices = numpy_dtype(table.layer.output_dtype), map(as_matrix, results_in(parts))
         values = [cast_checked(x.values, dtype, x.owner) for x in matrices]
         return _checked(Column(self._ops.concat(values, 1), table.owner))
+
+
+def _values(column: Column) -> GraphTensor:
+    return cast(GraphTensor, column.values)
 
 
 def check_supported(plan: Plan, place: str) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import cast
 
 import keras
 
@@ -11,7 +12,7 @@ from kprep.layers.core.base import plan_of
 from kprep.model.preprocess import Preprocess
 from kprep.onnx.exporting.executor import check_supported
 from kprep.onnx.exporting.inputs import GraphInput
-from kprep.plan import ON_COLUMNS, Apply, Executor, Features, Plan, Value, as_columns
+from kprep.plan import ON_COLUMNS, Apply, Executor, Features, Plan, Reads, Value, as_columns
 from kprep.shims import to_column
 
 
@@ -73,13 +74,19 @@ def of_layer(layer: keras.Layer, example: Value) -> Exportable:
         if isinstance(first, Features):
             inputs = {feed.name: column for feed, column in zip(feeds, columns, strict=True)}
         else:
-            inputs = columns if first.layer.reads.several else columns[0]
+            inputs = columns if _reads(first).several else columns[0]
         result = as_columns(executor.run(plan, inputs))
         if isinstance(result, Column):
             return {"output": result}
-        return {f"{name}.encoded": column for name, column in result.items()}
+        return {
+            f"{name}.encoded": column for name, column in cast("dict[str, Column]", result).items()
+        }
 
     return Exportable(owner, feeds, columns, run)
+
+
+def _reads(plan: Plan) -> Reads:
+    return cast(keras.Layer, plan.layer).reads
 
 
 def _named_parts(layer: keras.Layer, example: Value) -> dict[str, Value]:
@@ -94,7 +101,7 @@ def _named_parts(layer: keras.Layer, example: Value) -> dict[str, Value]:
 def _opened(row: Shape, chain: list[Plan]) -> Shape:
     """`row`, with a last axis of any size if that is reduced before a layer depends on it."""
     for step in chain:
-        layer = step.layer
+        layer: keras.Layer = step.layer
         if not (row and isinstance(step, Apply)) or layer.reads.one_a_row or layer.reads.several:
             break
         if getattr(layer, "output_mode", None) != "int":
@@ -109,7 +116,7 @@ def _feed_like(name: str, column: Column, chain: list[Plan], owner: str) -> Grap
             f"{owner} got an example that is sparse, or of shape {shape}. Pass a batch: a dense "
             "array with the rows first, or one list a row."
         )
-    if chain[0].layer.reads.kind == "times":
+    if _reads(chain[0]).kind == "times":
         dtype = "int64"
     else:
         dtype = "string" if column.is_strings else column.values.dtype.name
@@ -119,7 +126,7 @@ def _feed_like(name: str, column: Column, chain: list[Plan], owner: str) -> Grap
 
 
 def _usual_feed(chain: list[Plan], owner: str) -> GraphInput:
-    reads = chain[0].layer.reads
+    reads = _reads(chain[0])
     if reads.several:
         raise ValueError(
             f"{owner} does not know how many features it takes, or their types. Pass an "

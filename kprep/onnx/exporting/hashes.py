@@ -1,5 +1,7 @@
 """TensorFlow's hashes of strings of any length, as graph arithmetic."""
 
+from typing import cast
+
 import numpy as np
 
 from kprep.columns import Array
@@ -119,7 +121,7 @@ def _farmhash(data: _Bytes) -> GraphTensor:
 
 def _pair(first: GraphTensor, second: GraphTensor, factor: GraphTensor) -> GraphTensor:
     ops = first.ops
-    return mix(ops, (second ^ mix(ops, (first ^ second) * factor)) * factor) * factor
+    return factor * mix(ops, (second ^ mix(ops, (first ^ second) * factor)) * factor)
 
 
 def _up_to_64(data: _Bytes) -> GraphTensor:
@@ -147,7 +149,7 @@ def _past_64(data: _Bytes) -> GraphTensor:
     zero = ops.zeros_like(data.length, U)
     x = data.word(data.start) + 81 * int(K2) % 2**64
     y = zero + (81 * int(K1) + 113) % 2**64
-    z = mix(ops, y * K2 + 113) * K2
+    z = cast(GraphTensor, mix(ops, y * K2 + 113)) * K2
     x, y, z, v0, v1, w0, w1 = loop(ops.longest(blocks), [x, y, z, *[zero] * 4], step)
     factor = (z & 0xFF) * 2 + K1
     w0 = w0 + ((data.length - 1).cast(U) & 63)
@@ -171,7 +173,7 @@ def _take_block(
     words = [data.word(place, offset) for offset in range(0, _BLOCK, 8)]
     x = rotate(ops, x + y + v0 + words[1], 37) * factor ^ w1 * weight
     y = rotate(ops, y + v1 + words[6], 42) * factor + v0 * weight + words[5]
-    z = rotate(ops, z + w0, 33) * factor
+    z = cast(GraphTensor, rotate(ops, z + w0, 33)) * factor
     return [z, y, x, *half(words[:4], v1 * factor, x + w0), *half(words[4:], z + w1, y + words[2])]
 
 
@@ -194,5 +196,5 @@ def _siphash(data: _Bytes, key: tuple[int, int]) -> GraphTensor:
     zero = ops.zeros_like(length)
     start = [zero + (word ^ key[index % 2] % 2**64) for index, word in enumerate(SIP_START)]
     a, b, c, d = loop(ops.longest(last_word) + 1, start, step)
-    a, b, c, d = sip_rounds(ops, [a, b, c ^ 0xFF, d], 4)
+    a, b, c, d = cast("list[GraphTensor]", sip_rounds(ops, [a, b, c ^ 0xFF, d], 4))
     return a ^ b ^ c ^ d

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from kprep.columns import Array, Column, Shape
 from kprep.columns.strings import as_text, object_array
-from kprep.kernel.ops.protocol import Ops, Salt, Searchable, Size, raise_if_known
+from kprep.kernel.ops.protocol import Ops, Salt, Searchable, Size, T, raise_if_known
 from kprep.kernel.tables import NOT_FOUND
 from kprep.onnx.exporting import characters
 from kprep.onnx.exporting.builder import ML, STRING, GraphBuilder, is_text, tensor_proto
@@ -117,7 +118,10 @@ class GraphOps(Ops):
         return common_dtype(x)
 
     def shape(self, x: Array) -> list[Size]:
-        return [self._size(x, axis) if n is None else n for axis, n in enumerate(x.shape)]
+        return [
+            self._size(cast(GraphTensor, x), axis) if n is None else n
+            for axis, n in enumerate(x.shape)
+        ]
 
     def _size(self, x: GraphTensor, axis: int) -> GraphTensor:
         vector = x.apply("Shape", dtype=np.int64, shape=(1,), start=axis, end=axis + 1)
@@ -244,7 +248,13 @@ class GraphOps(Ops):
     def spell(
         self, points: Array, splits: Array, source: Array, origins: Array, added: np.ndarray
     ) -> GraphTensor:
-        return characters.spelled(points, splits, source, origins, added)
+        return characters.spelled(
+            cast(GraphTensor, points),
+            cast(GraphTensor, splits),
+            cast(GraphTensor, source),
+            cast(GraphTensor, origins),
+            added,
+        )
 
     def find(self, vocabulary: Searchable, values: Array) -> GraphTensor:
         values = self.tensor(values)
@@ -269,7 +279,7 @@ class GraphOps(Ops):
     def tokenize(self, tokenizer: Callable[[Column], Column], texts: Column) -> Column:
         return tokenized(texts, tokenizer)
 
-    def raise_if(self, bad: Array, values: Array, message: str, then: Array) -> Array:
+    def raise_if(self, bad: Array, values: Array, message: str, then: T) -> T:
         if not isinstance(bad, GraphTensor):
             return raise_if_known(bad, values, message, then)
         # ONNX has no assert. An index out of range is an error, which quotes the node's name.
@@ -284,10 +294,10 @@ class GraphOps(Ops):
             return x.apply("Reshape", x.sizes() + zero, allowzero=1)
 
         if isinstance(then, list):
-            return [after_check(self.tensor(x)) for x in then]
-        return after_check(self.tensor(then))
+            return cast(T, [after_check(self.tensor(x)) for x in then])
+        return cast(T, after_check(self.tensor(then)))
 
-    def raise_if_too_large(self, bad: Array, values: Array, message: str, then: Array) -> Array:
+    def raise_if_too_large(self, bad: Array, values: Array, message: str, then: T) -> T:
         """Nobody could raise a limit that is written into a file, so a batch there has none."""
         return then if isinstance(bad, GraphTensor) else raise_if_known(bad, values, message, then)
 
@@ -303,7 +313,8 @@ class GraphOps(Ops):
     ) -> GraphTensor:
         places, sizes = self.cast(ids, np.int64), list(shape)
         if rows is not None:
-            places, sizes = self.cell_positions(places, rows, shape[1]), [shape[0] * shape[1]]
+            places = cast(GraphTensor, self.cell_positions(places, rows, shape[1]))
+            sizes = [shape[0] * shape[1]]
         # ScatterElements would wrap a dropped id to the last column, so it adds zero to the first.
         is_lit = places >= 0
         amounts = is_lit if weights is None else self.where(is_lit, weights, 0)

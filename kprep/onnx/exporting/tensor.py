@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import EllipsisType
-from typing import TYPE_CHECKING, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, NoReturn, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -47,8 +47,13 @@ def broadcast_shape(*shapes: Shape) -> Shape:
     return tuple(sizes[::-1])
 
 
+def _ops_of(a: Array, b: Array) -> "GraphOps":
+    """At least one operand is the graph's."""
+    return cast(GraphTensor, a if isinstance(a, GraphTensor) else b).ops
+
+
 def _elementwise(operator: str, a: Array, b: Array, **attributes: object) -> "GraphTensor":
-    ops, dtype = (a if isinstance(a, GraphTensor) else b).ops, common_dtype(a, b)
+    ops, dtype = _ops_of(a, b), common_dtype(a, b)
     working = wide_dtype(dtype)
     if dtype.kind == "b" and operator in _ON_BOOLS:
         operator, working = _ON_BOOLS[operator], dtype
@@ -58,12 +63,12 @@ def _elementwise(operator: str, a: Array, b: Array, **attributes: object) -> "Gr
     shape = broadcast_shape(a.shape, b.shape)
     if operator in _COMPARISONS:
         return a.apply(operator, b, dtype=bool, shape=shape)
-    return a.apply(operator, b, shape=shape, **attributes).cast(dtype)
+    return a.apply(operator, b, dtype=None, shape=shape, **attributes).cast(dtype)
 
 
 def _divide(a: Array, b: Array) -> "GraphTensor":
     if common_dtype(a, b).kind != "f":
-        a = (a if isinstance(a, GraphTensor) else b).ops.cast(a, np.float64)
+        a = _ops_of(a, b).cast(a, np.float64)
     return _elementwise("Div", a, b)
 
 
@@ -79,9 +84,9 @@ def _is_positive(divisor: Array) -> bool:
 
 def _safe_divisor(a: Array, b: Array) -> tuple["GraphTensor", "GraphTensor"]:
     """1 in place of 0 and -1, by which a CPU cannot divide every integer, and where those were."""
-    b = (a if isinstance(a, GraphTensor) else b).ops.cast(b, common_dtype(a, b))
-    is_unsafe = b == 0 if b.dtype.kind == "u" else (b == 0) | (b == -1)
-    return b.ops.where(is_unsafe, 1, b), is_unsafe
+    by = _ops_of(a, b).cast(b, common_dtype(a, b))
+    is_unsafe = by == 0 if by.dtype.kind == "u" else (by == 0) | (by == -1)
+    return by.ops.where(is_unsafe, 1, by), is_unsafe
 
 
 def _remainder(a: Array, b: Array) -> "GraphTensor":
@@ -111,14 +116,14 @@ def _power(a: Array, b: Array) -> "GraphTensor":
         return _elementwise("Pow", a, b)
     if not isinstance(b, int) or b < 0:
         raise TypeError("ONNX has no exact power of integers. Cast them to floats first.")
-    return math.prod([a] * b, start=a.ops.ones_like(a))
+    return cast(GraphTensor, math.prod([a] * b, start=_ops_of(a, b).ones_like(a)))
 
 
 def _both_ways(how: str | _Operator) -> tuple[_Operator, _Operator]:
     """The methods for `tensor op other` and `other op tensor`."""
 
     def method(a: Array, b: Array) -> "GraphTensor":
-        return _elementwise(how, a, b) if isinstance(how, str) else how(a, b)
+        return _elementwise(how, a, b) if isinstance(how, str) else how(cast(GraphTensor, a), b)
 
     return method, lambda self, other: method(other, self)
 

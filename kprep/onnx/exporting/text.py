@@ -3,6 +3,7 @@
 import string
 from collections.abc import Callable
 from dataclasses import replace
+from typing import cast
 
 from kprep.columns import Column
 from kprep.kernel.layout import as_lists, without_missing
@@ -20,7 +21,7 @@ def tokenized(texts: Column, tokenizer: Callable[[Column], Column]) -> Column:
         replace(tokenizer, split=tokenizer.split or "whitespace").plain
     ):
         raise ValueError("ONNX can only lower ASCII, strip punctuation and split at whitespace.")
-    ops, steps = texts.values.ops, str(tokenizer.standardize)
+    ops, steps = cast(GraphTensor, texts.values).ops, str(tokenizer.standardize)
     # The string operators need a row, so a spare text goes last.
     flat = ops.concat([ops.reshape(texts.values, [-1]), ["x"]], 0)
     if "lower" in steps:
@@ -63,7 +64,7 @@ def _replaced(texts: GraphTensor, characters: str, replacement: str) -> GraphTen
         def join(index: GraphTensor, joined: GraphTensor) -> list[GraphTensor]:
             return [(joined + replacement if replacement else joined) + piece(index + 1)]
 
-        return loop(texts.ops.shape(pieces)[1] - 1, [piece(0)], join)[0]
+        return loop(cast(GraphTensor, texts.ops.shape(pieces)[1]) - 1, [piece(0)], join)[0]
 
     def without_all() -> GraphTensor:
         result = texts
@@ -77,7 +78,10 @@ def _replaced(texts: GraphTensor, characters: str, replacement: str) -> GraphTen
 
 
 def _ngrams(tokens: Column, widths: tuple[int, ...]) -> Column:
-    ops, words = tokens.values.ops, fit_to_length(tokens, None, padding="").values
+    ops, words = (
+        cast(GraphTensor, tokens.values).ops,
+        fit_to_length(tokens, None, padding="").values,
+    )
     joined = [words]
     for shift in range(1, max(widths)):
         joined.append(joined[-1][..., :-1] + " " + words[..., shift:])

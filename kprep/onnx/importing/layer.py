@@ -3,6 +3,7 @@
 import base64
 import os
 import zlib
+from collections.abc import Mapping
 from typing import Any, Self
 
 import keras
@@ -101,7 +102,7 @@ class OnnxGraph(PreprocessingLayer):
         columns = self._run(named)
         return _bare({name: self._deliver(column) for name, column in columns.items()})
 
-    def _on_columns(self, inputs: Value) -> Column | dict[str, Column]:
+    def _on_columns(self, inputs: Value) -> Value:
         return _bare(self._run(by_name(inputs, self._program, self.owner)))
 
     def needs_64_bits(self) -> bool:
@@ -186,7 +187,7 @@ class OnnxGraph(PreprocessingLayer):
         return super().from_config({**config, "model": model, "base_dir": None})
 
 
-def _bare(outputs: dict[str, Value]) -> Value:
+def _bare(outputs: Mapping[str, Value]) -> Value:
     return next(iter(outputs.values())) if len(outputs) == 1 else outputs
 
 

@@ -127,7 +127,7 @@ def _mean(x: Array, axes: Axes, keepdims: bool) -> Array:
     return floor + ops.cast((floor < 0) & (rest % count != 0), wide)
 
 
-def _bounds(dtype: np.dtype) -> tuple[Array, Array]:
+def _bounds(dtype: np.dtype) -> tuple[float, float]:
     if dtype.kind in "iu":
         return np.iinfo(dtype).min, np.iinfo(dtype).max
     return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)

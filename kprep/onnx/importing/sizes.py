@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from kprep.columns import Array
 from kprep.kernel.ops import after_check, ops_for
+from kprep.kernel.ops.protocol import T
 from kprep.onnx.importing.arrays import dtype_of, is_traced
 from kprep.settings import limits
 
@@ -66,7 +67,7 @@ class WorkBudget:
         if self._spent > self._limit:
             raise ValueError(f"The graph would work through {self._spent:,} {self._advice()}")
         result = values[0]
-        if not is_traced(result) or all(x.shape.is_fully_defined() for x in values):
+        if not is_traced(result) or all(None not in tuple(x.shape) for x in values):
             return result
         self._open_nodes.append(values)
         if len(self._open_nodes) < _NODES_A_CHECK:
@@ -90,7 +91,7 @@ def _running_bytes(x: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.size(x, tf.int64), tf.float64) * item_bytes(dtype_of(x))
 
 
-def within_limit(sizes: Sequence[int | Array], dtype: DTypeLike, then: Array) -> Array:
+def within_limit(sizes: Sequence[int | Array], dtype: DTypeLike, then: T) -> T:
     """Gives `then`, a value or a list, unless a result of these sizes would be too large."""
     size = cell_count(int(n) for n in sizes if not is_traced(n)) * item_bytes(dtype)
     if size > limits.dense_bytes:
@@ -132,7 +133,7 @@ def broadcastable(operands: Sequence[Array], dtype: np.dtype) -> list[Array]:
     return within_limit(merged, dtype, list(operands))
 
 
-def _asserted(size: tf.Tensor, then: Array) -> Array:
+def _asserted(size: tf.Tensor, then: T) -> T:
     data = ["The result would take", size, _past_the_limit()]
     return after_check(tf.raw_ops.Assert(condition=size <= limits.dense_bytes, data=data), then)
 

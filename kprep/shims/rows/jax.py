@@ -1,19 +1,20 @@
 """Rows on jax, which has no sparse gradients: rows are gathered ahead of the differentiation."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.extend.core
 import jax.numpy as jnp
 
-from kprep.shims.backend import Tensor
+from kprep.shims.backend import JaxTensor
 from kprep.shims.rows import RowAccess
 
 # Takes a table's place among the weights, and ids. Gives their rows, or None to leave that undone.
-Read = Callable[[int, Tensor], Tensor | None]
+Read = Callable[[int, JaxTensor], JaxTensor | None]
 # Takes the weights and the way to read tables. Gives a loss, and whatever else.
-Loss = Callable[[list[Tensor], Read], tuple[Tensor, Any]]
+T = TypeVar("T")
+Loss = Callable[[list[JaxTensor], Read], tuple[JaxTensor, T]]
 # Keeps the two runs of a loss apart in jax's caches. Or the second would reuse the first's trace of
 # a remat or a scan, with the weights of that run, which have no gradient.
 _is_finding_ids = jax.make_user_context(False)
@@ -22,15 +23,15 @@ _is_finding_ids = jax.make_user_context(False)
 class RowGradient(NamedTuple):
     """A table's gradient, as a row for each id that was read. An id may repeat."""
 
-    ids: Tensor
-    rows: Tensor
+    ids: JaxTensor
+    rows: JaxTensor
 
 
 class JaxRows(RowAccess):
-    def take(self, table: Tensor, ids: Tensor) -> Tensor:
+    def take(self, table: JaxTensor, ids: JaxTensor) -> JaxTensor:
         return jnp.take(table, ids, axis=0)
 
-    def summed_by_id(self, gradient: Tensor, height: int) -> tuple[Tensor | None, Tensor]:
+    def summed_by_id(self, gradient: JaxTensor, height: int) -> tuple[JaxTensor | None, JaxTensor]:
         if not isinstance(gradient, RowGradient):
             return None, gradient
         ids, rows = gradient
@@ -41,7 +42,7 @@ class JaxRows(RowAccess):
         is_first = jnp.diff(ordered, prepend=ordered[:1] - 1) != 0
         return jnp.where(is_first, ordered, height), jax.ops.segment_sum(rows, places, len(ids))
 
-    def put(self, table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
+    def put(self, table: JaxTensor, ids: JaxTensor, rows: JaxTensor) -> JaxTensor:
         return table.at[ids].set(rows, mode="drop")
 
 
@@ -49,8 +50,8 @@ ACCESS = JaxRows()
 
 
 def gradients_by_row(
-    loss: Loss, weights: Sequence[Tensor], tables: Sequence[int]
-) -> tuple[Any, list[Any]]:
+    loss: Loss[T], weights: Sequence[JaxTensor], tables: Sequence[int]
+) -> tuple[T, list["JaxTensor | RowGradient"]]:
     """What `loss` gives beside the loss, and each weight's gradient.
 
     That is a `RowGradient` for a weight whose place is in `tables`, unless the loss also depends
@@ -59,7 +60,7 @@ def gradients_by_row(
     reads = _reads_of(loss, weights)
     used_whole: set[int] = set()
 
-    def loss_of(weights: list[Tensor], rows: list[Tensor]) -> tuple[Tensor, Any]:
+    def loss_of(weights: list[JaxTensor], rows: list[JaxTensor]) -> tuple[JaxTensor, T]:
         watched = [
             _noting_gradient(weight, lambda place=place: used_whole.add(place))
             if place in tables
@@ -84,11 +85,11 @@ def gradients_by_row(
     return rest, gradients
 
 
-def _reads_of(loss: Loss, weights: Sequence[Tensor]) -> list[tuple[int, Tensor]]:
+def _reads_of(loss: Loss[T], weights: Sequence[JaxTensor]) -> list[tuple[int, JaxTensor]]:
     """Runs `loss` to see its ids. XLA leaves out all of that run which the ids do not need."""
     reads = []
 
-    def note(place: int, ids: Tensor) -> None:
+    def note(place: int, ids: JaxTensor) -> None:
         reads.append((place, ids))
 
     with _is_finding_ids(True):
@@ -100,16 +101,16 @@ def _only_in_this_trace(read: Read) -> Read:
     """Ids cannot leave the body of a scan, a cond or a remat, so a read in there stays plain."""
     trace = jax.extend.core.get_opaque_trace_state()
 
-    def guarded(place: int, ids: Tensor) -> Tensor | None:
+    def guarded(place: int, ids: JaxTensor) -> JaxTensor | None:
         return read(place, ids) if jax.extend.core.get_opaque_trace_state() == trace else None
 
     return guarded
 
 
-def _noting_gradient(weight: Tensor, note: Callable[..., None]) -> Tensor:
+def _noting_gradient(weight: JaxTensor, note: Callable[..., None]) -> JaxTensor:
     """`weight` as it is. `note` is called, while tracing, if any gradient comes back through it."""
 
-    def backward(_: None, gradient: Tensor) -> tuple[Tensor]:
+    def backward(_: None, gradient: JaxTensor) -> tuple[JaxTensor]:
         if not isinstance(gradient, jax.custom_derivatives.SymbolicZero):
             note()
         return (gradient,)

@@ -2,16 +2,16 @@
 
 import tensorflow as tf
 
-from kprep.shims.backend import Tensor
+from kprep.shims.backend import TfTensor
 from kprep.shims.rows import RowAccess
 
 
 class TensorFlowRows(RowAccess):
-    def take(self, table: Tensor, ids: Tensor) -> Tensor:
+    def take(self, table: TfTensor, ids: TfTensor) -> TfTensor:
         # From the variable itself. Once rows have been written to it, each plain read copies it.
         return tf.gather(table, ids)
 
-    def summed_by_id(self, gradient: Tensor, height: int) -> tuple[Tensor | None, Tensor]:
+    def summed_by_id(self, gradient: TfTensor, height: int) -> tuple[TfTensor | None, TfTensor]:
         if not isinstance(gradient, tf.IndexedSlices):
             return None, gradient
         ids = gradient.indices
@@ -25,7 +25,7 @@ class TensorFlowRows(RowAccess):
             distinct = tf.where(is_first, ordered, tf.cast(height, ids.dtype))
         return distinct, tf.math.unsorted_segment_sum(gradient.values, places, tf.size(distinct))
 
-    def put(self, table: Tensor, ids: Tensor, rows: Tensor) -> None:
+    def put(self, table: TfTensor, ids: TfTensor, rows: TfTensor) -> None:
         table.scatter_nd_update(ids[:, None], rows)
 
     def is_one_of_many_replicas(self) -> bool:

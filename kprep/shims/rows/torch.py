@@ -2,23 +2,24 @@
 
 import torch
 
-from kprep.shims.backend import Tensor
 from kprep.shims.rows import RowAccess
 
 
 class TorchRows(RowAccess):
-    def take(self, table: Tensor, ids: Tensor) -> Tensor:
+    def take(self, table: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         # DistributedDataParallel takes sparse gradients only from torch's own modules.
         sparse = not torch.distributed.is_initialized()
         return torch.nn.functional.embedding(ids, table, sparse=sparse)
 
-    def summed_by_id(self, gradient: Tensor, height: int) -> tuple[Tensor | None, Tensor]:
+    def summed_by_id(
+        self, gradient: torch.Tensor, height: int
+    ) -> tuple[torch.Tensor | None, torch.Tensor]:
         if not gradient.is_sparse:
             return None, gradient
         summed = gradient.coalesce()
         return summed.indices()[0], summed.values()
 
-    def put(self, table: Tensor, ids: Tensor, rows: Tensor) -> None:
+    def put(self, table: torch.Tensor, ids: torch.Tensor, rows: torch.Tensor) -> None:
         with torch.no_grad():
             table.index_copy_(0, ids, rows)
 
