@@ -42,8 +42,14 @@ class JaxRows(RowAccess):
         is_first = jnp.diff(ordered, prepend=ordered[:1] - 1) != 0
         return jnp.where(is_first, ordered, height), jax.ops.segment_sum(rows, places, len(ids))
 
+    def get(self, table: JaxTensor, ids: JaxTensor) -> JaxTensor:
+        return jnp.take(table, ids, axis=0, mode="clip")
+
     def put(self, table: JaxTensor, ids: JaxTensor, rows: JaxTensor) -> JaxTensor:
         return table.at[ids].set(rows, mode="drop")
+
+    def add(self, table: JaxTensor, ids: JaxTensor, rows: JaxTensor) -> JaxTensor:
+        return table.at[ids].add(rows, mode="drop")
 
 
 ACCESS = JaxRows()

@@ -19,9 +19,11 @@ class TorchRows(RowAccess):
         summed = gradient.coalesce()
         return summed.indices()[0], summed.values()
 
+    def get(self, table: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        return table.detach().index_select(0, ids)
+
     def put(self, table: torch.Tensor, ids: torch.Tensor, rows: torch.Tensor) -> None:
-        with torch.no_grad():
-            table.index_copy_(0, ids, rows)
+        table.detach().index_copy_(0, ids, rows.detach())
 
 
 ACCESS = TorchRows()
