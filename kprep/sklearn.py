@@ -80,12 +80,12 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         self._fit(X, y)
         return self
 
-    def fit_transform(self, X: Any, y: Any = None) -> Any:
+    def fit_transform(self, X: Any, y: Any = None) -> np.ndarray | scipy.sparse.csr_array:
         """Fits, and gives the rows to train on: their target encodings come from other rows."""
         table = self._fit(X, y)
         return _as_matrix(cross_fit(self.space_.plan, table, table, y, _OWNER))
 
-    def transform(self, X: Any) -> Any:
+    def transform(self, X: Any) -> np.ndarray | scipy.sparse.csr_array:
         """Encodes rows by all that `fit` saw. They need its columns, in its order."""
         check_is_fitted(self, "space_")
         return _as_matrix(ON_COLUMNS.run(self.space_.plan, self._table(X, reset=False)))

@@ -44,7 +44,7 @@ class DateParsing(ParsingLayer):
     @property
     def format(self) -> str | None:
         """The format that was given or found."""
-        return self._layout
+        return self.layout_in_use
 
     def object_to_choice(self, survey: FormatSurvey) -> None:
         raise ValueError(

@@ -46,7 +46,7 @@ class NumberParsing(ParsingLayer):
     @property
     def decimal(self) -> str | None:
         """The decimal mark that was given or found."""
-        return self._layout
+        return self.layout_in_use
 
     def object_to_choice(self, survey: FormatSurvey) -> None:
         if survey.disputed:

@@ -2,20 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Self, cast
+from typing import Any, cast
 
 import keras
 
 from kprep.columns import Shape
 from kprep.layers.category_encoding import CategoryEncoding
 from kprep.layers.core.base import (
-    Config,
     Example,
     PreprocessingLayer,
     follows_plan,
     plan_of,
     register,
 )
+from kprep.layers.core.composite import CompositeLayer
 from kprep.layers.core.layer_calls import ChainCalls, OutputSpecs
 from kprep.layers.core.tensors import deliver, unlinked
 from kprep.layers.discretization import Discretization
@@ -26,7 +26,7 @@ from kprep.shims import Tensor
 
 
 @register
-class Pipeline(PreprocessingLayer):
+class Pipeline(CompositeLayer):
     """Applies layers one after another, kprep's or any of Keras's.
 
     Unlike a `Sequential` it is not a model, takes whatever its first layer takes, and runs in
@@ -59,12 +59,6 @@ class Pipeline(PreprocessingLayer):
     def layers(self) -> list[keras.Layer]:
         return self._pipeline_layers
 
-    def build(self, input_shape: Value) -> None:
-        """Each layer builds itself when it is first called."""
-
-    def shape_to_build(self, inputs: Value) -> None:
-        return None
-
     @follows_plan
     def call(self, inputs: Value, training: bool | None = True, mask: Tensor = None) -> Value:
         return deliver(self.plan.run(inputs, ChainCalls(training, mask)))
@@ -87,12 +81,3 @@ class Pipeline(PreprocessingLayer):
             Example(cls([Hashing(3), CategoryEncoding(3, "count")]), [["A", "B", "C"], ["E"]]),
             Example(cls([Rescaling(0.5), Discretization([1], output_mode="one_hot")]), [1.0, 4.0]),
         ]
-
-    def get_config(self) -> Config:
-        layers = keras.saving.serialize_keras_object(list(self._pipeline_layers))
-        return {**super().get_config(), "layers": layers}
-
-    @classmethod
-    def from_checked_config(cls, config: Config) -> Self:
-        layers = [keras.saving.deserialize_keras_object(layer) for layer in config["layers"]]
-        return super().from_checked_config({**config, "layers": layers})

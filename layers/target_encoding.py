@@ -5,7 +5,7 @@ import numbers
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
@@ -165,7 +165,8 @@ class TargetEncoding(Adaptable, NumberLayer, CrossFitted):
         if table is not None:
             return {name: to_column(table[name], self.owner) for name in table}
         is_several = isinstance(batch, tuple) and bool(batch) and all(map(_has_rows, batch))
-        return [to_column(part, self.owner) for part in (batch if is_several else [batch])]
+        parts = cast("tuple[Value, ...]", batch) if is_several else (batch,)
+        return [to_column(part, self.owner) for part in parts]
 
     def new_state(self) -> LabelMeans:
         return LabelMeans(self.resolution, self.target_type, self.owner)

@@ -99,6 +99,21 @@ def named_columns(data: Any, owner: str) -> Mapping[Any, Any] | None:
     return as_table(data)
 
 
+def columns_or_record(data: Any, owner: str) -> Mapping[Any, Any]:
+    """As `named_columns`, but it takes a DataFrame's row too, and refuses anything else."""
+    table = data.to_dict() if _is_series(data) else named_columns(data, owner)
+    if table is None:
+        raise TypeError(
+            f"{owner} got a {type(data).__name__}. Pass a DataFrame, an Arrow table, a dict of "
+            "columns, a list of records or one record."
+        )
+    return table
+
+
+def _is_series(data: object) -> bool:
+    return hasattr(data, "to_dict") and getattr(data, "ndim", None) == 1
+
+
 def without_columns(data: Any, names: Collection[str]) -> Any:
     """A table or a dict less the named columns. Anything else is given back."""
     if isinstance(data, Mapping):
@@ -134,17 +149,10 @@ def read_features(
     Args:
         is_batch: Whether to take it for a batch where it could be either.
     """
-    # A row of a DataFrame is a Series.
-    is_row = hasattr(data, "to_dict") and getattr(data, "ndim", None) == 1
-    table = data.to_dict() if is_row else named_columns(data, owner)
-    if table is None:
-        raise TypeError(
-            f"{owner} got a {type(data).__name__}. Pass a DataFrame, an Arrow table, a dict of "
-            "columns, a list of records or one record."
-        )
+    table = columns_or_record(data, owner)
     given = [spec for spec in specs if spec.presence != OPTIONAL or spec.name in table]
     check_columns([spec.name for spec in given], table, owner)
-    if is_row:
+    if _is_series(data):
         _check_unrounded(table, given, owner)
     columns = [read(table[spec.name], f"{owner}, column {spec.name!r},") for spec in given]
     is_record = not isinstance(table, Table) and _is_record(table, columns, given, is_batch)

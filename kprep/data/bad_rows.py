@@ -4,7 +4,7 @@ import collections
 import contextlib
 import datetime
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypedDict
 
 import numpy as np
 
@@ -20,8 +20,16 @@ REFUSALS = (ValueError, TypeError)
 _LONGEST_MESSAGE = 600
 # Raises one of `REFUSALS` if any of the rows is bad.
 Attempt: TypeAlias = Callable[[Table], object]
-# What is wrong with one value: its "row", "column", "value", "problem" and "message".
-Finding: TypeAlias = dict[str, Any]
+
+
+class Finding(TypedDict):
+    """What is wrong with one value."""
+
+    row: int
+    column: str | None
+    value: object
+    problem: str
+    message: str
 
 
 def finding(row: int, column: str | None, value: object, problem: str, message: str) -> Finding:

@@ -8,7 +8,12 @@ from typing import Any
 import numpy as np
 
 from kprep.columns import Column, Table
-from kprep.columns.features import FeatureSpec, could_be_record, named_columns, take_rows
+from kprep.columns.features import (
+    FeatureSpec,
+    columns_or_record,
+    could_be_record,
+    take_rows,
+)
 from kprep.columns.presence import OPTIONAL, misspelling_hint
 from kprep.columns.tables import check_columns
 from kprep.columns.transposed import as_rows
@@ -31,13 +36,7 @@ class RawRows:
         self, data: Any, specs: Sequence[FeatureSpec], owner: str, fills_keys: bool = False
     ) -> None:
         data = {spec.name: [] for spec in specs} if isinstance(data, list) and not data else data
-        is_row = hasattr(data, "to_dict") and getattr(data, "ndim", None) == 1
-        table = data.to_dict() if is_row else named_columns(data, owner)
-        if table is None:
-            raise TypeError(
-                f"{owner} got a {type(data).__name__}. Pass a DataFrame, an Arrow table, a dict "
-                "of columns, a list of records or one record."
-            )
+        table = columns_or_record(data, owner)
         self.specs = {spec.name: spec for spec in specs}
         self._records = data if isinstance(data, list) else None
         self._keys, self._owner = list(table), owner

@@ -17,7 +17,9 @@ from kprep.data.file_inputs import as_files
 from kprep.data.typed_columns import read_batch_column, typed_array
 
 
-def schema_specs(schema: Any, columns: str | Sequence[str] | None = None) -> Any:
+def schema_specs(
+    schema: Any, columns: str | Sequence[str] | None = None
+) -> tf.TypeSpec | dict[str, tf.TypeSpec]:
     """The specs of the tensors that `to_tf` makes of any batch with this schema.
 
     The batch axis is None. Lists are ragged; fixed-size lists and tensors keep their shape.

@@ -33,7 +33,7 @@ def column_names(source: Any) -> list[str]:
     return list(source.columns() or []) if is_ray_dataset(source) else source.schema.names
 
 
-def arrow_schema(source: Any, names: Sequence[str]) -> Any:
+def arrow_schema(source: Any, names: Sequence[str]) -> pa.Schema:
     """A schema that has these columns, each with the type of the first block that has a value."""
     if isinstance(source, Files):
         return source.schema

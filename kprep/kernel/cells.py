@@ -9,7 +9,12 @@ from kprep.columns import Array, Column
 from kprep.kernel.declared import row_count, with_same_rows
 from kprep.kernel.encode import Encoding, Ids
 from kprep.kernel.ids import cast_checked
-from kprep.kernel.layout import is_single_column, ravel_index, splits_from, without_missing
+from kprep.kernel.layout import (
+    has_one_id_a_vector,
+    ravel_index,
+    splits_from,
+    without_missing,
+)
 from kprep.kernel.ops import NUMPY, from_engine, ops_for, to_engine
 from kprep.kernel.padding import fit_to_length
 
@@ -54,7 +59,7 @@ def lit_cells(
             ids = _as_ids(column, block, dtype)
         if ids.encoding.mode == "one_hot":
             grids.append(_grid(replace(ids, column=_dense_ids(ids.column, block)), block, dtype))
-        elif _has_one_id_a_vector(ids.column):
+        elif has_one_id_a_vector(ids.column):
             grids.append(_grid(ids, block, dtype))
         else:
             lists.append(_list(ids, block, dtype))
@@ -114,11 +119,6 @@ def _dense_ids(column: Column, block: Block) -> Column:
     message = f"{column.owner} got a list of {{}}, where the model takes {block.count}. {_FIX}"
     ids = ops.raise_if(lengths != block.count, lengths, message, then=column.values)
     return Column(ops.reshape(ids, shape), column.owner)
-
-
-def _has_one_id_a_vector(ids: Column) -> bool:
-    may_lose_items = ids.from_lists and ids.missing is not None
-    return ids.is_dense and is_single_column(ids.shape) and not may_lose_items
 
 
 def _grid(ids: Ids, block: Block, dtype: np.dtype) -> tuple[Array, Array]:

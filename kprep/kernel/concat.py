@@ -9,7 +9,7 @@ from kprep.columns import Array, Column
 from kprep.kernel.declared import row_count, with_same_rows
 from kprep.kernel.encode import Encoding, Ids, within_limit
 from kprep.kernel.ids import DROPPED, REDUCING_MODES
-from kprep.kernel.layout import is_single_column
+from kprep.kernel.layout import has_one_id_a_vector
 from kprep.kernel.ops import NUMPY, has_dropped, ops_for, to_engine, uses_tensorflow
 
 # A vector this wide is copied into place, as a lit cell takes an int64 beside its value.
@@ -65,7 +65,7 @@ def _lit_cells(features: Sequence[Ids | Column], dtype: np.dtype, sparse: bool, 
         if how is None and column.is_dense:
             numbers.append(ops.cast(column.values, summing))
             places += range(start, start + width)
-        elif how and how.mode != "tf_idf" and _holds_single_ids(column):
+        elif how and how.mode != "tf_idf" and has_one_id_a_vector(column):
             singles.append(ops.cast(column.values, np.int64))
             starts.append(start)
         else:
@@ -127,11 +127,6 @@ def _is_one_vector_a_row(feature: Ids | Column) -> bool:
         return False
     shape, mode = feature.column.shape, feature.encoding.mode
     return len(shape) == 2 and (mode in REDUCING_MODES or (mode == "one_hot" and shape[1] == 1))
-
-
-def _holds_single_ids(ids: Column) -> bool:
-    may_lose_items = ids.from_lists and ids.missing is not None
-    return ids.is_dense and is_single_column(ids.shape) and not may_lose_items
 
 
 def as_matrix(feature: Ids | Column) -> Column:

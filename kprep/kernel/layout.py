@@ -24,6 +24,11 @@ def is_single_column(shape: Sequence[Size]) -> bool:
     return len(shape) > 1 and isinstance(shape[-1], int) and shape[-1] == 1
 
 
+def has_one_id_a_vector(ids: Column) -> bool:
+    may_lose_items = ids.from_lists and ids.missing is not None
+    return ids.is_dense and is_single_column(ids.shape) and not may_lose_items
+
+
 def without_missing(column: Column) -> Column:
     """Shortens a ragged column's rows by their missing values."""
     if column.missing is None or len(column.values.shape) > 1:

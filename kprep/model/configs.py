@@ -4,16 +4,18 @@ from typing import Any
 
 import keras
 
+from kprep.layers.core.base import Config
+
 
 @keras.saving.register_keras_serializable(package="kprep")
 class _Pairs:
     """Gives a plain dict when Keras reads it from a config. It is never saved."""
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         raise NotImplementedError
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
+    def from_config(cls, config: Config) -> object:
         return dict(keras.saving.deserialize_keras_object(config["pairs"]))
 
 
@@ -36,6 +38,6 @@ def escaped(saved: Any) -> Any:
     return {"class_name": name, "registered_name": name, "config": {"pairs": list(parts.items())}}
 
 
-def with_calls_escaped(layer: dict[str, Any]) -> dict[str, Any]:
+def with_calls_escaped(layer: Config) -> Config:
     """A layer's entry in a functional model's config, with the inputs of its calls escaped."""
     return {**layer, "inbound_nodes": escaped(layer["inbound_nodes"])}

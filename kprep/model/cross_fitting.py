@@ -264,7 +264,7 @@ class _Running:
 class _Gathered:
     """A stream's labels: every row's if they have times, and else their sums by id."""
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: keras.Layer) -> None:
         self._layer = layer
         self.timed: list[Rows] = []
         self._by_id: np.ndarray | None = None

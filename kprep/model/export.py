@@ -83,7 +83,7 @@ def _spec_of(spec: FeatureSpec) -> tf.TypeSpec:
 
 
 def _in_tensorflow(
-    core: keras.Model, names: list[str], folder: str, options: dict[str, Any]
+    core: keras.Model, names: list[str], folder: str, options: dict[str, object]
 ) -> tf.Module:
     """Only Keras can turn jax's or torch's half into TensorFlow, and only as a file."""
     # By position, as the core's inputs may be named after any column.

@@ -11,17 +11,18 @@ import keras
 import numpy as np
 
 from kprep.model.jax_state import PREDICTING, JaxState, State
+from kprep.model.recording import Nest
 
 
 class JaxPredictor:
     def __init__(self, model: keras.Model, state: JaxState) -> None:
         self._model, self._state = model, state
-        self._step: Callable[..., Any] = self._outputs_and_changes
+        self._step: Callable[..., Nest] = self._outputs_and_changes
         self._made_beside: object = None
 
     def predict(
         self, batches: Iterable[object], count: int | None, verbose: Any, callbacks: Any
-    ) -> Any:
+    ) -> Nest:
         """As Keras's `predict`, on up to `count` batches."""
         model, run = self._model, self._runner()
         if not isinstance(callbacks, keras.callbacks.CallbackList):
@@ -43,10 +44,10 @@ class JaxPredictor:
             )
         return keras.tree.map_structure(lambda *parts: np.concatenate(parts), *outputs)
 
-    def predict_on_batch(self, batch: object) -> Any:
+    def predict_on_batch(self, batch: object) -> Nest:
         return keras.tree.map_structure(np.array, self._runner()(batch))
 
-    def _runner(self) -> Callable[[object], Any]:
+    def _runner(self) -> Callable[[object], Nest]:
         """A function of one batch, for the model as it is compiled now."""
         model, state = self._model, self._state
         with state.between_steps:
@@ -56,7 +57,7 @@ class JaxPredictor:
                 self._step, self._made_beside = self._new_step(), model.predict_function
         step, variables = self._step, [state.variables_of(group) for group in PREDICTING]
 
-        def run(batch: object) -> Any:
+        def run(batch: object) -> Nest:
             with state.between_steps:
                 values = tuple(map(state.values_of, PREDICTING, variables))
                 outputs, changes = step(values, batch)
@@ -67,16 +68,16 @@ class JaxPredictor:
 
         return run
 
-    def _new_step(self) -> Callable[..., Any]:
+    def _new_step(self) -> Callable[..., Nest]:
         from kprep.shims.jax_steps import compiled
 
         # A new function each time, as jax would reuse the traces of an equal one.
-        def step(state: State, batch: object) -> Any:
+        def step(state: State, batch: object) -> Nest:
             return self._outputs_and_changes(state, batch)
 
         return compiled(step) if self._model.jit_compile and not self._model.run_eagerly else step
 
-    def _outputs_and_changes(self, state: State, batch: object) -> Any:
+    def _outputs_and_changes(self, state: State, batch: object) -> Nest:
         """Seeds and the states of stateful layers move on as the model predicts."""
         outputs, after = self._model.predict_step(state, batch)
         pairs = enumerate(zip(state[1], after, strict=True))

@@ -12,7 +12,7 @@ import keras
 
 from kprep import layers
 from kprep.layers.core import stored
-from kprep.layers.core.base import layers_within
+from kprep.layers.core.base import Config, layers_within
 from kprep.layers.vocabulary.lookup import LookupLayer
 from kprep.model.configs import with_calls_escaped
 from kprep.model.cut import halves_of
@@ -125,7 +125,7 @@ def _gains_from_a_cut(model: keras.Model) -> bool:
     return bool(preprocess.steps)
 
 
-def _renamed(entry: dict[str, Any]) -> dict[str, Any]:
+def _renamed(entry: Config) -> Config:
     """Keras ignores `custom_objects` for its own classes, so the config must name ours."""
     name, module = entry.get("class_name"), entry.get("module")
     if isinstance(name, str) and "inbound_nodes" in entry:
@@ -147,5 +147,5 @@ def _renamed(entry: dict[str, Any]) -> dict[str, Any]:
     return entry
 
 
-def _as_ours(entry: dict[str, Any], name: str) -> dict[str, Any]:
+def _as_ours(entry: Config, name: str) -> Config:
     return {**entry, "module": "kprep", "class_name": name, "registered_name": f"kprep>{name}"}

@@ -8,7 +8,7 @@ from kprep.columns import Column, as_table
 from kprep.columns.features import without_columns
 from kprep.data.file_inputs import for_one_input
 from kprep.layers import EmbeddingBag, FeatureSpace
-from kprep.layers.core.base import PreprocessingLayer, layers_within, register
+from kprep.layers.core.base import Config, PreprocessingLayer, layers_within, register
 from kprep.layers.core.rules import RuleLayer
 from kprep.layers.core.stored import ORIGIN_KEY
 from kprep.model.cloning import clone_being_made
@@ -55,7 +55,7 @@ class Model(RowUpdates, RawInput, keras.Model):
         return self._parts.preprocess, self._parts.core
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> keras.Model:
+    def from_config(cls, config: Config, custom_objects: Any = None) -> keras.Model:
         plain = {key: x for key, x in config.items() if key not in (SAVED_ON, ORIGIN_KEY)}
         if "layers" in plain:
             plain["layers"] = list(map(with_calls_escaped, plain["layers"]))
@@ -198,7 +198,7 @@ class Sequential(RowUpdates, RawInput, keras.Sequential):
         self._build_if_known()
         super().load_weights(*args, **kwargs)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         self._build_if_known()
         inputs = self._parts.inputs
         described = [
@@ -207,7 +207,7 @@ class Sequential(RowUpdates, RawInput, keras.Sequential):
         return {**super().get_config(), "learned_inputs": described}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> keras.Model:
+    def from_config(cls, config: Config, custom_objects: Any = None) -> keras.Model:
         model = super().from_config(config, custom_objects)
         for first in config["layers"][:1]:
             if first["class_name"] == "InputLayer" and not model.built:

@@ -139,7 +139,7 @@ class Preprocess:
         return self.pack([from_column(x, BACKEND.name) for x in self.encode(columns, executor)])
 
     @property
-    def cross_fitted(self) -> list[Any]:
+    def cross_fitted(self) -> list[object]:
         """Those of its layers whose plain results a model must not be trained on."""
         return list(filter(is_cross_fitted, self.layers))
 
@@ -208,7 +208,7 @@ class Preprocess:
         is_nested = isinstance(self._structure, dict) and len(self._structure) < len(self.specs)
         return not is_nested and (table is not None or isinstance(self._structure, dict))
 
-    def _parts(self, data: Any) -> list[Any]:
+    def _parts(self, data: Any) -> list[object]:
         if isinstance(self._structure, Placeholder):
             return [data]
         if len(self.specs) == 1 and not (isinstance(data, list | tuple) and len(data) == 1):
@@ -352,7 +352,7 @@ def _checked(spec: FeatureSpec, column: Column) -> Column:
     return check_shape(spec, column if spec.is_single else as_fixed_vectors(spec, column))
 
 
-def _parts_like(structure: Nest, data: Any) -> list[Any]:
+def _parts_like(structure: Nest, data: Any) -> list[object]:
     """The parts of `data` at the leaves of `structure`, in the order in which Keras flattens."""
     if isinstance(structure, Placeholder):
         return [data]

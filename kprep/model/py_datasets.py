@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import keras
 
@@ -20,7 +19,7 @@ class PyDatasetReader:
     _is_begun: bool = False
     _is_complete: bool = False
 
-    def one_pass(self, order_of: Callable[[int], Iterable[int]]) -> Iterator[Any]:
+    def one_pass(self, order_of: Callable[[int], Iterable[int]]) -> Iterator[object]:
         """The batches, in the order that `order_of` gives for their count."""
         self._begin_epoch()
         count = length_of(self.dataset)

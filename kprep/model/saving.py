@@ -13,7 +13,7 @@ import keras
 import numpy as np
 
 from kprep.drafts import draft_of, is_local_path
-from kprep.layers.core.base import PreprocessingLayer, layers_within
+from kprep.layers.core.base import Config, PreprocessingLayer, layers_within
 from kprep.model.parts import HasHalves
 
 _H5_CONFIG = "model_config"
@@ -60,7 +60,7 @@ class Saving(HasHalves):
         with _all_or_nothing(self):
             super().set_weights(weights)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         config = super().get_config()
         # Only the format of .h5 files leaves out each layer's module.
         is_for_h5 = any("module" not in layer for layer in config.get("layers", ()))

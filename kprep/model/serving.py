@@ -14,9 +14,11 @@ from kprep.data.raw_rows import RawRows
 from kprep.layers.feature_space import checking, inspecting
 from kprep.layers.feature_space.report import Report
 from kprep.model.parts import HasHalves
+from kprep.model.preprocess import Preprocess
+from kprep.model.recording import Nest
 from kprep.model.watched_inputs import subject_of
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 _ROWS_A_STEP = 1024
 
 
@@ -31,7 +33,7 @@ class Scores:
         bad_rows: For each that was not, a dict of its "row", "column", "value" and "message".
     """
 
-    predictions: Any
+    predictions: Nest
     ok: np.ndarray
     bad_rows: list[Finding]
 
@@ -74,7 +76,7 @@ class Serving(HasHalves):
 
     def _in_steps(
         self, rows: RawRows, places: np.ndarray, may_halve: bool, step: int = _ROWS_A_STEP
-    ) -> Iterator[tuple[np.ndarray, Any]]:
+    ) -> Iterator[tuple[np.ndarray, Nest]]:
         """Some rows' places at a time, with predictions that start with theirs."""
         for start in range(0, len(places), step):
             part = places[start : start + step]
@@ -108,7 +110,7 @@ def naming_bad_rows(method: F) -> F:
     """For a model's method that takes raw data first: its error says which value was bad."""
 
     @functools.wraps(method)
-    def named(model: Any, *args: Any, **kwargs: Any) -> Any:
+    def named(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
         try:
             return method(model, *args, **kwargs)
         except REFUSALS as error:
@@ -118,13 +120,13 @@ def naming_bad_rows(method: F) -> F:
     return cast(F, named)
 
 
-def _is_from(preprocess: Any, error: Exception) -> bool:
+def _is_from(preprocess: Preprocess, error: Exception) -> bool:
     owners = [f"{preprocess.owner}, column", f"{preprocess.owner}, input"]
     owners += [layer.owner for layer in preprocess.layers if hasattr(layer, "owner")]
     return any(owner in str(error) for owner in owners)
 
 
-def _spread(parts: list[tuple[np.ndarray, Any]], count: int, outputs: Any) -> Any:
+def _spread(parts: list[tuple[np.ndarray, Nest]], count: int, outputs: Nest) -> Nest:
     """Each output, with the rows of every part in their places."""
     flat = [(places, keras.tree.flatten(predictions)) for places, predictions in parts]
     results = []

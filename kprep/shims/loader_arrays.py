@@ -1,6 +1,6 @@
 """What a layer gives inside a torch `DataLoader`, where Keras's backend is not torch."""
 
-from typing import Any, Self, SupportsIndex
+from typing import Self, SupportsIndex
 
 import numpy as np
 
@@ -16,7 +16,7 @@ class LoaderArray(np.ndarray):
     def cpu(self) -> Self:
         return self
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         return for_loader, (np.asarray(self),)
 
 

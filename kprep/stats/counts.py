@@ -49,9 +49,9 @@ class TokenCounts(State):
             raise ValueError(f'{owner} got kind={kind!r}. Use "string" or "integer".')
         self.by_document = by_document
         self.documents = 0
-        self._start(kind)
+        self.start_as(kind)
 
-    def _start(self, kind: str) -> None:
+    def start_as(self, kind: str) -> None:
         self.kind = kind
         empty = pa.array([], pa.large_binary() if kind == "string" else pa.int64())
         self._parts = [Tally(empty, np.zeros((0, 1 + self.by_document), np.int64))]
@@ -70,7 +70,7 @@ class TokenCounts(State):
         self.missing += size - int(counts[:, 0].sum())
         used = counts[:, 0] > 0
         tally = Tally(tokens, counts) if used.all() else Tally(tokens.filter(used), counts[used])
-        self._add([tally])
+        self.add_tallies([tally])
 
     def _counted_by_code(self, column: Column) -> tuple[pa.Array, np.ndarray]:
         tokens, codes, present = self._coded(column)
@@ -117,13 +117,18 @@ class TokenCounts(State):
 
     def _merge(self, other: Self) -> None:
         self.documents += other.documents
-        self._add(other._parts)
+        self.add_tallies(other._parts)
 
-    def _add(self, parts: Iterable[Tally]) -> None:
+    @property
+    def merged_size(self) -> int:
+        """The distinct tokens so far, less those of batches that wait to be merged."""
+        return len(self._parts[0].tokens)
+
+    def add_tallies(self, parts: Iterable[Tally]) -> None:
         self._parts = [*self._parts, *parts]
         # New parts wait until they outgrow the first, which keeps the work of joining linear.
         pending = sum(len(part.tokens) for part in self._parts[1:])
-        if pending > max(len(self._parts[0].tokens), _MIN_PENDING):
+        if pending > max(self.merged_size, _MIN_PENDING):
             self.tally()
         elif len(self._parts) > _MAX_PARTS:
             self._parts = [self._parts[0], _joined(self._parts[1:])]

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -119,13 +119,13 @@ class Labels:
         self.name, self.count = name, column.shape[0] or 0
         self.kept = None if missing is None else np.flatnonzero(~missing)
         self.present = column if self.kept is None else take_rows(column, self.kept)
-        self._made: dict[Hashable, Any] = {}
+        self._made: dict[Hashable, object] = {}
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """What `make` gives, for the states that would each compute it for this batch."""
         if key not in self._made:
             self._made[key] = make()
-        return self._made[key]
+        return cast(T, self._made[key])
 
     @functools.cached_property
     def numbers(self) -> np.ndarray:

@@ -42,16 +42,16 @@ class CappedCounts(TokenCounts):
 
     def _update(self, column: Column) -> None:
         if self.seen == self.missing:
-            self._start("string" if column.is_strings else "integer")
+            self.start_as("string" if column.is_strings else "integer")
         if not column.is_strings and column.values.dtype == np.uint64:
             # The same bits, which tell the values apart as well.
             column = column.with_values(column.values.view(np.int64), column.missing)
         super()._update(column)
 
-    def _add(self, parts: Iterable[Tally]) -> None:
+    def add_tallies(self, parts: Iterable[Tally]) -> None:
         if not self.is_capped:
-            super()._add(parts)
-            self.is_capped = len(self._parts[0].tokens) > MOST_REPORTED_TOKENS
+            super().add_tallies(parts)
+            self.is_capped = self.merged_size > MOST_REPORTED_TOKENS
             return
         for part in parts:
             self._sketch(ValueSketch.of(token_hashes(part.tokens), part.counts[:, 0]))
@@ -63,7 +63,7 @@ class CappedCounts(TokenCounts):
         if other.seen == other.missing:
             return
         if self.seen == self.missing:
-            self._start(other.kind)
+            self.start_as(other.kind)
         if self.kind != other.kind:
             raise TypeError(f"{self.owner} got both strings and integers. Pass only one kind.")
         super()._merge(other)

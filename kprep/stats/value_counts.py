@@ -31,7 +31,7 @@ class ValueCounts(CappedCounts):
             column = column.with_values(tokens, missing if missing.any() else None)
         super()._update(column)
 
-    _add = TokenCounts._add
+    add_tallies = TokenCounts.add_tallies
 
     def _merge(self, other: Self) -> None:
         super()._merge(other)

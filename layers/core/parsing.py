@@ -118,7 +118,7 @@ class ParsingLayer(Adaptable, StringLayer):
         super().__init__(**kwargs)
         check_choice(self.owner, "invalid", invalid, ("error", "missing"))
         self.invalid = invalid
-        self._given = self._layout = layout
+        self._given = self.layout_in_use = layout
         self._is_in_a_graph = False
 
     def object_to_choice(self, survey: FormatSurvey) -> None:
@@ -130,7 +130,7 @@ class ParsingLayer(Adaptable, StringLayer):
         return type(self)(layout, invalid=self.invalid, dtype=self.dtype, name=self.name)
 
     def rule_on_strings(self, strings: Array, owner: str) -> Column:
-        grammar, layout = self.grammar, self._layout
+        grammar, layout = self.grammar, self.layout_in_use
         if layout is None:
             raise ValueError(
                 f"{self.owner} has no format yet. Call adapt, or pass {grammar.argument}."
@@ -166,14 +166,14 @@ class ParsingLayer(Adaptable, StringLayer):
         if layout not in self.grammar.formats:
             raise stored.damaged(self.owner, f"its format is {layout!r}")
         self._check_change(layout)
-        self._layout = layout
+        self.layout_in_use = layout
         super().restore(arrays)
 
     def _check_change(self, layout: str) -> None:
-        if self._is_in_a_graph and layout != self._layout:
+        if self._is_in_a_graph and layout != self.layout_in_use:
             raise ValueError(
                 f"{self.owner} is in a traced function with {self.grammar.argument}="
-                f"{self._layout!r}, which cannot become {layout!r}. Make a new layer."
+                f"{self.layout_in_use!r}, which cannot become {layout!r}. Make a new layer."
             )
 
     def get_config(self) -> Config:

@@ -72,7 +72,7 @@ class Survey:
         except TypeError as error:
             raise TypeError(f"{error} Or drop the column, with None for it in overrides.") from None
 
-    def _start(self, names: list[Any]) -> None:
+    def _start(self, names: list[str]) -> None:
         strays = [name for name in self.overrides if name not in names]
         if strays:
             raise ValueError(f"{self.owner} got overrides for {strays}. The columns are {names}.")

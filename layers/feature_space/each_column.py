@@ -1,11 +1,12 @@
 """A step of a feature that reads several columns, of which some must first be parsed."""
 
 from collections.abc import Sequence
-from typing import Any, Self, cast
+from typing import Any, cast
 
 import keras
 
-from kprep.layers.core.base import Config, PreprocessingLayer, follows_plan, plan_of, register
+from kprep.layers.core.base import Config, follows_plan, plan_of, register
+from kprep.layers.core.composite import CompositeLayer
 from kprep.layers.core.layer_calls import ChainCalls, OutputSpecs
 from kprep.layers.core.tensors import Symbolic, deliver, unlinked
 from kprep.plan import Executor, Plan, Reads, Value
@@ -25,7 +26,7 @@ class _Each(Plan):
 
 
 @register
-class EachColumn(PreprocessingLayer):
+class EachColumn(CompositeLayer):
     """Takes a list of columns, and applies each of `layers` to the one at its place."""
 
     plan: _Each
@@ -41,12 +42,6 @@ class EachColumn(PreprocessingLayer):
     def layers(self) -> list[keras.Layer]:
         return self._column_layers
 
-    def build(self, input_shape: Value) -> None:
-        """Each layer builds itself when it is first called."""
-
-    def shape_to_build(self, inputs: Value) -> None:
-        return None
-
     @follows_plan
     def call(self, inputs: Value) -> Value:
         results = self.plan.run(inputs, ChainCalls(None, None))
@@ -61,10 +56,4 @@ class EachColumn(PreprocessingLayer):
         return input_shape
 
     def get_config(self) -> Config:
-        layers = keras.saving.serialize_keras_object(list(self._column_layers))
-        return {**super().get_config(), "layers": layers, "places": list(self.places)}
-
-    @classmethod
-    def from_checked_config(cls, config: Config) -> Self:
-        layers = [keras.saving.deserialize_keras_object(layer) for layer in config["layers"]]
-        return super().from_checked_config({**config, "layers": layers})
+        return {**super().get_config(), "places": list(self.places)}

@@ -98,7 +98,7 @@ class EmbeddingMethods(PreprocessingLayer):
         return token_vectors.write(self.embedded.named(name), vectors)
 
     @classmethod
-    def _embedding_examples(cls) -> list[Example]:
+    def embedding_examples(cls) -> list[Example]:
         make: Any = cls
         films = {
             "film": make.embedding(make.string_categorical(), 3, "films"),

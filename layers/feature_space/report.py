@@ -7,7 +7,7 @@ import math
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import keras
 import numpy as np
@@ -18,6 +18,10 @@ from kprep.layers.core.profiles import Profile, holds_dates
 from kprep.layers.feature_space import drift
 from kprep.layers.feature_space.labels import AboutLabel
 from kprep.layers.feature_space.watching import Watched, moving_with_time
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _FIGURES = ("distinct", "missing", "unknown", "collisions")
 _LONGEST_TEXT = 40
@@ -145,7 +149,7 @@ class Report(Mapping[str, Profile]):
         notes = "".join(f"<p>{_as_html(note)}</p>" for note in self._all_notes())
         return f'<div class="tex2jax_ignore mathjax_ignore">{table}{notes}</div>'
 
-    def plot(self, max_features: int = 12) -> Any:
+    def plot(self, max_features: int = 12) -> "Figure":
         """A matplotlib figure of up to `max_features` distributions, the most drifted first."""
         try:
             from matplotlib import pyplot
@@ -171,7 +175,7 @@ class Report(Mapping[str, Profile]):
             pyplot.close(figure)
         return figure
 
-    def _draw(self, axes: Any, name: str) -> None:
+    def _draw(self, axes: "Axes", name: str) -> None:
         labels, series = self._charts[name]["labels"], self._charts[name]["series"]
         used = np.flatnonzero(np.sum(list(series.values()), axis=0))
         for place, (label, shares) in enumerate(series.items()):

@@ -87,7 +87,7 @@ class Sample:
             columns[name] = FeatureSpec(name, "", (1,)).conform(_coded(column))
         return columns
 
-    def _check_names(self, names: list[Any]) -> None:
+    def _check_names(self, names: list[str]) -> None:
         if not names or not all(isinstance(name, str) and name for name in names):
             raise ValueError(
                 f"{OWNER} got the columns {names} beside the label. Pass one or more, each with a "

@@ -410,7 +410,7 @@ class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, ReportMetho
             Example(cls(kinds), numbers),
             Example(cls(mixed, crosses=[("city", "age")], crossing_dim=5), table),
             Example(cls(apart, "dict"), numbers),
-            *cls._embedding_examples(),
+            *cls.embedding_examples(),
             Example(cls({"age": "float", "shop": "integer_hashed"}, sparse=True), numbers),
         ]
 

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import kprep
 from kprep.kernel.ops import tensorflow as tf_ops
@@ -141,8 +140,8 @@ class TestTorch:
         assert torch.Tag.cudagraph_unsafe in torch.ops.kprep.run.default.tags
 
 
-class _NoFloat64OnMeta(TorchDispatchMode):
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+class _NoFloat64OnMeta(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         for x in keras.tree.flatten(result):
             assert not (isinstance(x, torch.Tensor) and x.is_meta and x.dtype == torch.float64)

@@ -23,6 +23,7 @@ from kprep.model.recording import LayerCall, Placeholder, values_in
 from kprep.plan import Executor, Features, Output, Plan, Value
 from kprep.plan.steps import as_column
 from kprep.shims.numpy import known_values
+from kprep.stats import TokenCounts
 
 _SAMPLE_ROWS = 32
 # So many rows of each lookup are kept, for a look at whether multi-hot would change them.
@@ -74,7 +75,7 @@ class _Seen:
 
     def __init__(self, lookup: LookupLayer, label: str) -> None:
         self.lookup, self.label = lookup, label
-        self.counts: Any = lookup.new_state()
+        self.counts: TokenCounts = lookup.new_state()
         self.crowded: list[Column] = []
         self._room = _MOST_CROWDED_ROWS
 
@@ -104,7 +105,7 @@ class _Seen:
         return Growth(lookup, self.label, tokens, sources, self.crowded)
 
 
-def _values_of(tokens: pa.Array) -> Any:
+def _values_of(tokens: pa.Array) -> pa.Array | np.ndarray:
     is_text = not pa.types.is_integer(tokens.type)
     return CodedStrings(tokens, np.arange(len(tokens))) if is_text else tokens.to_numpy()
 

@@ -2,7 +2,6 @@
 
 import collections
 from collections.abc import Iterator
-from typing import Any
 
 import keras
 import numpy as np
@@ -104,7 +103,9 @@ def _copy_state(
         copy.assign(values)
 
 
-def _weights_of(slots: list[keras.Variable], weights: list[keras.Variable]) -> Iterator[Any]:
+def _weights_of(
+    slots: list[keras.Variable], weights: list[keras.Variable]
+) -> Iterator[keras.Variable | None]:
     """The weight that each is named after, or None. Those of one name are in the same order."""
     named = collections.defaultdict(list)
     for weight in weights:
