@@ -11,7 +11,7 @@ from kprep.columns import Column, Shape, Table, cast_exact
 from kprep.columns.layout import drop_items, missing_of, with_layout
 from kprep.columns.numbers import exact_floats, is_float
 from kprep.columns.tables import check_columns
-from kprep.data.shaped import TfTensor, check_spec, checked_against_spec, shaped_tensor
+from kprep.data.shaped import check_spec, checked_against_spec, shaped_tensor
 from kprep.data.typed_columns import (
     batch_columns,
     in_time_unit,
@@ -20,8 +20,10 @@ from kprep.data.typed_columns import (
     warn_of_wide_decimals,
 )
 from kprep.shims import tensorflow as tf_shim
+from kprep.shims.backend import TfTensor
 from kprep.shims.frameworks import framework_of, from_column, shim, to_column
 from kprep.shims.numpy import known_values
+from kprep.shims.tensorflow import leave_accelerators_alone
 
 
 def to_tf(
@@ -53,6 +55,7 @@ def to_tf(
     >>> kprep.to_tf({"id": [7, None]}, dtype={"id": "int32"}, fill=-1)["id"].numpy()
     array([ 7, -1], dtype=int32)
     """
+    leave_accelerators_alone()
     options = {"dtype": dtype, "spec": spec, "fill": fill, "time_unit": time_unit}
     return _nest_to_tf(x, options, "to_tf")
 
@@ -71,6 +74,7 @@ def from_tf(t: Any, backend: str | None = None) -> Any:
     >>> kprep.from_tf(tf.constant([1, 2]), "numpy")
     array([1, 2], dtype=int32)
     """
+    leave_accelerators_alone()
     target: str = backend or sys.modules["keras"].backend.backend()
     shim(target)
     return _map_nest(lambda leaf: _leaf_from_tf(leaf, target), t)
@@ -117,7 +121,9 @@ def _nest_to_tf(x: Any, options: Mapping[str, object], owner: str) -> Any:
     return _leaf_to_tf(x, **only, owner=owner)
 
 
-def columns_to_tf(columns: Mapping[Any, Any], options: Mapping[str, object], owner: str) -> Any:
+def columns_to_tf(
+    columns: Mapping[str, object], options: Mapping[str, object], owner: str
+) -> dict[str, TfTensor]:
     """Converts each column, with its share of each of `to_tf`'s options."""
     check_options(options, list(columns), owner)
     tensors = {}

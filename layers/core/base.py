@@ -21,6 +21,7 @@ from kprep.layers.core.tensors import (
 )
 from kprep.layers.core.usage import Usage, if_training
 from kprep.plan import Opaque, Plan, Reads, Value
+from kprep.shims.tensorflow import leave_accelerators_alone
 
 F = TypeVar("F", bound=Callable[..., object])
 # A layer's config: JSON, with whatever users' arguments hold.
@@ -77,14 +78,12 @@ class PreprocessingLayer(keras.layers.Layer):
         plan: What it computes.
         outer_plan: What other plans run in place of that, if weights come after it.
         reads: The input that it takes.
-        warns_in_training: Whether `warn_of_plain_training` may have something to say.
         origin: The column names or time zones of the data that it adapted to.
     """
 
     plan: Plan
     outer_plan: Plan | None = None
     reads = Reads(dtype="float32")
-    warns_in_training = False
     origin = Origin()
 
     def __init__(self, **kwargs: Any) -> None:
@@ -92,7 +91,7 @@ class PreprocessingLayer(keras.layers.Layer):
         self.owner = f"{type(self).__name__} {self.name!r}"
         self._takes_training = "training" in inspect.signature(self.call).parameters
         self.usage = Usage()
-        BACKEND.prepare()
+        leave_accelerators_alone()
 
     @classmethod
     def examples(cls) -> Sequence[Example]:
@@ -112,7 +111,7 @@ class PreprocessingLayer(keras.layers.Layer):
     def dtype(self) -> str:
         return str(self.dtype_policy.variable_dtype)
 
-    def __call__(self, inputs: Value, *args: Any, **kwargs: Any) -> Value:
+    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if BACKEND.is_compiling() or tf.executing_eagerly():
             return self._invoke(inputs, *args, **kwargs)
         return self._invoke_without_autograph(inputs, *args, **kwargs)
@@ -170,6 +169,11 @@ class PreprocessingLayer(keras.layers.Layer):
     def _note_plain_training(self) -> None:
         self.note_training()
         self.warn_of_plain_training()
+
+    @property
+    def warns_in_training(self) -> bool:
+        """Whether `warn_of_plain_training` may have something to say."""
+        return False
 
     def warn_of_plain_training(self) -> None:
         """For a layer whose plain results a model must not be trained on."""
