@@ -9,7 +9,12 @@ from kprep.columns import Array, Column
 from kprep.kernel.declared import row_count, with_same_rows
 from kprep.kernel.encode import Encoding, Ids
 from kprep.kernel.ids import cast_checked
-from kprep.kernel.layout import is_single_column, ravel_index, splits_from, without_missing
+from kprep.kernel.layout import (
+    has_one_id_a_vector,
+    ravel_index,
+    splits_from,
+    without_missing,
+)
 from kprep.kernel.ops import NUMPY, from_engine, ops_for, to_engine
 from kprep.kernel.padding import fit_to_length
 
@@ -54,7 +59,7 @@ def lit_cells(
             ids = _as_ids(column, block, dtype)
         if ids.encoding.mode == "one_hot":
             grids.append(_grid(replace(ids, column=_dense_ids(ids.column, block)), block, dtype))
-        elif _has_one_id_a_vector(ids.column):
+        elif has_one_id_a_vector(ids.column):
             grids.append(_grid(ids, block, dtype))
         else:
             lists.append(_list(ids, block, dtype))
@@ -64,7 +69,9 @@ def lit_cells(
         if not lists:
             return from_engine(Column(places, owner)), from_engine(Column(values, owner))
         row_of = ops.zeros_like(places) + ops.range(rows)[:, None]
-        lists.insert(0, tuple(ops.reshape(x, [-1]) for x in (row_of, places, values)))
+        lists.insert(
+            0, (ops.reshape(row_of, [-1]), ops.reshape(places, [-1]), ops.reshape(values, [-1]))
+        )
     row_of, places, values = (ops.concat(list(parts), 0) for parts in zip(*lists, strict=True))
     if len(lists) > 1:
         order = ops.argsort(row_of)
@@ -114,11 +121,6 @@ def _dense_ids(column: Column, block: Block) -> Column:
     return Column(ops.reshape(ids, shape), column.owner)
 
 
-def _has_one_id_a_vector(ids: Column) -> bool:
-    may_lose_items = ids.from_lists and ids.missing is not None
-    return ids.is_dense and is_single_column(ids.shape) and not may_lose_items
-
-
 def _grid(ids: Ids, block: Block, dtype: np.dtype) -> tuple[Array, Array]:
     column, how = ids.column, ids.encoding
     ops = ops_for(column.values)
@@ -152,7 +154,7 @@ def _list(ids: Ids, block: Block, dtype: np.dtype) -> tuple[Array, Array, Array]
 
 
 def _check_count(sizes: Sequence[int | None], block: Block, owner: str) -> None:
-    if None in sizes or np.prod(sizes) != block.count:
+    if None in sizes or np.prod(np.array(sizes)) != block.count:
         raise ValueError(
             f"{owner} gives vectors in the shape {tuple(sizes)} for each row, where the model "
             f"takes {block.count}. {_FIX}"

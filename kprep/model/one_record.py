@@ -5,6 +5,7 @@ It takes only what is plainly right, and leaves all else, errors included, to `P
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,12 @@ from kprep.data.bad_rows import REFUSALS
 from kprep.kernel.concat import as_matrix
 from kprep.kernel.ops import uses_tensorflow
 from kprep.layers import FeatureSpace, IntegerLookup, StringLookup
+from kprep.layers.embedding.feature_layers import FeatureIds
 from kprep.layers.feature_space.outputs import width_of
+from kprep.layers.feature_space.parts import SpacePart
 from kprep.model.preprocess import Preprocess, core_dtype
 from kprep.model.recording import LayerCall, Placeholder
-from kprep.plan import ON_COLUMNS, Features, Plan, Value, as_columns
+from kprep.plan import ON_COLUMNS, Features, Output, Plan, Value, as_columns
 from kprep.shims import to_column
 
 # Past this, a fused `Dense` saves more than making columns costs.
@@ -77,18 +80,20 @@ def _part_for(
         is_one_id = inputs[given].shape == output.shape[1:] == (1,) and output.dtype == "int64"
         if is_one_id and _is_lookup(getattr(layer, "plan", None), inputs[given]):
             return _LookedUp(layer, inputs[given])
-    if type(layer) is not FeatureSpace or not isinstance(given, Mapping) or layer.tables:
+    is_space = type(layer) is SpacePart or (type(layer) is FeatureSpace and not layer.tables)
+    if not is_space or not isinstance(given, Mapping):
         return None
     table = layer.plan
-    is_row = table.is_joined and not layer.sparse and output.dtype == "float32"
     is_read_as_is = all(
-        (own.name, own.dtype, own.shape) == (spec.name, spec.dtype, spec.shape)
-        for spec in table.specs
-        for own in [inputs[given[spec.name]]]
+        replace(inputs[given[spec.name]], presence=spec.presence) == spec for spec in table.specs
     )
-    if is_row and is_read_as_is and not table.needs_tensors and output.shape[1] <= _WIDEST_ROW:
-        return _Joined(table)
-    return None
+    if not is_read_as_is or table.needs_tensors or table.layer.sparse:
+        return None
+    if table.is_joined:
+        is_narrow = output.dtype == "float32" and output.shape[1] <= _WIDEST_ROW
+        return _Joined(table) if is_narrow else None
+    steps = table.outputs[0].plan.flattened()
+    return _Grid(table, output) if isinstance(steps[-1].layer, FeatureIds) else None
 
 
 def _is_lookup(plan: Plan | None, spec: FeatureSpec) -> bool:
@@ -123,15 +128,12 @@ class _Joined:
         self._table = table
         widths = [width_of(table, output) or 0 for output in table.outputs]
         self._edges = np.cumsum([0, *widths]).tolist()
-        crossed = {name for output in table.outputs for name in output.sources}
         self._lookups = {
-            x.name
-            for x in table.features
-            if x.encoding and x.name not in crossed and _is_lookup(x.plan, x.specs[0])
+            x.name for x in table.features if x.encoding and _is_lookup(x.plan, x.specs[0])
         }
 
     def __call__(self, items: Items) -> np.ndarray:
-        table, edges, run = self._table, self._edges, ON_COLUMNS
+        table, edges = self._table, self._edges
         row = np.zeros((1, edges[-1]), np.float32)
         results: dict[str, Value] = {}
         for output, start, end in zip(table.outputs, edges, edges[1:], strict=False):
@@ -142,14 +144,40 @@ class _Joined:
                 for one in ids:
                     cells[one] = cells[one] + 1 if output.encoding == "count" else 1
                 continue
-            xs = [results[name] for name in output.sources]
-            for spec in output.specs:
-                column = _column(items, spec, f"{table.owner}, column {spec.name!r},")
-                xs.append(run.read_feature(table, output, spec, column))
-            result = results[output.name] = run.run(output.plan, xs if len(xs) > 1 else xs[0])
-            matrix = as_matrix(run.encode(table, output, result))
+            matrix = as_matrix(_run(table, output, items, results))
             if not matrix.is_dense or matrix.shape != (1, end - start):
                 raise ValueError(f"{matrix.owner} gives no plain row.")
             with np.errstate(over="ignore"):
                 row[:, start:end] = matrix.values
         return row
+
+
+class _Grid:
+    """An embedded feature's ids, each one more than its row in the table."""
+
+    def __init__(self, table: Features, grid: Placeholder) -> None:
+        self._table, (self._output,) = table, table.outputs
+        first, *rest = self._output.plan.flattened()
+        specs = self._output.specs
+        is_one_id = len(rest) == len(specs) == 1 and specs[0].is_single and grid.shape[1:] == (1,)
+        self._lookup = first.layer if is_one_id and _is_lookup(first, specs[0]) else None
+
+    def __call__(self, items: Items) -> np.ndarray:
+        output, lookup = self._output, self._lookup
+        ids = None if lookup is None else lookup.ids_if_known(items[output.specs[0].name])
+        if ids is not None:
+            return np.array([[ids[0] + 1]], np.int32)
+        return np.asarray(as_columns(_run(self._table, output, items, {})).values, np.int32)
+
+
+def _run(table: Features, output: Output, items: Items, results: dict[str, Value]) -> Value:
+    """One output by its plan. `results` keeps the ids of those that crosses read."""
+    for source in (*table.only_crossed, *table.features) if output.sources else ():
+        if source.name in output.sources and source.name not in results:
+            _run(table, source, items, results)
+    xs = [results[name] for name in output.sources]
+    for spec in output.specs:
+        column = _column(items, spec, f"{table.owner}, column {spec.name!r},")
+        xs.append(ON_COLUMNS.read_feature(table, output, spec, column))
+    results[output.name] = ON_COLUMNS.run(output.plan, xs if len(xs) > 1 else xs[0])
+    return ON_COLUMNS.encode(table, output, results[output.name])

@@ -210,6 +210,9 @@ class RawInput(Compiling, Saving, Serving):
     def predict_on_batch(self, x: Any) -> Any:
         self.halves(x)
         batch = self._plain_record(x) or self._feeder("predict_step").one_batch(x)
+        return self._predict_encoded(batch)
+
+    def _predict_encoded(self, batch: tuple[Any, ...]) -> Any:
         predictor = self._own_predictor()
         if predictor is not None:
             return predictor.predict_on_batch(batch)
@@ -231,7 +234,8 @@ class RawInput(Compiling, Saving, Serving):
                 "kprep.onnx.export for ONNX, or export the core that kprep.split gives."
             )
         self.halves()
-        export.write_saved_model(*self._parts.fused, filepath, input_signature, verbose, **kwargs)
+        preprocess, core = self._parts.fused
+        export.write_saved_model(preprocess, core, filepath, input_signature, verbose, **kwargs)
 
 
 def _needs_one_step(inputs: Any) -> bool:

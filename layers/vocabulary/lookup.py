@@ -17,7 +17,7 @@ from kprep.data.batches import VectorMeaning
 from kprep.kernel.arguments import check_idf_weights, checked_salt, checked_size
 from kprep.kernel.encode import OUTPUT_MODES
 from kprep.kernel.lookup import Specials, look_up, look_up_inverse
-from kprep.kernel.tables import IntegerTable, StringTable, Token, TokenTable
+from kprep.kernel.tables import NOT_FOUND, IntegerTable, StringTable, Token, TokenTable
 from kprep.layers.core import stored
 from kprep.layers.core.adaptable import Adaptable
 from kprep.layers.core.base import Config
@@ -309,14 +309,11 @@ class LookupLayer(Adaptable, EncodingLayer):
 
     def ids_if_known(self, tokens: list[str] | list[int]) -> list[int] | None:
         """For one record: the ids of a few tokens, or None unless each is in the vocabulary."""
-        is_text = bool(tokens) and isinstance(tokens[0], str)
-        found = (
-            self.table.find(np.array(tokens, object if is_text else np.int64)).tolist()
-            if tokens
-            else []
-        )
-        first = self._specials.first_token
-        return None if min(found, default=0) < 0 else [place + first for place in found]
+        if not tokens:
+            return []
+        dtype = object if isinstance(tokens[0], str) else np.int64
+        found, first = self.table.find(np.array(tokens, dtype)).tolist(), self._specials.first_token
+        return None if NOT_FOUND in found else [place + first for place in found]
 
     def learned_arrays(self) -> dict[str, np.ndarray]:
         if not self._has_tokens:

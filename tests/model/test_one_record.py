@@ -22,8 +22,8 @@ TABLE = {
 RECORD = {name: values[2] for name, values in TABLE.items()}
 
 
-@pytest.fixture(scope="module")
-def model():
+@pytest.fixture(scope="module", params=["one-hot", "embedded"])
+def model(request):
     features = {
         "user": "integer_categorical",
         "movie": make.string_categorical(num_oov_indices=3),
@@ -34,7 +34,12 @@ def model():
         "scaled": make.float_normalized().reading("age"),
         "hashed": make.string_hashed(2000).reading("movie"),
     }
-    space = adapted(make(features, crosses=[("city", "age")], required=["age"]), TABLE)
+    crosses = [make.cross(("city", "age"), 7)]
+    if request.param == "embedded":
+        features |= {x: make.embedding(features[x], 2) for x in ("movie", "tags", "seen")}
+        features["user"] = make.embedding(make.integer_categorical(), 2)
+        crosses += [make.embedding(make.cross(("age", "city"), 5), 2)]
+    space = adapted(make(features, crosses=crosses, required=["age"]), TABLE)
     inputs = {**space.get_inputs(), "shop": keras.Input((1,), dtype="string", name="shop")}
     ids = kprep.StringLookup(vocabulary=["x", "z"], mask_token="")(inputs["shop"])
     shop = keras.layers.Flatten()(keras.layers.Embedding(4, 2)(ids))
@@ -65,6 +70,7 @@ def test_one_record_is_predicted_as_in_a_batch(model):
     for record, want in zip(records, model.predict_on_batch(records), strict=True):
         for request in (record, [record]):
             np.testing.assert_allclose(model.predict_on_batch(request), [want], atol=1e-6)
+            np.testing.assert_allclose(model.score(request).predictions, [want], atol=1e-6)
 
 
 @pytest.mark.once

@@ -99,6 +99,18 @@ def test_a_change_is_found_in_its_own_feature(space, name, change, reason):
     assert found == {name: reason, **crossed}
 
 
+def test_values_that_repeat_within_their_row_raise_no_alarm():
+    def plays(rows, seed):
+        rng = np.random.default_rng(seed)
+        return {"songs": [[song] * rng.integers(4, 9) for song in rng.integers(0, 2000, rows)]}
+
+    space = adapted(make({"songs": make.integer_hashed(16, "count")}), plays(3000, 0))
+    report = space.check(plays(3000, 1))
+    assert report["songs"]["new_unseen"] == pytest.approx(np.exp(-3000 / 2000), abs=0.03)
+    assert not drifted(report)
+    assert drifted(space.check({"songs": [[-song] * 6 for song in range(1, 300)]}))
+
+
 def test_later_times_and_narrower_floats_are_no_drift(space):
     new = ratings(2000, 1).astype({"stars": "float32"})
     report = space.check(new.assign(at=pd.Timestamp("2031-05-05 12:00")))
