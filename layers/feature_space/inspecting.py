@@ -15,6 +15,7 @@ from kprep.kernel.ops import to_engine
 from kprep.layers.core.profiles import sketch_of, vocabulary_places
 from kprep.layers.feature_space.watching import Subject, Watched
 from kprep.layers.target_encoding import TargetEncoding
+from kprep.plan import Value
 from kprep.shims.numpy import known_values
 from kprep.stats import TokenCounts
 from kprep.stats.groups import UNSEEN
@@ -89,11 +90,16 @@ def _unknown_values(
         return []
     if not unknown:
         return []
+    return [(row, value) for row, value in tokens_by_row(state, column) if value in unknown]
+
+
+def tokens_by_row(state: TokenCounts, column: Value) -> list[tuple[int, object]]:
+    """Each value that `state` would count of the column, after the number of its row."""
     column = state.tokens_of(cast(Column, column))
     values = known_values(column.values).ravel().tolist()
     is_there = np.ones(len(values), bool) if column.missing is None else ~column.missing.ravel()
     items = zip(_row_of_each_value(column).tolist(), map(as_text, values), is_there, strict=True)
-    return [(row, value) for row, value, there in items if there and value in unknown]
+    return [(row, value) for row, value, there in items if there]
 
 
 def _unknown_to_target(
