@@ -20,6 +20,8 @@ from kprep.plan import Apply, Features, Plan
 
 # Under this many encoded columns, a matrix product takes no longer.
 NARROWEST = 128
+# Up to so many numbers cross among the cells, as each further input costs a tenth of a step.
+_FEW_NUMBERS = 8
 
 
 def fuse(
@@ -106,9 +108,12 @@ class _Fusion:
             return None
         from_tables = [part for part in parts if not part.is_lit and part.tensor is None]
         tensors = [part for part in parts if part.tensor is not None]
-        reads = self._cells(tuple(part.piece for part in lit), given)
-        if from_tables:
-            reads.append(self._numbers(tuple(part.piece for part in from_tables), given))
+        numbers = tuple(part.piece for part in from_tables)
+        if _suit_cells(numbers):
+            reads, from_tables = self._cells(tuple(x.piece for x in lit), numbers, given), []
+        else:
+            reads = self._cells(tuple(x.piece for x in lit), (), given)
+            reads.append(self._numbers(numbers, given))
         reads += [part.tensor for part in tensors if part.tensor is not None]
         blocks = [part.piece.block for part in from_tables + tensors]
         spans = tuple((block.start, block.width * block.count) for block in blocks)
@@ -140,11 +145,14 @@ class _Fusion:
                 return parts
         return [_Part(Piece(value, None, Block(0, math.prod(value.shape[1:]))), tensor=value)]
 
-    def _cells(self, pieces: tuple[Piece, ...], given: Placeholder) -> list[Placeholder]:
+    def _cells(
+        self, encodings: tuple[Piece, ...], numbers: tuple[Piece, ...], given: Placeholder
+    ) -> list[Placeholder]:
+        pieces = encodings + numbers
         if pieces not in self._packs:
             ids = self._new_input("ids", given, None, "int32")
             values = self._new_input("values", given, None, _float_dtype(pieces))
-            self._packs[pieces] = CellPack(pieces, ids, values)
+            self._packs[pieces] = CellPack(pieces, ids, values, numbers)
         pack = self._packs[pieces]
         assert isinstance(pack, CellPack)
         return [pack.ids, pack.values]
@@ -168,6 +176,11 @@ class _Fusion:
 
 def _encoded_width(parts: list[_Part]) -> int:
     return sum(part.piece.block.width * part.piece.block.count for part in parts if part.is_lit)
+
+
+def _suit_cells(numbers: tuple[Piece, ...]) -> bool:
+    are_single = all(x.block.width == 1 and x.source.dtype == "float32" for x in numbers)
+    return are_single and len(numbers) <= _FEW_NUMBERS
 
 
 def _float_dtype(pieces: tuple[Piece, ...], exact: bool = False) -> str:

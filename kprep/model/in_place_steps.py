@@ -71,9 +71,7 @@ def _apply(
     values = [weight.value for weight in weights]
     is_large = sum(math.prod(weight.shape) for weight in weights) > _BLOCK
     is_plain = not any(x.constraint is not None or x.overwrite_with_gradient for x in weights)
-    if is_large and not optimizer.built:
-        optimizer.build(weights)
-    is_ours = is_large and is_plain and torch_adam.are_plain([*values, *grads])
+    is_ours = optimizer.built and is_large and is_plain and torch_adam.are_plain([*values, *grads])
     slots = _slots_of(optimizer, rule, weights) if is_ours else None
     if slots is None:
         type(optimizer).apply(optimizer, grads, weights)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from kprep.columns import Column
 from kprep.kernel.cells import Block, lit_cells
 from kprep.kernel.concat import as_matrix
@@ -25,19 +27,36 @@ class Piece:
         whole = known[self.source]
         return whole if self.name is None else whole.parts[self.name]
 
+    def numbers(self, known: Mapping[Placeholder, Value], dtype: np.dtype) -> Column:
+        column = to_engine(as_matrix(self.result(known)))
+        if not column.is_dense or column.shape[1] != self.block.width:
+            raise ValueError(
+                f"{column.owner} gives shape {column.shape}, where the model takes "
+                f"{self.block.width} dense values a row. Give it rows of its declared shape."
+            )
+        return Column(cast_checked(column.values, dtype, column.owner), column.owner)
+
 
 @dataclass(frozen=True)
 class CellPack:
-    """Gives the ids of the columns that its pieces light, and the values there."""
+    """Gives the ids of the columns that its pieces light, and the values there.
+
+    Attributes:
+        single_numbers: Those of the pieces that are no encodings, and always light their column.
+    """
 
     pieces: Sequence[Piece]
     ids: Placeholder
     values: Placeholder
+    single_numbers: Sequence[Piece] = ()
 
     def run(self, known: Mapping[Placeholder, Value], owner: str) -> dict[Placeholder, Column]:
-        results = [piece.result(known) for piece in self.pieces]
-        blocks = [piece.block for piece in self.pieces]
-        cells = lit_cells(results, blocks, numpy_dtype(self.values.dtype), owner)
+        dtype = numpy_dtype(self.values.dtype)
+        results = [
+            piece.numbers(known, dtype) if piece in self.single_numbers else piece.result(known)
+            for piece in self.pieces
+        ]
+        cells = lit_cells(results, [piece.block for piece in self.pieces], dtype, owner)
         return dict(zip((self.ids, self.values), cells, strict=True))
 
 
@@ -49,13 +68,6 @@ class NumberPack:
     numbers: Placeholder
 
     def run(self, known: Mapping[Placeholder, Value], owner: str) -> dict[Placeholder, Column]:
-        dtype, matrices = numpy_dtype(self.numbers.dtype), []
-        for piece in self.pieces:
-            column = to_engine(as_matrix(piece.result(known)))
-            if not column.is_dense or column.shape[1] != piece.block.width:
-                raise ValueError(
-                    f"{column.owner} gives shape {column.shape}, where the model takes "
-                    f"{piece.block.width} dense values a row. Give it rows of its declared shape."
-                )
-            matrices.append(cast_checked(column.values, dtype, column.owner))
+        dtype = numpy_dtype(self.numbers.dtype)
+        matrices = [piece.numbers(known, dtype).values for piece in self.pieces]
         return {self.numbers: from_engine(Column(ops_for(matrices[0]).concat(matrices, 1), owner))}

@@ -29,6 +29,7 @@ def table(rows=ROWS):
             "city": rng.choice(["Oslo", "Rome", "Pune", None], rows),
             "user": rng.choice([5, 7, 2**40], rows),
             "age": np.where(rng.random(rows) < 0.2, np.nan, rng.normal(40, 9, rows)),
+            "spot": rng.normal(size=(rows, 2)).tolist(),
             "tags": [["a", "b", "a", None, "c"][: n % 6] for n in range(rows)],
             "seen": [[3, 3, 9][: n % 4] for n in range(rows)],
             "note": [" ".join(rng.choice(WORDS, n % 5)) for n in range(rows)],
@@ -42,6 +43,7 @@ def space_for(data, **options):
         "city": "string_categorical",
         "user": FeatureSpace.integer_hashed(300),
         "age": "float_normalized",
+        "spot": FeatureSpace.float_normalized(size=2),
         "tags": FeatureSpace.string_categorical(output_mode="multi_hot"),
         "seen": FeatureSpace.integer_categorical(output_mode="count"),
         "note": FeatureSpace.feature("string", words, "float"),
@@ -186,6 +188,23 @@ def test_layers_that_are_joined_by_hand():
     numbers = np.arange(2 * ROWS).reshape(-1, 2)
     x = {"city": table()["city"], "pair": numbers % 9, "size": numbers / 40}
     assert_fused(assert_trains_as_dense(build, x), x, 300)
+
+
+def test_a_few_single_numbers_cross_among_the_cells():
+    def build():
+        keras.utils.set_random_seed(0)
+        features = {"age": "float", "user": FeatureSpace.integer_hashed(300), "z": "float"}
+        return kprep.Sequential([FeatureSpace(features), layers.Dense(1)])
+
+    x = {"age": np.linspace(-2, 2, ROWS), "user": table()["user"], "z": np.arange(ROWS) % 2}
+    model = assert_trains_as_dense(build, x)
+    assert crossing(model, x) == [(3,), (3,)]
+    assert np.isnan(arr(model({"age": [1, None], "user": [1, 1], "z": [0, 0]}))).tolist() == [
+        [False],
+        [True],
+    ]
+    with pytest.raises(ValueError, match="'age'"):
+        model({"age": [[1.0, 2.0]], "user": [1], "z": [0]})
 
 
 def test_the_features_of_a_dict_fuse_one_by_one():
