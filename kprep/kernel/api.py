@@ -46,6 +46,7 @@ def encode(
     array([[1., 0., 2.],
            [0., 1., 0.]], dtype=float32)
     """
+    tf_shim.leave_accelerators_alone()
     owner = "encode"
     check_choice(owner, "output_mode", output_mode, OUTPUT_MODES)
     check_choice(owner, "out_of_range", out_of_range, ("raise", "ignore"))
@@ -80,7 +81,7 @@ def encode(
     return tf_shim.from_column(result)
 
 
-def weights_for(ids: Column, weights: Any) -> Array:
+def weights_for(ids: Column, weights: object) -> Array:
     """The values of `weights`, which must be laid out as `ids`."""
     column = to_column(weights, ids.owner)
     in_tf = isinstance(ids.values, tf.Tensor)
@@ -98,7 +99,7 @@ def weights_for(ids: Column, weights: Any) -> Array:
     message += " They part at {}."
     for position, (ours, theirs) in enumerate(pairs):
         ops = ops_for(ours)
-        if tf.is_symbolic_tensor(ours) and ours.shape.rank:
+        if tf.is_symbolic_tensor(ours) and len(ours.shape):
             # A graph learns its sizes only as it runs.
             sizes = tf.shape(ours)
             differs = sizes != tf.shape(theirs)

@@ -12,7 +12,7 @@ import keras
 
 from kprep import layers
 from kprep.layers.core import stored
-from kprep.layers.core.base import layers_within
+from kprep.layers.core.base import Config, layers_within
 from kprep.layers.vocabulary.lookup import LookupLayer
 from kprep.model.configs import with_calls_escaped
 from kprep.model.cut import halves_of
@@ -30,7 +30,7 @@ def load_model(
     custom_objects: dict[str, Any] | None = None,
     compile: bool = True,
     safe_mode: bool = True,
-) -> Any:
+) -> keras.Model:
     """Opens a saved model with kprep's layers in place of Keras's preprocessing layers.
 
     Vocabularies, statistics and weights carry over, and the file is left as it is. A model that
@@ -58,7 +58,7 @@ def load_model(
         copy = pathlib.Path(folder, "model")
         config = _unpacked(pathlib.Path(path), copy)
 
-        def load(config: Any) -> Any:
+        def load(config: Any) -> keras.Model:
             (copy / _CONFIG).write_text(json.dumps(config))
             return keras.saving.load_model(copy, custom_objects, compile, safe_mode)
 
@@ -71,7 +71,7 @@ def load_model(
             return load(_as_ours(config, _MODEL_CLASSES[config["class_name"]]))
 
 
-def _load_h5(path: str | os.PathLike[str], *options: Any) -> Any:
+def _load_h5(path: str | os.PathLike[str], *options: Any) -> keras.Model:
     model = keras.saving.load_model(path, *options)
     if not _gains_from_a_cut(model):
         return model
@@ -81,7 +81,7 @@ def _load_h5(path: str | os.PathLike[str], *options: Any) -> Any:
         return keras.saving.load_model(copy, *options)
 
 
-def _unpacked(source: pathlib.Path, folder: pathlib.Path) -> Any:
+def _unpacked(source: pathlib.Path, folder: pathlib.Path) -> keras.Model:
     """Puts the model's files in `folder`, and gives its config with kprep's layers named in it."""
     try:
         if source.is_dir():
@@ -108,14 +108,14 @@ def _check_expansion(archive: zipfile.ZipFile) -> None:
         raise ValueError(f"it would swell to {size:,} bytes, far more than it holds.")
 
 
-def _check_vocabularies(model: Any) -> None:
+def _check_vocabularies(model: keras.Model) -> None:
     """Keras keeps an adapted vocabulary in a file of its own, and does not miss a lost one."""
     for layer in layers_within(model):
         if isinstance(layer, LookupLayer) and layer.awaits_saved_tokens:
             raise stored.damaged(layer.owner, "its vocabulary file is absent")
 
 
-def _gains_from_a_cut(model: Any) -> bool:
+def _gains_from_a_cut(model: keras.Model) -> bool:
     if type(model).__name__ not in _MODEL_CLASSES or isinstance(model, RawInput):
         return False
     try:
@@ -125,7 +125,7 @@ def _gains_from_a_cut(model: Any) -> bool:
     return bool(preprocess.steps)
 
 
-def _renamed(entry: dict[str, Any]) -> dict[str, Any]:
+def _renamed(entry: Config) -> Config:
     """Keras ignores `custom_objects` for its own classes, so the config must name ours."""
     name, module = entry.get("class_name"), entry.get("module")
     if isinstance(name, str) and "inbound_nodes" in entry:
@@ -147,5 +147,5 @@ def _renamed(entry: dict[str, Any]) -> dict[str, Any]:
     return entry
 
 
-def _as_ours(entry: dict[str, Any], name: str) -> dict[str, Any]:
+def _as_ours(entry: Config, name: str) -> Config:
     return {**entry, "module": "kprep", "class_name": name, "registered_name": f"kprep>{name}"}

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from kprep.kernel.ids import cast_checked
 from kprep.kernel.ops import from_engine, numpy_dtype, ops_for, to_engine
 from kprep.model.recording import Placeholder
 from kprep.plan import Value
+from kprep.plan.features import Unjoined
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,8 @@ class Piece:
 
     def result(self, known: Mapping[Placeholder, Value]) -> Ids | Column:
         whole = known[self.source]
-        return whole if self.name is None else whole.parts[self.name]
+        part = whole if self.name is None else cast(Unjoined, whole).parts[self.name]
+        return cast("Ids | Column", part)
 
     def numbers(self, known: Mapping[Placeholder, Value], dtype: np.dtype) -> Column:
         column = to_engine(as_matrix(self.result(known)))
