@@ -1,7 +1,7 @@
 """What a `FeatureSpace` knows of its label, and the methods that use it."""
 
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import keras
 import numpy as np
@@ -10,9 +10,11 @@ from kprep.columns.features import named_columns
 from kprep.layers.core import stored
 from kprep.layers.core.cross_fitting import cross_fit, cross_fitted_within, cross_fitting_for
 from kprep.layers.core.tensors import deliver
-from kprep.layers.feature_space.embeddings import Embeddings
 from kprep.plan import Features, Value
 from kprep.stats.labels import Class, Label
+
+if TYPE_CHECKING:
+    from kprep.layers.feature_space.embeddings import Embeddings
 
 
 @dataclass
@@ -50,7 +52,7 @@ class LabelMethods:
     """The methods of `FeatureSpace` that concern its label."""
 
     about_label: AboutLabel
-    embedded: Embeddings
+    embedded: "Embeddings"
     owner: str
     plan: Features
 
