@@ -151,7 +151,12 @@ class Feeder:
             return _last_after_the_end(made) if is_py_dataset(x) and reads_ahead else made
 
         if isinstance(x, Iterator):
-            packed = (batch.packed() for batch in prefetched(batches, waits=False))
+            rest = prefetched(batches, waits=False)
+            is_open = any(None in value.shape[1:] for value in self.preprocess.outputs.values())
+            if is_open and keras.backend.backend() == "tensorflow":
+                # Keras would take a length that the first two batches share for a fixed one.
+                return {"x": self._for_keras(Stream(lambda: rest, None, owner))}
+            packed = (batch.packed() for batch in rest)
             return {"x": noting_failure(packed, self._failures)}
         return {"x": self._for_keras(Stream(batches, count, owner, reads_ahead=reads_ahead))}
 

@@ -34,7 +34,7 @@ class Parts:
     Attributes:
         fused: The halves with their `Dense` layers fused, or as they are if none is.
         running: The halves that the model's steps run: the fused ones, where they may.
-        direct: A core, and the copy of it that trains by rows on torch.
+        direct: What runs the core on torch, for a model that trains by rows.
         inputs: Those that a Sequential model learned from its first data.
         host_layers: The layers that only the host runs.
         saved_on: The backend that wrote the model's config, or None if that does not say.
@@ -48,7 +48,7 @@ class Parts:
         self.core: Any = None
         self.fused: Any = None
         self.running: Any = None
-        self.direct: tuple[keras.Model, keras.Model] | None = None
+        self.direct: Any = None
         self.core_shapes: Any = None
         self.inputs: Any = None
         self.host_layers: list[Any] = []

@@ -196,7 +196,9 @@ class TensorFlowBackend(Backend):
 
             return tf.gather(matrix, flat), gradient
 
-        rows, count = gather(tf.convert_to_tensor(matrix)), 0 if more is None else more.shape[0]
+        # Given a variable, an eager custom gradient would want a gradient of its own for that.
+        rows = gather(tf.convert_to_tensor(matrix))
+        count = 0 if more is None else more.shape[0]
         shape = tf.concat([tf.shape(ids), matrix.shape[1:]], 0)
         picked = tf.reshape(rows if more is None else rows[count:], shape)
         picked = tf.ensure_shape(picked, [*ids.shape, matrix.shape[1]])

@@ -33,8 +33,8 @@ def _without_padding(xp: ModuleType, rows: Tensor, ids: Tensor) -> Tensor:
 
 def pooled(xp: ModuleType, rows: Tensor, ids: Tensor, weights: Tensor, combiner: str) -> Tensor:
     """The rows of each list as one vector. `xp` is `keras.ops` or NumPy."""
-    if weights is None and rows.shape[-2] == 1:
-        return xp.squeeze(rows, -2)
+    if weights is None and combiner == "sum":
+        return xp.sum(rows, axis=-2)
     dtype = keras.backend.standardize_dtype(rows.dtype)
     amounts = xp.ones_like(ids, dtype=dtype) if weights is None else weights
     amounts = xp.expand_dims(xp.where(ids >= 0, amounts, xp.zeros_like(amounts)), -1)

@@ -1,44 +1,74 @@
-"""A core for torch, whose `Embedding` layers skip the checks that Keras makes at each call.
+"""A core for torch, whose first layers skip the checks that Keras makes at each call.
 
-With no compiler, those checks cost several times what reading a batch's rows does.
+With no compiler, those checks cost several times what reading and joining a batch's rows does.
 """
+
+from collections.abc import Sequence
 
 import keras
 
-from kprep.layers.core.tensors import Symbolic
-from kprep.model.recording import Nest
+from kprep.layers.embedding.table import Table
+from kprep.model.cores import make_core
+from kprep.model.preprocess import Preprocess, core_dtype
+from kprep.model.recording import LayerCall, Placeholder, record, values_in
 from kprep.shims import Tensor
 
-
-class DirectRead(keras.Operation):
-    def __init__(self, layer: keras.Layer) -> None:
-        super().__init__(name=layer.name)
-        self._layer = layer
-
-    def __call__(self, inputs: Tensor, training: bool | None = None) -> Tensor:
-        if isinstance(inputs, keras.KerasTensor):
-            return super().__call__(inputs)
-        # torch.nn.Module's own call, which runs the hooks around `forward`.
-        return super(keras.layers.Layer, self._layer).__call__(inputs)
-
-    def compute_output_spec(self, ids: Symbolic) -> Symbolic:
-        return self._layer.compute_output_spec(ids)
+_MOVING = (keras.layers.Concatenate, keras.layers.Flatten, keras.layers.Reshape)
 
 
-def with_direct_reads(core: keras.Model) -> keras.Model:
-    """A model that computes what `core` does. It does not list those tables among its weights."""
-    layers = [layer for layer in core.layers if _only_reads(layer)]
-    if not layers:
-        return core
-    reads = {id(layer): DirectRead(layer) for layer in layers}
+class DirectCore:
+    """Runs the tables that read the core's inputs, and what joins their rows, and then the rest.
 
-    def call(operation: keras.Operation, *args: Nest, **kwargs: Nest) -> Nest:
-        return reads.get(id(operation), operation)(*args, **kwargs)
+    Attributes:
+        core: The model whose results it gives.
+    """
 
-    return keras.models.clone_model(core, None, lambda layer: layer, call)
+    def __init__(self, preprocess: Preprocess, core: keras.Model) -> None:
+        self.core = core
+        self._inputs = list(preprocess.outputs.values())
+        graph = record(core.input, core.output, preprocess.pack(self._inputs), lambda *_: False)
+        ready = {value for value in self._inputs if not value.sparse}
+        self._first: list[tuple[LayerCall, list[Placeholder], Placeholder]] = []
+        later = []
+        for step in graph.steps:
+            if ready.issuperset(step.reads) and _needs_no_checks(step):
+                self._first.append((step, step.reads, step.outputs))
+                ready.add(step.outputs)
+            else:
+                later.append(step)
+        wanted = {value for step in later for value in step.reads} | {*values_in(graph.outputs)}
+        made = [*self._inputs, *(output for *_, output in self._first)]
+        crossing = {f"direct_{x.number}": x for x in made if x in wanted}
+        self._between = preprocess.with_packs((), crossing)
+        taken = {step.operation.name for step in later}
+        self._rest = make_core(graph, later, self._between, taken, core.name)
+
+    def __call__(self, tensors: Sequence[Tensor], training: bool | None) -> Tensor:
+        known = {}
+        for value, x in zip(self._inputs, tensors, strict=True):
+            is_ready = value.sparse or (keras.ops.is_tensor(x) and "int" in value.dtype)
+            known[value] = (
+                x if is_ready else keras.ops.convert_to_tensor(x, core_dtype(value.dtype))
+            )
+        for step, reads, output in self._first:
+            layer, given = step.operation, [known[value] for value in reads]
+            if isinstance(layer, Table):
+                known[output] = layer(*given, **step.kwargs)
+            else:
+                x = given[0] if isinstance(step.args[0], Placeholder) else given
+                # torch.nn.Module's own call, which runs the hooks around `forward`.
+                known[output] = super(keras.layers.Layer, layer).__call__(x)
+        between = [known[value] for value in self._between.outputs.values()]
+        return self._rest(self._between.pack(between), training=training)
 
 
-def _only_reads(layer: keras.Layer) -> bool:
-    """Masks and activity losses are Keras's to pass on."""
-    is_stock = type(layer) is keras.layers.Embedding
-    return is_stock and not (layer.mask_zero or layer.activity_regularizer)
+def _needs_no_checks(step: LayerCall) -> bool:
+    """Masks, activity losses and casts are Keras's to see to."""
+    layer = step.operation
+    if getattr(layer, "activity_regularizer", None) or values_in(step.kwargs) or not step.args:
+        return False
+    if isinstance(layer, Table):
+        return bool(step.kwargs.get("is_grid"))
+    if type(layer) is keras.layers.Embedding:
+        return not layer.mask_zero
+    return type(layer) in _MOVING and all(x.dtype == layer.compute_dtype for x in step.reads)

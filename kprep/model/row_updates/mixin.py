@@ -9,10 +9,11 @@ import keras
 
 from kprep.layers.core.row_reads import reading_with
 from kprep.layers.core.tensors import BACKEND
+from kprep.model.batching import ENCODED
 from kprep.model.parts import HasHalves
 from kprep.model.preprocess import Preprocess
 from kprep.model.row_updates import jax_step
-from kprep.model.row_updates.direct_reads import with_direct_reads
+from kprep.model.row_updates.direct_reads import DirectCore
 from kprep.model.row_updates.optimizer import RowOptimizer
 from kprep.model.row_updates.tables import labels_of_tables, route_reads, table_layers
 from kprep.shims import Tensor
@@ -88,21 +89,22 @@ class RowUpdates(HasHalves):
         return getattr(getattr(self, "optimizer", None), "embedding_optimizer", None)
 
     def running_halves(self, x: Any = None) -> tuple[Preprocess, Any]:
-        preprocess, core = super().running_halves(x)
-        parts = self._parts
+        halves, parts = super().running_halves(x), self._parts
         if BACKEND.name == "torch" and self.embedding_optimizer is not None:
             with parts.lock:
-                if parts.direct is None or parts.direct[0] is not core:
-                    parts.direct = core, with_direct_reads(core)
-                parts.running = preprocess, parts.direct[1]
-        return parts.running
+                if parts.direct is None or parts.direct.core is not halves[1]:
+                    parts.direct = DirectCore(*halves)
+        return halves
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         optimizer = getattr(self, "optimizer", None)
         # On jax the step itself says how to read.
         if BACKEND.name == "jax" or not isinstance(optimizer, RowOptimizer):
             return super().call(inputs, training=training, mask=mask)
+        direct = self._parts.direct
         with reading_with(_read_sparsely):
+            if direct is not None and isinstance(inputs, dict) and ENCODED in inputs:
+                return direct(inputs[ENCODED], training)
             return super().call(inputs, training=training, mask=mask)
 
 
