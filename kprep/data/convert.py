@@ -11,7 +11,7 @@ from kprep.columns import Column, Shape, Table, cast_exact
 from kprep.columns.layout import drop_items, missing_of, with_layout
 from kprep.columns.numbers import exact_floats, is_float
 from kprep.columns.tables import check_columns
-from kprep.data.shaped import TfTensor, check_spec, checked_against_spec, shaped_tensor
+from kprep.data.shaped import check_spec, checked_against_spec, shaped_tensor
 from kprep.data.typed_columns import (
     batch_columns,
     in_time_unit,
@@ -20,8 +20,10 @@ from kprep.data.typed_columns import (
     warn_of_wide_decimals,
 )
 from kprep.shims import tensorflow as tf_shim
+from kprep.shims.backend import TfTensor
 from kprep.shims.frameworks import framework_of, from_column, shim, to_column
 from kprep.shims.numpy import known_values
+from kprep.shims.tensorflow import leave_accelerators_alone
 
 
 def to_tf(
@@ -29,30 +31,31 @@ def to_tf(
 ) -> Any:
     """Turns a tensor of any framework, an array, a list, a table or a nest into tf tensors.
 
-    Memory is shared where that is safe, so do not change `x` in place afterwards. Sparse
-    tensors give a `tf.SparseTensor`, and Arrow lists or rows of unequal length a
-    `tf.RaggedTensor`. A DataFrame or an Arrow table gives a dict.
+    Memory is shared where that is safe, so do not change `x` in place afterwards. A buffer that
+    is misaligned, strided or read-only is copied. Sparse tensors give a `tf.SparseTensor`, and
+    Arrow lists or rows of unequal length a `tf.RaggedTensor`. A table gives a dict.
 
     A missing number is NaN, a missing string "" and a missing list an empty row. Where there is
     no NaN, a missing item of a ragged list is dropped. Any other missing integer or boolean
     raises, unless there is a `fill`.
 
     Args:
-        x: Dicts, tuples and lists that hold arrays are nests, and keep their structure. Lists
-            of plain values are data: integers become int64 and floats float64.
+        x: What to convert. Dicts, tuples and lists that hold arrays keep their structure. A list
+            of plain values becomes one tensor: int64 for integers, and float64 for floats.
         dtype: The dtype to cast to, or a dict of them by column. It wins over a spec's. A float
             dtype may round; any other change raises.
         spec: The `tf.TypeSpec` to meet, or a dict of them by column, as `schema_specs` gives.
         fill: The value to put where one is missing, or a dict of them by column.
-        time_unit: "s", "ms", "us" or "ns", or a dict of them by column: what the int64 of a time
-            counts, rounded down. By default the column's own unit, and seconds for dates. A
-            duration in a float dtype keeps its fraction.
+        time_unit: "s", "ms", "us" or "ns", or a dict of them by column. Times become int64 counts
+            of this unit, rounded down. By default it is the column's own unit, and seconds for
+            dates. A duration in a float dtype keeps its fraction.
 
     >>> kprep.to_tf({"ids": [[1, 2], [3]]})
     {'ids': <tf.RaggedTensor [[1, 2], [3]]>}
     >>> kprep.to_tf({"id": [7, None]}, dtype={"id": "int32"}, fill=-1)["id"].numpy()
     array([ 7, -1], dtype=int32)
     """
+    leave_accelerators_alone()
     options = {"dtype": dtype, "spec": spec, "fill": fill, "time_unit": time_unit}
     return _nest_to_tf(x, options, "to_tf")
 
@@ -71,6 +74,7 @@ def from_tf(t: Any, backend: str | None = None) -> Any:
     >>> kprep.from_tf(tf.constant([1, 2]), "numpy")
     array([1, 2], dtype=int32)
     """
+    leave_accelerators_alone()
     target: str = backend or sys.modules["keras"].backend.backend()
     shim(target)
     return _map_nest(lambda leaf: _leaf_from_tf(leaf, target), t)
@@ -117,7 +121,9 @@ def _nest_to_tf(x: Any, options: Mapping[str, object], owner: str) -> Any:
     return _leaf_to_tf(x, **only, owner=owner)
 
 
-def columns_to_tf(columns: Mapping[Any, Any], options: Mapping[str, object], owner: str) -> Any:
+def columns_to_tf(
+    columns: Mapping[str, object], options: Mapping[str, object], owner: str
+) -> dict[str, TfTensor]:
     """Converts each column, with its share of each of `to_tf`'s options."""
     check_options(options, list(columns), owner)
     tensors = {}

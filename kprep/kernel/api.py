@@ -37,14 +37,16 @@ def encode(
         depth: The number of columns.
         dtype: The output's dtype. In "int" mode a float dtype gives int64.
         sparse: Whether to give a `tf.SparseTensor`. Not for "int" mode.
-        count_weights: What each id counts for, laid out as `inputs`. For "count" and "tf_idf".
+        count_weights: For "count" and "tf_idf", what to add for each id in place of 1. It has
+            the shape of `inputs`.
         idf_weights: A factor for each column. For "tf_idf", which needs it.
-        out_of_range: "raise", or "ignore" to let such ids light no column (-1 in "int" mode).
+        out_of_range: "raise", or "ignore" to let a bad id set no column (-1 in "int" mode).
 
     >>> kprep.encode([[0, 2, 2], [1]], "count", depth=3).numpy()
     array([[1., 0., 2.],
            [0., 1., 0.]], dtype=float32)
     """
+    tf_shim.leave_accelerators_alone()
     owner = "encode"
     check_choice(owner, "output_mode", output_mode, OUTPUT_MODES)
     check_choice(owner, "out_of_range", out_of_range, ("raise", "ignore"))
@@ -79,7 +81,7 @@ def encode(
     return tf_shim.from_column(result)
 
 
-def weights_for(ids: Column, weights: Any) -> Array:
+def weights_for(ids: Column, weights: object) -> Array:
     """The values of `weights`, which must be laid out as `ids`."""
     column = to_column(weights, ids.owner)
     in_tf = isinstance(ids.values, tf.Tensor)
@@ -97,7 +99,7 @@ def weights_for(ids: Column, weights: Any) -> Array:
     message += " They part at {}."
     for position, (ours, theirs) in enumerate(pairs):
         ops = ops_for(ours)
-        if tf.is_symbolic_tensor(ours) and ours.shape.rank:
+        if tf.is_symbolic_tensor(ours) and len(ours.shape):
             # A graph learns its sizes only as it runs.
             sizes = tf.shape(ours)
             differs = sizes != tf.shape(theirs)
