@@ -1,7 +1,7 @@
 """`to_dataset`: a table, in memory or not, as a typed `tf.data.Dataset`."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import tensorflow as tf
@@ -18,6 +18,9 @@ from kprep.data.saved_index import is_unnamed_index
 from kprep.data.schemas import column_specs, spec_for
 from kprep.data.shaped import nested
 from kprep.data.typed_columns import batch_columns
+from kprep.process import has_peers
+from kprep.shims.backend import TfTensor
+from kprep.shims.tensorflow import leave_accelerators_alone
 
 _OWNER = "to_dataset"
 # Python converts about this many rows at once, or this many values, and TensorFlow cuts batches.
@@ -40,7 +43,7 @@ def to_dataset(
     fill: Any = None,
     time_unit: Any = None,
 ) -> tf.data.Dataset:
-    """Batches of a table as dicts of tensors, or as `(features, label)`.
+    """Makes a `tf.data.Dataset` of a table's batches: dicts of tensors, or `(features, label)`.
 
     Args:
         source: A DataFrame, an Arrow table or a dict of columns; or files, as paths or from
@@ -50,16 +53,20 @@ def to_dataset(
         label: The name of the label's column, or a list of names for a dict of labels.
         shuffle: Whether to give each epoch another order. A table in memory is shuffled whole,
             and a dataset by pieces and in a buffer.
-        seed: Fixes the order of every epoch.
+        seed: Makes the shuffled orders repeatable. Where several processes train together, it is
+            0 by default.
         columns: The features to read. By default, every column but the label and an unnamed
             index that pandas saved.
-        dtype: As for `to_tf`, like `fill` and `time_unit`.
+        dtype: The dtype to cast to, or a dict of them by column.
+        fill: The value to put where one is missing, or a dict of them by column.
+        time_unit: The unit that times are counted in, as for `to_tf`. A `FeatureSpace` needs "s".
 
     >>> table = {"city": ["Oslo", "Lima", "Pune"], "late": [0, 1, 0]}
     >>> features, late = next(iter(kprep.to_dataset(table, 2, label="late")))
     >>> features["city"].numpy().tolist(), late.numpy().tolist()
     ([b'Oslo', b'Lima'], [0, 1])
     """
+    leave_accelerators_alone()
     sources.check_batch_size(batch_size, _OWNER)
     source = as_files(source, takes_values=False)
     if isinstance(source, Files) and columns is not None:
@@ -81,13 +88,16 @@ def to_dataset(
         raise ValueError(f"{_OWNER} got no column to use as a feature, of {present}.")
     options = {"dtype": dtype, "fill": fill, "time_unit": time_unit, "warns_of_ticks": True}
     check_options(options, names, _OWNER)
+    if shuffle and seed is None and has_peers():
+        # Each process takes its share of one order, so all must agree on that.
+        seed = 0
     seeds = np.random.SeedSequence(seed) if shuffle else None
 
-    def arranged(batch: dict[Any, Any]) -> Any:
+    def arranged(batch: dict[str, TfTensor]) -> object:
         x = {name: batch[name] for name in features}
         if isinstance(label, list | tuple):
             return x, {name: batch[name] for name in label}
-        return x if label is None else (x, batch[label])
+        return x if label is None else (x, batch[cast(str, label)])
 
     if table is None:
         batches = _streamed(source, names, int(batch_size), options, seeds)
@@ -96,15 +106,15 @@ def to_dataset(
     return batches.map(_as_written(arranged)).prefetch(2)
 
 
-def _listed(names: Any) -> list[Any]:
+def _listed(names: str | Sequence[str] | None) -> list[str]:
     return [] if names is None else [names] if isinstance(names, str | int) else list(names)
 
 
 def _in_memory(
-    table: Mapping[Any, Any],
-    names: list[Any],
+    table: Mapping[str, object],
+    names: list[str],
     batch_size: int,
-    options: dict[str, Any],
+    options: dict[str, object],
     seeds: np.random.SeedSequence | None,
 ) -> tf.data.Dataset:
     """Converts once, so that an epoch runs no Python."""
@@ -123,7 +133,7 @@ def _in_memory(
     def epoch(key: tf.Tensor) -> tf.data.Dataset:
         order = tf.random.experimental.stateless_shuffle(tf.range(rows), tf.stack([key, key]))
 
-        def batch(start: tf.Tensor) -> dict[Any, Any]:
+        def batch(start: tf.Tensor) -> dict[str, TfTensor]:
             picked = order[start : start + batch_size]
             return {
                 name: _with_spec(tf.gather(x, picked), specs[name]) for name, x in tensors.items()
@@ -139,7 +149,7 @@ def _streamed(
     source: Any,
     names: list[str],
     batch_size: int,
-    options: dict[str, Any],
+    options: dict[str, object],
     seeds: np.random.SeedSequence | None,
 ) -> tf.data.Dataset:
     dtypes = {
@@ -154,7 +164,7 @@ def _streamed(
     cells = sum(cells_in_row(tuple(spec.shape)) for spec in specs.values())
     step = batch_size * max(1, min(_ROWS_A_STEP, _CELLS_A_STEP // cells) // batch_size)
 
-    def blocks() -> Iterator[tuple[dict[str, Any], int]]:
+    def blocks() -> Iterator[tuple[dict[str, TfTensor], int]]:
         seed = None if seeds is None else int(seeds.spawn(1)[0].generate_state(1)[0])
         for table in sources.table_batches(source, step, names, seeds is not None, seed):
             block = Table(table.column_names, table.column)
@@ -167,20 +177,20 @@ def _streamed(
 
 
 def _cut(
-    tensors: dict[Any, Any], rows: tf.Tensor, batch_size: int, specs: dict[Any, Any]
+    tensors: dict[str, TfTensor], rows: tf.Tensor, batch_size: int, specs: dict[str, tf.TypeSpec]
 ) -> tf.data.Dataset:
-    def batch(start: tf.Tensor) -> dict[Any, Any]:
+    def batch(start: tf.Tensor) -> dict[str, TfTensor]:
         end = start + batch_size
         return {name: _with_spec(x[start:end], specs[name]) for name, x in tensors.items()}
 
     return tf.data.Dataset.range(0, rows, batch_size).map(_as_written(batch))
 
 
-def _open_spec(tensor: Any) -> Any:
+def _open_spec(tensor: TfTensor) -> tf.TypeSpec:
     return spec_for((None, *tensor.shape[1:]), tensor.dtype)
 
 
-def _with_spec(tensor: Any, spec: Any) -> Any:
+def _with_spec(tensor: TfTensor, spec: tf.TypeSpec) -> TfTensor:
     """Puts back the fixed sizes that TensorFlow forgets when it takes rows of a ragged tensor."""
     if not isinstance(tensor, tf.RaggedTensor):
         return tensor

@@ -4,7 +4,7 @@ import copy
 import functools
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import keras
 import numpy as np
@@ -24,7 +24,7 @@ from kprep.kernel.ids import cast_checked, raise_if_missing
 from kprep.kernel.ops import NUMPY, numpy_dtype, ops_for
 from kprep.kernel.padding import fit_to_length
 from kprep.layers.core.base import PreprocessingLayer, layers_within, plan_of
-from kprep.layers.core.cross_fitting import giving
+from kprep.layers.core.cross_fitting import cross_fitting_for, giving, is_cross_fitted
 from kprep.layers.core.rules import RuleLayer
 from kprep.layers.core.tensors import BACKEND, keeps_64_bits
 from kprep.model.host_layers import Move, known_or_traced
@@ -46,7 +46,8 @@ class Preprocess:
     does: a table, a dict, records, or an array for each input. It gives one tensor, or a dict of
     them by the names of the core's inputs.
 
-    Only calling it is public. Its other members serve `kprep.Model` and export, and may change.
+    Only calling it and `cross_fit` are public. Its other members serve `kprep.Model` and export,
+    and may change.
 
     Attributes:
         origin: The names of the columns that it was first trained on as one matrix.
@@ -121,6 +122,31 @@ class Preprocess:
         tensors = [from_column(column, BACKEND.name) for column in self.encode(self.read(inputs))]
         return self.pack(tensors)
 
+    def cross_fit(self, inputs: Any, labels: Any = None) -> Any:
+        """As a call, for rows to train on: target encodings come from the other rows' labels.
+
+        Args:
+            inputs: Rows in memory.
+            labels: One for each row. Not needed if the table has the column that `adapt` read.
+        """
+        columns, table = self.read(inputs), named_columns(inputs, self.owner) or {}
+        executor = cross_fitting_for(
+            lambda executor: self.run_steps(self.steps, columns, executor),
+            table,
+            labels,
+            self.owner,
+        )
+        return self.pack([from_column(x, BACKEND.name) for x in self.encode(columns, executor)])
+
+    @property
+    def cross_fitted(self) -> list[object]:
+        """Those of its layers whose plain results a model must not be trained on."""
+        return list(filter(is_cross_fitted, self.layers))
+
+    def warn_of_plain_training(self) -> None:
+        for layer in self.cross_fitted[:1]:
+            layer.warn_of_plain_training()
+
     def note_training(self) -> None:
         for step in self.steps:
             if isinstance(step.operation, PreprocessingLayer):
@@ -182,7 +208,7 @@ class Preprocess:
         is_nested = isinstance(self._structure, dict) and len(self._structure) < len(self.specs)
         return not is_nested and (table is not None or isinstance(self._structure, dict))
 
-    def _parts(self, data: Any) -> list[Any]:
+    def _parts(self, data: Any) -> list[object]:
         if isinstance(self._structure, Placeholder):
             return [data]
         if len(self.specs) == 1 and not (isinstance(data, list | tuple) and len(data) == 1):
@@ -280,8 +306,9 @@ def _declared_presence(value: Placeholder, steps: list[LayerCall]) -> str:
 
 
 def _as_column(result: Value, executor: Executor) -> Column:
-    is_unjoined = isinstance(result, Unjoined)
-    return as_columns(executor.join(result.table, result.parts) if is_unjoined else result)
+    if isinstance(result, Unjoined):
+        result = executor.join(result.table, result.parts)
+    return cast(Column, as_columns(result))
 
 
 def _as_grid(lists: Column) -> Column:
@@ -325,7 +352,7 @@ def _checked(spec: FeatureSpec, column: Column) -> Column:
     return check_shape(spec, column if spec.is_single else as_fixed_vectors(spec, column))
 
 
-def _parts_like(structure: Nest, data: Any) -> list[Any]:
+def _parts_like(structure: Nest, data: Any) -> list[object]:
     """The parts of `data` at the leaves of `structure`, in the order in which Keras flattens."""
     if isinstance(structure, Placeholder):
         return [data]
@@ -333,7 +360,7 @@ def _parts_like(structure: Nest, data: Any) -> list[Any]:
         keys = structure if isinstance(structure, OrderedDict) else sorted(structure)
         pairs = [(structure[key], data[key]) for key in keys]
     elif isinstance(data, list | tuple):
-        pairs = list(zip(structure, data, strict=True))
+        pairs = list(zip(cast("Sequence[Nest]", structure), data, strict=True))
     else:
         raise TypeError
     return [part for pair in pairs for part in _parts_like(*pair)]

@@ -13,10 +13,9 @@ import numpy as np
 
 from kprep.data import file_inputs
 from kprep.data.batches import is_stream
-from kprep.layers import TargetEncoding
 from kprep.layers.core.tensors import is_symbolic, tracer_of
 from kprep.model import export
-from kprep.model.batching import ENCODED
+from kprep.model.batching import ENCODED, UNFUSED
 from kprep.model.compiling import Compiling
 from kprep.model.cross_fitting import fitters_for
 from kprep.model.feeds import Feeder
@@ -42,13 +41,16 @@ class RawInput(Compiling, Saving, Serving):
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         if isinstance(inputs, dict) and ENCODED in inputs:
-            preprocess, core = self._parts.running
-            return core(preprocess.pack(list(inputs[ENCODED])), training=training)
+            (preprocess, core), tensors = self._parts.running, inputs[ENCODED]
+            if isinstance(tensors, dict):
+                (preprocess, core), tensors = self.halves(), tensors[UNFUSED]
+            return core(preprocess.pack(list(tensors)), training=training)
         if is_symbolic(inputs) or _needs_one_step(inputs):
             return super().call(inputs, training=training, mask=mask)
         preprocess, core = self.running_halves(inputs)
         if training is True:
             preprocess.note_training()
+            preprocess.warn_of_plain_training()
         return core(preprocess(inputs), training=training)
 
     def _feeder(self, step: str, batch_size: int | None = None, **options: Any) -> Feeder:
@@ -190,10 +192,7 @@ class RawInput(Compiling, Saving, Serving):
         return_dict: bool = False,
     ) -> Any:
         x = self._with_known_input(x, y, sample_weight)
-        for layer in self._host_layers():
-            if isinstance(layer, TargetEncoding):
-                layer.warn_of_plain_training()
-                break
+        self.halves()[0].warn_of_plain_training()
         batch = self._feeder("train_step", class_weight=class_weight).one_batch(x, y, sample_weight)
         with self._keeping_state(is_one_step=True):
             return super().train_on_batch(*batch, return_dict=return_dict)
@@ -210,7 +209,11 @@ class RawInput(Compiling, Saving, Serving):
     @naming_bad_rows
     def predict_on_batch(self, x: Any) -> Any:
         self.halves(x)
-        batch, predictor = self._feeder("predict_step").one_batch(x), self._own_predictor()
+        batch = self._plain_record(x) or self._feeder("predict_step").one_batch(x)
+        return self._predict_encoded(batch)
+
+    def _predict_encoded(self, batch: tuple[Any, ...]) -> Any:
+        predictor = self._own_predictor()
         if predictor is not None:
             return predictor.predict_on_batch(batch)
         with self._keeping_state(is_one_step=True):
@@ -231,7 +234,8 @@ class RawInput(Compiling, Saving, Serving):
                 "kprep.onnx.export for ONNX, or export the core that kprep.split gives."
             )
         self.halves()
-        export.write_saved_model(*self._parts.fused, filepath, input_signature, verbose, **kwargs)
+        preprocess, core = self._parts.fused
+        export.write_saved_model(preprocess, core, filepath, input_signature, verbose, **kwargs)
 
 
 def _needs_one_step(inputs: Any) -> bool:

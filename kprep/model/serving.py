@@ -13,10 +13,14 @@ from kprep.data.bad_rows import REFUSALS, Finding, bad_rows
 from kprep.data.raw_rows import RawRows
 from kprep.layers.feature_space import checking, inspecting
 from kprep.layers.feature_space.report import Report
+from kprep.model.batching import ENCODED, UNFUSED
+from kprep.model.one_record import RecordEncoder
 from kprep.model.parts import HasHalves
+from kprep.model.preprocess import Preprocess
+from kprep.model.recording import Nest
 from kprep.model.watched_inputs import subject_of
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 _ROWS_A_STEP = 1024
 
 
@@ -31,7 +35,7 @@ class Scores:
         bad_rows: For each that was not, a dict of its "row", "column", "value" and "message".
     """
 
-    predictions: Any
+    predictions: Nest
     ok: np.ndarray
     bad_rows: list[Finding]
 
@@ -59,6 +63,8 @@ class Serving(HasHalves):
         preprocess, core = self.running_halves()
         names = [spec.name for spec in preprocess.specs]
         declared = presence_by_column(names, required, (), preprocess.owner)
+        if (batch := self._plain_record(request)) is not None:
+            return Scores(self._predict_encoded(batch), np.ones(1, bool), [])
         subject = subject_of(preprocess, [x for x in names if declared[x] == REQUIRED])
         rows = subject.rows(request, fills_keys=True)
         rows.check_columns()
@@ -72,9 +78,20 @@ class Serving(HasHalves):
             parts = list(self._in_steps(rows, np.flatnonzero(ok), may_halve=True))
         return Scores(_spread(parts, rows.count, core.output), ok, bad)
 
+    def _plain_record(self, request: Any) -> tuple[Any, ...] | None:
+        """The batch for a step, if `request` is one record that can be encoded the short way."""
+        parts = self._parts
+        if parts.record_encoder is None or parts.record_encoder.preprocess is not parts.preprocess:
+            parts.record_encoder = RecordEncoder(parts.preprocess)
+        arrays = parts.record_encoder.encode(request)
+        # Otherwise the user's own code sees the batch, and knows only one form of it.
+        if arrays is None or self.running_halves() is not parts.fused:
+            return None
+        return ({ENCODED: {UNFUSED: arrays}},)
+
     def _in_steps(
         self, rows: RawRows, places: np.ndarray, may_halve: bool, step: int = _ROWS_A_STEP
-    ) -> Iterator[tuple[np.ndarray, Any]]:
+    ) -> Iterator[tuple[np.ndarray, Nest]]:
         """Some rows' places at a time, with predictions that start with theirs."""
         for start in range(0, len(places), step):
             part = places[start : start + step]
@@ -108,7 +125,7 @@ def naming_bad_rows(method: F) -> F:
     """For a model's method that takes raw data first: its error says which value was bad."""
 
     @functools.wraps(method)
-    def named(model: Any, *args: Any, **kwargs: Any) -> Any:
+    def named(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
         try:
             return method(model, *args, **kwargs)
         except REFUSALS as error:
@@ -118,23 +135,26 @@ def naming_bad_rows(method: F) -> F:
     return cast(F, named)
 
 
-def _is_from(preprocess: Any, error: Exception) -> bool:
+def _is_from(preprocess: Preprocess, error: Exception) -> bool:
     owners = [f"{preprocess.owner}, column", f"{preprocess.owner}, input"]
     owners += [layer.owner for layer in preprocess.layers if hasattr(layer, "owner")]
     return any(owner in str(error) for owner in owners)
 
 
-def _spread(parts: list[tuple[np.ndarray, Any]], count: int, outputs: Any) -> Any:
+def _spread(parts: list[tuple[np.ndarray, Nest]], count: int, outputs: Nest) -> Nest:
     """Each output, with the rows of every part in their places."""
     flat = [(places, keras.tree.flatten(predictions)) for places, predictions in parts]
     results = []
     for number, output in enumerate(keras.tree.flatten(outputs)):
         arrays = [(places, np.asarray(predictions[number])) for places, predictions in flat]
-        shapes = [array.shape[1:] for _, array in arrays] or [[n or 0 for n in output.shape[1:]]]
+        shapes = [array.shape[1:] for _, array in arrays] or [
+            tuple(n or 0 for n in output.shape[1:])
+        ]
         dtype = np.dtype(arrays[0][1].dtype if arrays else output.dtype)
         blank = 0 if dtype.kind in "biu" else np.nan
         result = np.full((count, *map(max, zip(*shapes, strict=True))), blank, dtype)
         for places, array in arrays:
-            result[(places, *map(slice, array.shape[1:]))] = array[: len(places)]
+            area: tuple[np.ndarray | slice, ...] = (places, *map(slice, array.shape[1:]))
+            result[area] = array[: len(places)]
         results.append(result)
     return keras.tree.pack_sequence_as(outputs, results)

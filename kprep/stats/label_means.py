@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, cast
 
 import numpy as np
 import pyarrow as pa
@@ -111,8 +111,10 @@ class LabelMeans(State):
     def update_with_labels(self, data: Any, labels: Labels | None) -> Self:
         """Takes a column, or a table or a list of them. With none, it describes the label alone."""
         table = data if isinstance(data, list | Mapping) else as_table(data)
-        given = list(table.values() if isinstance(table, Mapping) else table or ())
-        given = [data] if table is None else given
+        if isinstance(table, Mapping):
+            self.origin = self.origin.with_names(list(table))
+            table = [table[name] for name in self.origin.in_order(list(table), self.owner)]
+        given = [data] if table is None else table
         columns = [one_a_row(read_column(x, self.owner), ONE_VALUE_ADVICE) for x in given]
         if labels is None or not self.needs_labels:
             labels = Labels(Column(np.zeros(columns[0].shape[0] or 0, np.int8)))
@@ -148,7 +150,7 @@ class LabelMeans(State):
     def has_times(self) -> bool:
         return bool(self._times)
 
-    def _settings(self) -> Any:
+    def _settings(self) -> object:
         return self.resolution, self.target_type
 
     def _merge(self, other: Self) -> None:
@@ -186,15 +188,15 @@ class LabelMeans(State):
         if not self._is_real:
             return Groups(columns, counts, classes).merged()
         reals = [part.as_real() for part in parts]
-        means = np.concatenate([part.means for part in reals])  # type: ignore[arg-type]
-        squares = np.concatenate([part.squares for part in reals])  # type: ignore[arg-type]
+        means = np.concatenate([part.means for part in reals])
+        squares = np.concatenate([part.squares for part in reals])
         return Groups(columns, counts, None, means, squares).merged()
 
     def _settle_type(self, classes: Coded | None) -> None:
         count = 0 if classes is None else np.count_nonzero(np.bincount(classes.codes))
         is_strings = classes is not None and classes.is_strings
         if self.target_type == "auto" and not is_strings:
-            self._is_real |= _are_too_many(count)
+            self._is_real |= _are_too_many(int(count))
         if self._is_real and is_strings:
             raise TypeError(f"{self.owner} got strings among real labels. Pass only numbers.")
         if self._is_real and self.target_type in ("binary", "multiclass"):
@@ -218,7 +220,7 @@ class LabelMeans(State):
         used = sorted(np.flatnonzero(np.bincount(coded.codes)).tolist(), key=names.__getitem__)  # type: ignore[arg-type]
         positions = np.zeros(len(names), np.int64)
         positions[used] = np.arange(len(used))
-        classes: list[Any] = [names[at] for at in used]
+        classes = cast("list[Class]", [names[at] for at in used])
         is_bool = self._is_bool and set(classes) <= {0, 1}
         return list(map(bool, classes)) if is_bool else classes, positions.take(coded.codes)
 

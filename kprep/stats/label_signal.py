@@ -178,7 +178,9 @@ def helpful_combinations(
         may_try: Whether a combination of those at these positions could be of use.
         most_tries: A bound on the combinations that it scores, which bounds its cost.
     """
-    sizes = {(n,): np.count_nonzero(one.counts()) for n, one in enumerate(groupings)}
+    sizes: dict[tuple[int, ...], int] = {
+        (n,): int(np.count_nonzero(one.counts())) for n, one in enumerate(groupings)
+    }
     queue: list[tuple[float, tuple[int, ...], int]] = []
     tried: set[tuple[int, ...]] = set()
     taken: list[Combination] = []

@@ -177,6 +177,7 @@ def test_saved_model_takes_raw_lists(trained, tmp_path):
     model.export(tmp_path / "saved", verbose=False)
     feeds = {name: tf.constant(TABLE[[name]].to_numpy()) for name in ("user", "film")}
     feeds |= {name: tf.ragged.constant(TABLE[name].tolist()) for name in TABLE.columns[2:]}
+    feeds["items"] = tf.cast(feeds["items"], "int64")
     assert_close(tf.saved_model.load(tmp_path / "saved").serve(feeds), predictions)
 
 
@@ -198,6 +199,18 @@ def test_onnx_gathers_rows(trained, tmp_path):
     }
     readers = {node.op_type for node in graph.node if names & set(node.input)}
     assert readers and readers <= {"Gather", "GatherND"}
+
+
+def test_a_space_of_embeddings_alone_knows_its_string_labels(tmp_path):
+    table = TABLE[["film"]].assign(liked=["yes", "no", "yes", "no"])
+    space = make({"film": make.embedding(make.string_categorical(), 2)})
+    space.adapt(table, label="liked")
+    model = kprep.Sequential([space, keras.layers.Dense(1, "sigmoid")])
+    model.compile("sgd", "mse")
+    table.to_csv(tmp_path / "views.csv", index=False)
+    want = np.mean((arr(model(table))[:, 0] - [1, 0, 1, 0]) ** 2)
+    for source in (table, tmp_path / "views.csv"):
+        assert model.evaluate(source, "liked", verbose=0) == pytest.approx(want)
 
 
 def test_one_hots_beside_embeddings_still_fuse():

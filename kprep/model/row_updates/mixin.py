@@ -9,8 +9,11 @@ import keras
 
 from kprep.layers.core.row_reads import reading_with
 from kprep.layers.core.tensors import BACKEND
+from kprep.model.batching import ENCODED
 from kprep.model.parts import HasHalves
+from kprep.model.preprocess import Preprocess
 from kprep.model.row_updates import jax_step
+from kprep.model.row_updates.direct_reads import DirectCore
 from kprep.model.row_updates.optimizer import RowOptimizer
 from kprep.model.row_updates.tables import labels_of_tables, route_reads, table_layers
 from kprep.shims import Tensor
@@ -41,12 +44,13 @@ class RowUpdates(HasHalves):
             options |= self._options_for_rows(options, embedding_optimizer)
         super().compile(**options)
         self._parts.compile_options = options
+        self._parts.direct = None
         # On the instance, so that the class still shows whether a subclass has its own step.
         is_stock = type(self).train_step is keras.Model.train_step
         if BACKEND.name == "jax" and is_stock and embedding_optimizer is not None:
-            vars(self)["train_step"] = types.MethodType(jax_step.train_step, self)
+            self.__dict__["train_step"] = types.MethodType(jax_step.train_step, self)
         elif getattr(vars(self).get("train_step"), "__func__", None) is jax_step.train_step:
-            del vars(self)["train_step"]
+            del self.__dict__["train_step"]
 
     def _options_for_rows(self, options: dict[str, Any], for_tables: Any) -> dict[str, Any]:
         owner, inner = f"Model {self.name!r}", keras.optimizers.get(options["optimizer"])
@@ -84,12 +88,23 @@ class RowUpdates(HasHalves):
         """The one that `compile` was given, if any."""
         return getattr(getattr(self, "optimizer", None), "embedding_optimizer", None)
 
+    def running_halves(self, x: Any = None) -> tuple[Preprocess, Any]:
+        halves, parts = super().running_halves(x), self._parts
+        if BACKEND.name == "torch" and self.embedding_optimizer is not None:
+            with parts.lock:
+                if parts.direct is None or parts.direct.core is not halves[1]:
+                    parts.direct = DirectCore(*halves)
+        return halves
+
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         optimizer = getattr(self, "optimizer", None)
         # On jax the step itself says how to read.
         if BACKEND.name == "jax" or not isinstance(optimizer, RowOptimizer):
             return super().call(inputs, training=training, mask=mask)
+        direct = self._parts.direct
         with reading_with(_read_sparsely):
+            if direct is not None and isinstance(inputs, dict) and ENCODED in inputs:
+                return direct(inputs[ENCODED], training)
             return super().call(inputs, training=training, mask=mask)
 
 

@@ -2,16 +2,19 @@
 
 import tensorflow as tf
 
-from kprep.shims.backend import Tensor
+from kprep.shims.backend import TfTensor
 from kprep.shims.rows import RowAccess
 
 
 class TensorFlowRows(RowAccess):
-    def take(self, table: Tensor, ids: Tensor) -> Tensor:
+    def from_start(self, ids: TfTensor, height: int) -> TfTensor:
+        return tf.where(ids < 0, ids + height, ids)
+
+    def take(self, table: TfTensor, ids: TfTensor) -> TfTensor:
         # From the variable itself. Once rows have been written to it, each plain read copies it.
         return tf.gather(table, ids)
 
-    def summed_by_id(self, gradient: Tensor, height: int) -> tuple[Tensor | None, Tensor]:
+    def summed_by_id(self, gradient: TfTensor, height: int) -> tuple[TfTensor | None, TfTensor]:
         if not isinstance(gradient, tf.IndexedSlices):
             return None, gradient
         ids = gradient.indices
@@ -25,8 +28,8 @@ class TensorFlowRows(RowAccess):
             distinct = tf.where(is_first, ordered, tf.cast(height, ids.dtype))
         return distinct, tf.math.unsorted_segment_sum(gradient.values, places, tf.size(distinct))
 
-    def put(self, table: Tensor, ids: Tensor, rows: Tensor) -> None:
-        table.scatter_nd_update(ids[:, None], rows)
+    def put(self, table: TfTensor, ids: TfTensor, rows: TfTensor) -> None:
+        table.scatter_update(tf.IndexedSlices(rows, ids))
 
     def is_one_of_many_replicas(self) -> bool:
         return bool(tf.distribute.get_strategy().num_replicas_in_sync > 1)
