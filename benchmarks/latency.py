@@ -48,7 +48,7 @@ def trained(has_history: bool) -> Any:
     space.adapt(table, verbose=0)
     inputs, x = space.get_inputs(), space.get_encoded_features()
     if has_history:
-        inputs["history"] = keras.Input((None,), dtype="int64")
+        inputs["history"] = keras.Input((None,), dtype="int64", name="history")
         ids = kprep.IntegerLookup(vocabulary=np.arange(1, 1000), mask_token=0)(inputs["history"])
         vectors = keras.layers.Embedding(1001, 16, mask_zero=True)(ids)
         x = keras.layers.Concatenate()([x, keras.layers.GlobalAveragePooling1D()(vectors)])
@@ -91,7 +91,7 @@ def new_lengths() -> None:
 
     first, again = each_length(), each_length()
     slow = np.count_nonzero(first > 20 * np.median(again))
-    result = f"{np.median(first / again):7.2f} x the time of a known one; {slow} calls compiled"
+    result = f"{slow:7} calls took over 20 x the usual time  ({np.median(first) * 1e3:.3f} ms)"
     report(f"1 record, each of {_LONGEST_HISTORY} new lengths of a list", result)
 
 

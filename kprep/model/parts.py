@@ -15,6 +15,7 @@ from kprep.model.jax_state import JaxState
 from kprep.model.one_record import RecordEncoder
 from kprep.model.padding import CoreShapes
 from kprep.model.preprocess import Preprocess
+from kprep.model.record_step import Step
 from kprep.model.recording import Nest
 
 # The key of a model's config that names the backend which wrote it.
@@ -43,6 +44,7 @@ class Parts:
         fused: The halves with their `Dense` layers fused, or as they are if none is.
         running: The halves that the model's steps run: the fused ones, where they may.
         direct: A core, and the copy of it that trains by rows on torch.
+        record_step: That for one plain record, after Keras's own step beside which it was made.
         inputs: Those that a Sequential model learned from its first data.
         host_layers: The layers that only the host runs.
         saved_on: The backend that wrote the model's config, or None if that does not say.
@@ -59,6 +61,7 @@ class Parts:
         self.direct: tuple[keras.Model, keras.Model] | None = None
         self.core_shapes: Any = None
         self.record_encoder: RecordEncoder | None = None
+        self.record_step: tuple[object, Step | None] = None, None
         self.inputs: Nest = None
         self.host_layers: list[keras.Layer] = []
         self.saved_on: str | None = keras.backend.backend()
@@ -95,7 +98,7 @@ class Parts:
             preprocess.origin = self.origin
         else:
             self._origin = self.origin
-        self.preprocess = preprocess
+        self.preprocess, self.record_step = preprocess, (None, None)
         # Last, as other threads take it to mean that all is ready.
         self.core = core
 

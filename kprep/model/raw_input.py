@@ -208,9 +208,9 @@ class RawInput(Compiling, Saving, Serving):
 
     @naming_bad_rows
     def predict_on_batch(self, x: Any) -> Any:
-        self.halves(x)
-        batch = self._plain_record(x) or self._feeder("predict_step").one_batch(x)
-        return self._predict_encoded(batch)
+        if (predictions := self._predict_plain_record(x)) is not None:
+            return predictions
+        return self._predict_encoded(self._feeder("predict_step").one_batch(x))
 
     def _predict_encoded(self, batch: tuple[Any, ...]) -> Any:
         predictor = self._own_predictor()

@@ -13,10 +13,10 @@ from kprep.data.bad_rows import REFUSALS, Finding, bad_rows
 from kprep.data.raw_rows import RawRows
 from kprep.layers.feature_space import checking, inspecting
 from kprep.layers.feature_space.report import Report
-from kprep.model.batching import ENCODED, UNFUSED
 from kprep.model.one_record import RecordEncoder
-from kprep.model.parts import HasHalves
+from kprep.model.parts import HasHalves, has_own_methods
 from kprep.model.preprocess import Preprocess
+from kprep.model.record_step import marked, record_step
 from kprep.model.recording import Nest
 from kprep.model.watched_inputs import subject_of
 
@@ -63,8 +63,8 @@ class Serving(HasHalves):
         preprocess, core = self.running_halves()
         names = [spec.name for spec in preprocess.specs]
         declared = presence_by_column(names, required, (), preprocess.owner)
-        if (batch := self._plain_record(request)) is not None:
-            return Scores(self._predict_encoded(batch), np.ones(1, bool), [])
+        if (predictions := self._predict_plain_record(request)) is not None:
+            return Scores(predictions, np.ones(1, bool), [])
         subject = subject_of(preprocess, [x for x in names if declared[x] == REQUIRED])
         rows = subject.rows(request, fills_keys=True)
         rows.check_columns()
@@ -78,16 +78,23 @@ class Serving(HasHalves):
             parts = list(self._in_steps(rows, np.flatnonzero(ok), may_halve=True))
         return Scores(_spread(parts, rows.count, core.output), ok, bad)
 
-    def _plain_record(self, request: Any) -> tuple[Any, ...] | None:
-        """The batch for a step, if `request` is one record that can be encoded the short way."""
-        parts = self._parts
-        if parts.record_encoder is None or parts.record_encoder.preprocess is not parts.preprocess:
-            parts.record_encoder = RecordEncoder(parts.preprocess)
+    def _predict_plain_record(self, request: Any) -> Any:
+        """The predictions, or None unless `request` is one record that can take the short way."""
+        parts, (preprocess, _) = self._parts, self.halves(request)
+        if parts.record_encoder is None or parts.record_encoder.preprocess is not preprocess:
+            parts.record_encoder = RecordEncoder(preprocess)
         arrays = parts.record_encoder.encode(request)
-        # Otherwise the user's own code sees the batch, and knows only one form of it.
+        # The user's own code may see the batch, and knows only one form of it.
         if arrays is None or self.running_halves() is not parts.fused:
             return None
-        return ({ENCODED: {UNFUSED: arrays}},)
+        # Whatever resets Keras's step, such as `compile`, then resets ours.
+        if self.predict_function is None:
+            self.make_predict_function()
+        if parts.record_step[0] is not self.predict_function:
+            is_stock = not has_own_methods(self, ["make_predict_function"])
+            parts.record_step = self.predict_function, record_step(self) if is_stock else None
+        step = parts.record_step[1]
+        return self._predict_encoded((marked(arrays),)) if step is None else step(arrays)
 
     def _in_steps(
         self, rows: RawRows, places: np.ndarray, may_halve: bool, step: int = _ROWS_A_STEP

@@ -13,11 +13,12 @@ from kprep.columns.features import FeatureSpec, named_columns, read_features
 from kprep.columns.presence import REQUIRED
 from kprep.data import file_inputs
 from kprep.data.batches import Batches, batches_of
-from kprep.layers import FeatureSpace
+from kprep.layers import DateDifference, FeatureSpace
 from kprep.layers.core.adaptable import Adaptable
 from kprep.layers.core.base import PreprocessingLayer, plan_of
 from kprep.layers.core.profiles import Profile
 from kprep.layers.core.rules import RuleLayer
+from kprep.layers.feature_space.parts import SpacePart
 from kprep.layers.feature_space.watching import ROWS_A_TRIAL, Subject, Watched, encoding_of
 from kprep.model.preprocess import Preprocess
 from kprep.model.recording import LayerCall, Placeholder
@@ -78,14 +79,10 @@ def _features(preprocess: Preprocess) -> list[Watched]:
     """Those of its spaces, then one for each other layer that reads an input, or for the input."""
     specs = dict(zip(preprocess.inputs, preprocess.specs, strict=True))
     features = []
-    for step in preprocess.steps:
-        given = step.args[0] if isinstance(step.operation, FeatureSpace) else None
-        if isinstance(given, Mapping):
-            for one in step.operation.watched_features():
-                if all(given[spec.name] in specs for spec in one.specs):
-                    features.append(
-                        replace(one, specs=tuple(specs[given[x.name]] for x in one.specs))
-                    )
+    for space, given in _spaces(preprocess.steps):
+        for one in space.watched_features():
+            if all(given.get(spec.name) in specs for spec in one.specs):
+                features.append(replace(one, specs=tuple(specs[given[x.name]] for x in one.specs)))
     readers = list(_readers(preprocess.steps, specs))
     uses = collections.Counter(id(layers[-1]) for _, layers, _ in readers)
     for spec, layers, width in readers:
@@ -94,11 +91,35 @@ def _features(preprocess: Preprocess) -> list[Watched]:
         description = {"encoding": encoding_of(layers, [spec]), "width": width}
         features.append(Watched(spec.name, (spec,), layers, description, adapted))
     read = {spec.name for one in features for spec in one.specs}
-    for spec in preprocess.specs:
+    times = _read_as_times(preprocess.steps)
+    for value, spec in specs.items():
         if spec.name not in read:
+            # A layer of several dates describes none of them, so one of a single date stands in.
+            layers = [DateDifference(since="1970-01-01", name="date")] if value in times else []
             description = {"encoding": encoding_of((), [spec]), "width": (1, *spec.shape)[-1]}
-            features.append(Watched(spec.name, (spec,), (), description))
+            features.append(Watched(spec.name, (spec,), layers, description))
     return _with_distinct_names(features)
+
+
+def _spaces(steps: Sequence[LayerCall]) -> list[tuple[FeatureSpace, dict[str, Placeholder]]]:
+    """Each call of a space, with its input. One with embeddings is on the host in parts."""
+    calls: list[tuple[FeatureSpace, dict[str, Placeholder]]] = []
+    for step in steps:
+        layer = step.operation
+        if isinstance(layer, FeatureSpace | SpacePart) and isinstance(step.args[0], Mapping):
+            space, given = layer.plan.layer, dict(step.args[0])
+            for other, known in calls:
+                if other is space and all(known.get(k, x) is x for k, x in given.items()):
+                    known.update(given)
+                    break
+            else:
+                calls.append((space, given))
+    return calls
+
+
+def _read_as_times(steps: Sequence[LayerCall]) -> set[Placeholder]:
+    rules = (step for step in steps if isinstance(step.operation, RuleLayer))
+    return {value for step in rules if step.operation.reads.kind == "times" for value in step.reads}
 
 
 def _readers(

@@ -185,6 +185,10 @@ def _every_cell(x: torch.Tensor) -> torch.Tensor:
     return torch.sparse_coo_tensor(indices, x.flatten(), x.shape, check_invariants=False)
 
 
+def without_gradients() -> torch.no_grad:
+    return torch.no_grad()
+
+
 def loader(start: Callable[[], Iterator[object]], count: int | None) -> torch.utils.data.DataLoader:
     """A `DataLoader` of ready batches, which calls `start` for each pass."""
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from kprep.columns import Column
 from kprep.columns.features import FeatureSpec
+from kprep.columns.times import as_seconds
 from kprep.data import file_inputs
 from kprep.data.bad_rows import Attempt, name_first_bad_row
 from kprep.data.batches import Batches, VectorMeaning, is_stream
@@ -23,6 +24,7 @@ from kprep.layers.feature_space.outputs import width_of
 from kprep.layers.target_encoding import TargetEncoding
 from kprep.plan import ON_COLUMNS, Features, Value, as_columns
 from kprep.stats import Quantiles
+from kprep.stats.label_means import holds_times
 from kprep.stats.state import State
 from kprep.stats.table import CappedCounts
 
@@ -64,6 +66,8 @@ class Watched:
 
     def described_input(self, columns: Mapping[str, Column]) -> Value:
         read = [columns[spec.name] for spec in self.specs]
+        if not self.layers and not read[0].is_strings and holds_times(read[0], None):
+            return as_seconds(read[0])
         x: Value = read if len(read) > 1 else read[0]
         for layer in self.layers[:-1]:
             x = as_columns(ON_COLUMNS.run(plan_of(layer), x))

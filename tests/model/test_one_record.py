@@ -105,3 +105,19 @@ def test_lists_of_new_lengths_compile_only_a_few_times():
     finally:
         jax.monitoring.unregister_event_duration_listener(note)
     assert 1 <= len(compiles) <= 8
+
+
+def test_one_record_follows_training_and_a_new_adapt():
+    space = adapted(make({"movie": "string_categorical"}), TABLE)
+    model = kprep.Sequential([space, keras.layers.Dense(1), keras.layers.Dropout(0.5)])
+    model.compile("sgd", "mse")
+    for change in (
+        lambda: None,
+        lambda: space.adapt({"movie": ["Her", "Ran", "Her", "Up"]}),
+        lambda: model.train_on_batch({"movie": ["Ran"] * 8}, np.ones(8)),
+    ):
+        change()
+        got = model.predict_on_batch({"movie": "Ran"})
+        kernel, bias = model.layers[1].get_weights()
+        place = space.preprocessors["movie"].get_vocabulary().index("Ran")
+        np.testing.assert_allclose(got, [kernel[place] + bias], atol=1e-6)

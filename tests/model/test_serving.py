@@ -137,3 +137,22 @@ def test_inspect_covers_layers_outside_a_space(model):
         ("price", "missing", "None"),
         ("seen", "unknown", "77"),
     ]
+
+
+@pytest.mark.once
+def test_check_covers_dates_and_target_encodings_outside_a_space():
+    def orders(seed, start):
+        table = ratings(500, seed)
+        sent = pd.Timestamp(start) + pd.to_timedelta(table.user, "D")
+        return table.assign(sent=sent, got=sent + pd.Timedelta(days=2))
+
+    table, target = orders(0, "2024"), kprep.TargetEncoding()
+    target.adapt(table.movie, table.price)
+    inputs = {name: keras.Input((1,), dtype="int64", name=name) for name in ("sent", "got")}
+    inputs["movie"] = keras.Input((1,), dtype="string", name="movie")
+    wait = kprep.DateDifference()((inputs["got"], inputs["sent"]))
+    model = kprep.Model(inputs, wait + target(inputs["movie"]))
+    assert model.check(orders(1, "2026").assign(movie="Big"))["movie"]["drifted"]
+    for start, wanted in (("2026", set()), ("2020", {"sent", "got"})):
+        report = model.check(orders(1, start), reference=table)
+        assert {name for name in report if report[name]["drifted"]} == wanted
