@@ -105,6 +105,8 @@ def _is_lookup(plan: Plan | None, spec: FeatureSpec) -> bool:
 
 def _column(items: Items, spec: FeatureSpec, owner: str) -> Column:
     values = items[spec.name]
+    if spec.is_single and spec.dtype != "string":
+        return spec.conform(Column(np.array(values), owner))
     return spec.conform(to_column(values if spec.is_single else [values], owner))
 
 
