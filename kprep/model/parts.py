@@ -43,7 +43,7 @@ class Parts:
     Attributes:
         fused: The halves with their `Dense` layers fused, or as they are if none is.
         running: The halves that the model's steps run: the fused ones, where they may.
-        direct: A core, and the copy of it that trains by rows on torch.
+        direct: What runs the core on torch, for a model that trains by rows.
         record_step: That for one plain record, after Keras's own step beside which it was made.
         inputs: Those that a Sequential model learned from its first data.
         host_layers: The layers that only the host runs.
@@ -58,7 +58,7 @@ class Parts:
         self.core: keras.Model | None = None
         self.fused: Any = None
         self.running: Any = None
-        self.direct: tuple[keras.Model, keras.Model] | None = None
+        self.direct: Any = None
         self.core_shapes: Any = None
         self.record_encoder: RecordEncoder | None = None
         self.record_step: tuple[object, Step | None] = None, None
