@@ -7,13 +7,14 @@ from typing import Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
-from kprep.columns import Array
+from kprep.columns import Array, Column
 from kprep.kernel.arguments import check_choice, checked_size
-from kprep.kernel.ops import Ops
+from kprep.kernel.layout import is_single_column
+from kprep.kernel.ops import Ops, ops_for
 from kprep.layers.core import stored
 from kprep.layers.core.adaptable import Adaptable
 from kprep.layers.core.base import Example, register
-from kprep.layers.core.numbers import NumberLayer
+from kprep.layers.core.numbers import NumberLayer, as_floats
 from kprep.layers.core.tensors import Symbolic
 from kprep.plan import Reads
 from kprep.settings import check_bytes
@@ -93,6 +94,16 @@ class PiecewiseLinearEncoding(Adaptable, NumberLayer):
         if self.missing != "flag":
             return filled
         return ops.concat([filled, ops.cast(ops.isnan(values), np.float64)[..., None]], -1)
+
+    def levels(self, column: Column) -> Column:
+        """The encoding in short: the number of full bins, the part of the next, and any flag."""
+        ops, values = ops_for(column.values), as_floats(column, "float64")
+        position = self.position(ops, values, self.learned_for(column.values)["edges"])
+        full = ops.cast(ops.cast(position, np.int64), np.float64)
+        flags = [ops.cast(ops.isnan(values), np.float64)] * (self.missing == "flag")
+        result = ops.concat([x[..., None] for x in (full, position - full, *flags)], -1)
+        is_single = column.is_dense and is_single_column(column.shape)
+        return column.with_values(result[..., 0, :] if is_single else result)
 
     def hold_width(self) -> None:
         """Refuses from now on another number of bins, as a graph or a model has this one."""

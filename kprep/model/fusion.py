@@ -7,6 +7,7 @@ import keras
 
 from kprep.kernel.cells import Block
 from kprep.kernel.ids import REDUCING_MODES
+from kprep.layers import PiecewiseLinearEncoding
 from kprep.layers.core.base import PreprocessingLayer, plan_of
 from kprep.layers.core.layer_calls import OutputSpecs
 from kprep.layers.core.tensors import ExactTensor
@@ -16,6 +17,7 @@ from kprep.model.host_layers import only_moves_values
 from kprep.model.packs import CellPack, NumberPack, Piece
 from kprep.model.preprocess import Preprocess, core_dtype
 from kprep.model.recording import LayerCall, Placeholder, record, symbolic_ends, values_in
+from kprep.model.thermometers import Thermometers
 from kprep.plan import Apply, Features, Plan
 
 # Under this many encoded columns, a matrix product takes no longer.
@@ -33,6 +35,13 @@ def fuse(
     pieces = _encodings_of(preprocess)
     if not pieces or _encoded_width([x for some in pieces.values() for x in some]) < narrowest:
         return preprocess, core
+    fused, fused_core = _Fusion(preprocess, core, pieces, narrowest).halves()
+    # What also crosses whole needs its thermometers written out on the host.
+    as_levels = {piece.source for pack in fused.packs for piece in pack.pieces if piece.bins}
+    if not (whole := as_levels.intersection(fused.outputs.values())):
+        return fused, fused_core
+    for value in whole:
+        pieces[value] = [replace(x, piece=replace(x.piece, bins=0)) for x in pieces[value]]
     return _Fusion(preprocess, core, pieces, narrowest).halves()
 
 
@@ -62,19 +71,23 @@ class _Fusion:
         narrowest: int,
     ) -> None:
         self._preprocess, self._core, self._narrowest = preprocess, core, narrowest
-        self._encodings = encodings
+        self._encodings = {k: x for k, x in encodings.items() if any(part.is_lit for part in x)}
+        # With no cells among them, these are written out again whole, for the `Dense` as it is.
+        self._unlit = {k: x for k, x in encodings.items() if k not in self._encodings}
         inputs = preprocess.pack(list(preprocess.outputs.values()))
         self._graph = record(core.input, core.output, inputs, self._opens)
         self._makers = {value: step for step in self._graph.steps for value in step.writes}
         self._taken = {step.operation.name for step in self._graph.steps} | set(preprocess.outputs)
         self._crossing = dict(preprocess.outputs)
         self._packs: dict[tuple[Piece, ...], CellPack | NumberPack] = {}
+        self._widenings: dict[object, LayerCall] = {}
         self._layers: dict[tuple[object, ...], FusedDense] = {}
 
     def halves(self) -> tuple[Preprocess, keras.Model]:
         steps = [self._fused(step) or step for step in self._graph.steps]
-        if not self._layers:
+        if not self._layers and not self._widenings:
             return self._preprocess, self._core
+        steps = [*self._widenings.values(), *steps]
         wanted, kept = set(values_in(self._graph.outputs)), []
         for step in reversed(steps):
             if wanted.intersection(step.writes):
@@ -98,9 +111,12 @@ class _Fusion:
         if None in given.shape[1:] or given.shape[-1] * math.prod(given.shape[1:-1]) >= 2**31:
             return None
         parts = self._parts_of(given, dense.compute_dtype)
+        for value in (part.tensor for part in parts if part.tensor in self._unlit):
+            self._cross_as_levels(value)
         lit = [part for part in parts if part.is_lit]
         steps = given.shape[1:-1]
-        if _encoded_width(lit) < self._narrowest or (steps and not self._is_one_hot(parts)):
+        is_narrow = not lit or _encoded_width(parts) < self._narrowest
+        if is_narrow or (steps and not self._is_one_hot(parts)):
             return None
         if any(part.tensor is not None and part.tensor.sparse for part in parts):
             return None
@@ -151,12 +167,26 @@ class _Fusion:
 
     def _numbers(self, pieces: tuple[Piece, ...], given: Placeholder) -> Placeholder:
         if pieces not in self._packs:
-            width = sum(piece.block.width for piece in pieces)
+            width = sum(piece.packed_width for piece in pieces)
             numbers = self._new_input("numbers", given, width, _float_dtype(pieces, exact=True))
             self._packs[pieces] = NumberPack(pieces, numbers)
         pack = self._packs[pieces]
         assert isinstance(pack, NumberPack)
-        return pack.numbers
+        if not any(piece.bins for piece in pieces):
+            return pack.numbers
+        if pieces not in self._widenings:
+            runs = [(piece.bins, piece.block.width - piece.bins) for piece in pieces]
+            layer = Thermometers(runs, name=unused_name("thermometers", self._taken))
+            spec = keras.KerasTensor((given.shape[0], sum(map(sum, runs))), pack.numbers.dtype)
+            self._widenings[pieces] = LayerCall(layer, (pack.numbers,), {}, Placeholder.like(spec))
+        return self._widenings[pieces].outputs
+
+    def _cross_as_levels(self, value: Placeholder) -> None:
+        pieces = tuple(part.piece for part in self._unlit[value])
+        if value in self._crossing.values() and not value.sparse:
+            self._crossing = {name: x for name, x in self._crossing.items() if x is not value}
+            self._numbers(pieces, value)
+            self._widenings[pieces] = replace(self._widenings[pieces], outputs=value)
 
     def _new_input(
         self, name: str, like: Placeholder, width: int | None, dtype: str
@@ -167,7 +197,8 @@ class _Fusion:
 
 
 def _encoded_width(parts: list[_Part]) -> int:
-    return sum(part.piece.block.width * part.piece.block.count for part in parts if part.is_lit)
+    lit = (part.piece.block for part in parts if part.is_lit)
+    return sum(block.width * block.count for block in lit) + sum(x.piece.bins for x in parts)
 
 
 def _float_dtype(pieces: tuple[Piece, ...], exact: bool = False) -> str:
@@ -193,24 +224,36 @@ def _encodings_of(preprocess: Preprocess) -> dict[Placeholder, list[_Part]]:
 
 
 def _results_of(step: LayerCall) -> dict[Placeholder, list[_Part]]:
-    def whole(value: Placeholder, is_lit: bool) -> list[_Part]:
+    def whole(value: Placeholder, is_lit: bool, plan: Plan, name: str | None) -> list[_Part]:
         if len(value.shape) < 2 or None in value.shape[1:]:
             return []
         block = Block(0, value.shape[-1], math.prod(value.shape[1:-1]))
-        return [_Part(Piece(value, None, block), is_lit)]
+        return [_Part(Piece(value, None, block, _bins_of(plan, value), name), is_lit)]
 
     plan = plan_of(step.operation)
     if not isinstance(plan, Features):
-        return {value: whole(value, _gives_cells(plan)) for value in step.writes}
+        return {value: whole(value, _gives_cells(plan), plan, None) for value in step.writes}
     is_lit = {x.name: bool(x.encoding) or _gives_cells(x.plan) for x in plan.outputs}
+    plans = {x.name: x.plan for x in plan.outputs}
     if not plan.is_joined:
-        return {value: whole(value, is_lit[name]) for name, value in step.outputs.items()}
+        return {x: whole(x, is_lit[name], plans[name], name) for name, x in step.outputs.items()}
     inputs = step.input_from({x: ExactTensor(x.shape, x.dtype) for x in step.reads})
     (value,), parts, start = step.writes, [], 0
     for name, spec in plan.apart().run(inputs, OutputSpecs()).parts.items():
-        parts.append(_Part(Piece(value, name, Block(start, spec.shape[1])), is_lit[name]))
+        piece = Piece(value, name, Block(start, spec.shape[1]), _bins_of(plans[name], value), name)
+        parts.append(_Part(piece, is_lit[name]))
         start += spec.shape[1]
     return {value: parts}
+
+
+def _bins_of(plan: Plan, result: Placeholder) -> int:
+    """Those of a piecewise-linear encoding that may cross as its levels, or else 0."""
+    *earlier, layer = (one.layer for one in plan.flattened())
+    if type(layer) is not PiecewiseLinearEncoding or layer in earlier or len(result.shape) != 2:
+        return 0
+    # 16 bits could round the number of full bins.
+    bins = layer.width - (layer.missing == "flag")
+    return bins if bins > 2 and "16" not in layer.output_dtype + result.dtype else 0
 
 
 def _gives_cells(plan: Plan) -> bool:

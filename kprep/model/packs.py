@@ -1,5 +1,6 @@
 """The host's last step ahead of a fused `Dense`: its input as lit cells and numbers."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,16 +11,28 @@ from kprep.kernel.encode import Ids
 from kprep.kernel.ids import cast_checked
 from kprep.kernel.ops import from_engine, numpy_dtype, ops_for, to_engine
 from kprep.model.recording import Placeholder
-from kprep.plan import Value
+from kprep.plan import Executor, Features, Plan, Value
+from kprep.plan.steps import Layer
 
 
 @dataclass(frozen=True)
 class Piece:
-    """A result of the host, or by its `name` one feature of a table's, with its place."""
+    """A result of the host, or by its `name` one feature of a table's, with its place.
+
+    Attributes:
+        bins: If it is a piecewise-linear encoding that crosses as its levels, how many it has.
+        feature: The feature that gives it then, also where a table keeps its outputs apart.
+    """
 
     source: Placeholder
     name: str | None
     block: Block
+    bins: int = 0
+    feature: str | None = None
+
+    @property
+    def packed_width(self) -> int:
+        return self.block.width - self.bins + 2 * bool(self.bins)
 
     def result(self, known: Mapping[Placeholder, Value]) -> Ids | Column:
         whole = known[self.source]
@@ -52,10 +65,26 @@ class NumberPack:
         dtype, matrices = numpy_dtype(self.numbers.dtype), []
         for piece in self.pieces:
             column = to_engine(as_matrix(piece.result(known)))
-            if not column.is_dense or column.shape[1] != piece.block.width:
+            if not column.is_dense or column.shape[1] != piece.packed_width:
                 raise ValueError(
                     f"{column.owner} gives shape {column.shape}, where the model takes "
                     f"{piece.block.width} dense values a row. Give it rows of its declared shape."
                 )
             matrices.append(cast_checked(column.values, dtype, column.owner))
         return {self.numbers: from_engine(Column(ops_for(matrices[0]).concat(matrices, 1), owner))}
+
+
+def giving_levels(plan: Plan, pieces: Sequence[Piece], executor: Executor) -> Executor:
+    """An executor in which these pieces of the plan's result are levels, not thermometers."""
+    plans = {x.name: x.plan for x in plan.outputs} if isinstance(plan, Features) else {None: plan}
+    layers = {id(plans[piece.feature].flattened()[-1].layer) for piece in pieces}
+    other = executor.substitute
+
+    def substitute(layer: Layer, columns: list[Column]) -> Column | None:
+        if id(layer) in layers:
+            return layer.levels(*columns)
+        return other(layer, columns) if other else None
+
+    executor = copy.copy(executor)
+    executor.substitute = substitute
+    return executor

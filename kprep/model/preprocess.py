@@ -28,7 +28,7 @@ from kprep.layers.core.cross_fitting import cross_fitting_for, giving, is_cross_
 from kprep.layers.core.rules import RuleLayer
 from kprep.layers.core.tensors import BACKEND, keeps_64_bits
 from kprep.model.host_layers import Move, known_or_traced
-from kprep.model.packs import CellPack, NumberPack
+from kprep.model.packs import CellPack, NumberPack, Piece, giving_levels
 from kprep.model.recording import LayerCall, Nest, Placeholder, Recording, values_in
 from kprep.plan import ON_COLUMNS, Executor, Features, Unjoined, Value, as_columns
 from kprep.shims import Tensor, from_column, to_column
@@ -56,6 +56,7 @@ class Preprocess:
     # On the class, as a pickle may lack them.
     packs: Sequence[CellPack | NumberPack] = ()
     _packed: frozenset[Placeholder] = frozenset()
+    _as_levels: Sequence[Piece] = ()
     cells: frozenset[Placeholder] = frozenset()
     _pads_cells = True
     _original: "Preprocess | None" = None
@@ -86,6 +87,7 @@ class Preprocess:
         fused = self._copy()
         fused.packs, fused.outputs = packs, outputs
         fused._packed = frozenset(piece.source for pack in packs for piece in pack.pieces)
+        fused._as_levels = [piece for pack in packs for piece in pack.pieces if piece.bins]
         cells = (pack for pack in packs if isinstance(pack, CellPack))
         fused.cells = frozenset(value for pack in cells for value in (pack.ids, pack.values))
         return fused
@@ -251,7 +253,9 @@ class Preprocess:
             plan = plan_of(operation) if is_ours else Move(operation, writes[0].shape)
             if isinstance(plan, Features) and not self._packed.isdisjoint(writes):
                 plan = plan.apart()
-            result = executor.run(plan, step.input_from(known))
+            pieces = [piece for piece in self._as_levels if piece.source in writes]
+            own = giving_levels(plan, pieces, executor) if pieces else executor
+            result = own.run(plan, step.input_from(known))
             results = [result] if isinstance(result, Column | Ids) else keras.tree.flatten(result)
             known.update(zip(writes, results, strict=True))
         return known
