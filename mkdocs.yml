@@ -10,15 +10,18 @@ nav:
       - tables.md
       - files.md
       - backends.md
+      - devices.md
   - Train:
       - encodings.md
       - target-encoding.md
+      - scikit-learn.md
       - embeddings.md
       - training.md
       - large_tables.md
       - scale.md
   - Serve:
       - saving.md
+      - serving.md
       - onnx-export.md
       - onnx-import.md
   - Reference:

@@ -1,5 +1,6 @@
 """A recommender in service: its first prediction, lists of new lengths, and one record."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -65,10 +66,14 @@ def one_record() -> None:
     core.compile(jit_compile=model.jit_compile)
     encoded = keras.ops.convert_to_numpy(preprocess(RECORD))
     same_values(model.predict_on_batch(RECORD), core.predict_on_batch(encoded))
+    # Each call gets another record, as in service.
+    records = itertools.cycle(
+        [{**RECORD, "user": n % 600, "movie": f"m{n}", "age": 18 + n / 20} for n in range(1000)]
+    )
     alone, whole, scored = seconds(
         lambda: core.predict_on_batch(encoded),
-        lambda: model.predict_on_batch(RECORD),
-        lambda: model.score(RECORD),
+        lambda: model.predict_on_batch(next(records)),
+        lambda: model.score(next(records)),
     )
     for case, taken in (("predict_on_batch, 1 record", whole), ("score, 1 record", scored)):
         report(case, f"{taken / alone:7.2f} x the time of the core  ({taken * 1e3:.3f} ms)")

@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import keras
 import numpy as np
@@ -37,16 +37,21 @@ class Normalization(Adaptable, ScalingLayer):
     """Shifts and scales each feature to mean 0 and variance 1.
 
     The statistics are given, or learned in float64 by `adapt`. As in Keras, learned ones are the
-    layer's weights, so `set_weights` changes them.
+    layer's weights, so `set_weights` changes them. If it adapted to a table, it remembers the
+    columns' names, and puts a later table's columns in that order or refuses them.
 
     Args:
         axis: The axis or axes that hold features, each with statistics of its own. None makes
-            all values one feature, as is a plain column of rank 1.
+            all values one feature. A flat list or a single column is one feature too.
         mean: The mean, or one for each feature, in place of `adapt`.
-        variance: Likewise.
+        variance: The variance, or one for each feature. Give it with `mean`.
         invert: Whether to undo the normalization.
-        missing: What a missing value gives: NaN for "keep", the mean's result for "mean", or
-            "error". A compiled step cannot raise, and keeps the NaN.
+        missing: "keep" gives NaN for a missing value, "mean" treats it as the mean, and "error"
+            raises. A compiled step cannot raise, and gives NaN instead.
+
+    Attributes:
+        mean: The given or learned mean of each feature.
+        variance: The given or learned variance of each feature.
 
     >>> layer = kprep.Normalization(missing="mean")
     >>> layer.adapt([2019, 2021, None])
@@ -82,13 +87,13 @@ class Normalization(Adaptable, ScalingLayer):
         check_choice(owner, "missing", missing, ("keep", "mean", "error"))
         self.axis = tuple(map(int, axes))
         self.invert, self.missing = bool(invert), missing
-        self.input_mean: Array
-        self.input_variance: Array
+        self.input_mean: np.ndarray | None
+        self.input_variance: np.ndarray | None
         self.input_mean, self.input_variance = self._given(mean, variance)
         self._axes: FeatureAxes | None = None
         self._moments = MomentWeights(self.traced_state)
         self.reads = replace(
-            self.reads, shape=np.shape(self.input_mean) or (1,), vectors=bool(axes)
+            self.reads, shape=getattr(self.input_mean, "shape", ()) or (1,), vectors=bool(axes)
         )
 
     def _given(self, mean: Any, variance: Any) -> tuple[np.ndarray, np.ndarray] | tuple[None, None]:
@@ -108,15 +113,17 @@ class Normalization(Adaptable, ScalingLayer):
             return
         shape, is_given = tuple(input_shape), self.input_mean is not None
         # A plain column, or one value of it, unless the statistics say that it is a row.
-        if len(shape) < 2 and self.axis == (-1,) and np.size(self.input_mean) == 1:
+        if len(shape) < 2 and self.axis == (-1,) and np.size(np.asarray(self.input_mean)) == 1:
             shape = (None, 1) if is_given or shape in ((), (None,)) else shape
         axes = FeatureAxes.of(tuple(self.axis), shape, self.owner)
         check_bytes(16 * math.prod(axes.sizes), self.owner, "the statistics of its features")
         start = (self.input_mean, self.input_variance) if is_given else (0.0, 1.0)
         try:
-            self._moments.exact = np.stack([np.broadcast_to(x, axes.sizes) for x in start])
+            self._moments.exact = np.stack(
+                [np.broadcast_to(np.asarray(x), axes.sizes) for x in start]
+            )
         except ValueError:
-            raise axes.mismatch(shape, np.shape(self.input_mean)) from None
+            raise axes.mismatch(shape, np.asarray(self.input_mean).shape) from None
         self._axes = axes
         has_vectors = self._moments.feature_count > 1
         self.reads = replace(self.reads, shape=axes.shape[1:] or (1,), vectors=has_vectors)
@@ -128,7 +135,7 @@ class Normalization(Adaptable, ScalingLayer):
             self._moments.weights = (self.adapt_mean, self.adapt_variance)
 
     def shape_to_build(self, inputs: Value) -> Shape:
-        shape = super().shape_to_build(inputs)
+        shape = cast(Shape, super().shape_to_build(inputs))
         is_lists = not framework_of(inputs) and None in shape[1:]
         if not (is_lists and self.axis):
             return shape
@@ -179,7 +186,7 @@ class Normalization(Adaptable, ScalingLayer):
             checked = self._checked(as_numbers(to_column(x, self.owner))).values
             # A graph runs the check only for what is made from its result.
             x = checked if tf.is_symbolic_tensor(checked) else x
-        return super().on_tensor(x)
+        return super().on_tensor(self._moments.beside_weights(x))
 
     def _checked(self, column: Column) -> Column:
         if self.missing != "error" or column.missing is None:

@@ -4,7 +4,7 @@ import copy
 import functools
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import keras
 import numpy as np
@@ -141,7 +141,7 @@ class Preprocess:
         return self.pack([from_column(x, BACKEND.name) for x in self.encode(columns, executor)])
 
     @property
-    def cross_fitted(self) -> list[Any]:
+    def cross_fitted(self) -> list[object]:
         """Those of its layers whose plain results a model must not be trained on."""
         return list(filter(is_cross_fitted, self.layers))
 
@@ -210,7 +210,7 @@ class Preprocess:
         is_nested = isinstance(self._structure, dict) and len(self._structure) < len(self.specs)
         return not is_nested and (table is not None or isinstance(self._structure, dict))
 
-    def _parts(self, data: Any) -> list[Any]:
+    def _parts(self, data: Any) -> list[object]:
         if isinstance(self._structure, Placeholder):
             return [data]
         if len(self.specs) == 1 and not (isinstance(data, list | tuple) and len(data) == 1):
@@ -310,8 +310,9 @@ def _declared_presence(value: Placeholder, steps: list[LayerCall]) -> str:
 
 
 def _as_column(result: Value, executor: Executor) -> Column:
-    is_unjoined = isinstance(result, Unjoined)
-    return as_columns(executor.join(result.table, result.parts) if is_unjoined else result)
+    if isinstance(result, Unjoined):
+        result = executor.join(result.table, result.parts)
+    return cast(Column, as_columns(result))
 
 
 def _as_grid(lists: Column) -> Column:
@@ -355,7 +356,7 @@ def _checked(spec: FeatureSpec, column: Column) -> Column:
     return check_shape(spec, column if spec.is_single else as_fixed_vectors(spec, column))
 
 
-def _parts_like(structure: Nest, data: Any) -> list[Any]:
+def _parts_like(structure: Nest, data: Any) -> list[object]:
     """The parts of `data` at the leaves of `structure`, in the order in which Keras flattens."""
     if isinstance(structure, Placeholder):
         return [data]
@@ -363,7 +364,7 @@ def _parts_like(structure: Nest, data: Any) -> list[Any]:
         keys = structure if isinstance(structure, OrderedDict) else sorted(structure)
         pairs = [(structure[key], data[key]) for key in keys]
     elif isinstance(data, list | tuple):
-        pairs = list(zip(structure, data, strict=True))
+        pairs = list(zip(cast("Sequence[Nest]", structure), data, strict=True))
     else:
         raise TypeError
     return [part for pair in pairs for part in _parts_like(*pair)]

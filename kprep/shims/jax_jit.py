@@ -1,5 +1,6 @@
 """Inlines a TensorFlow kernel into a function that jax is tracing."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -34,7 +35,8 @@ def call(kernel: Kernel, inputs: Sequence[Tensor]) -> Tensor:
     inputs = [
         x if x.ndim > 1 else x.reshape([x.size if n < 0 else n for n in rows]) for x in inputs
     ]
-    return _call_on_rows(kernel, *map(jax.lax.stop_gradient, inputs)).reshape(shape)
+    on_rows = functools.partial(_call_on_rows, kernel)
+    return jax_arrays.by_rows(on_rows, *map(jax.lax.stop_gradient, inputs)).reshape(shape)
 
 
 def _run(kernel: Kernel, columns: list[Column]) -> Column:

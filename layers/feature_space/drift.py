@@ -12,7 +12,7 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kprep.layers.core.profiles import Profile, sketch_of
+from kprep.layers.core.profiles import Profile, sketch_of, unseen_to_expect
 from kprep.layers.feature_space.watching import Watched, moving_with_time
 
 FALSE_ALARMS = 0.05
@@ -122,12 +122,12 @@ def _number_tests(
 
 
 def _token_tests(old: Profile, m: float, new: Profile, n: float) -> Iterator[Evidence]:
-    sketch = sketch_of(old)
+    sketch, unseen = sketch_of(old), unseen_to_expect(old, new) or 0
     if sketch is not None:
-        expected, found = (x.get("unseen", 0) * sketch.free_share for x in (old, new))
+        expected, found = (share * sketch.free_share for share in (unseen, new.get("unseen", 0)))
         yield Evidence(_chance_of_rise(expected, old.get("unseen_sample", 0), found, n), UNSEEN)
     if "unknown" in old and "unknown" in new and (old["unknown"] or sketch is None):
-        expected = old["unknown"] + old.get("rarely_known", 0) + old.get("unseen", 0)
+        expected = old["unknown"] + old.get("rarely_known", 0) + unseen
         chance = _chance_of_rise(expected, m / _VOCABULARY_SPREAD, new["unknown"], n)
         yield Evidence(chance, UNKNOWN)
     yield Evidence(_chance(old["hash_shares"], m, new["hash_shares"], n), SHARES)

@@ -1,12 +1,12 @@
 """Some of a `FeatureSpace`'s outputs, as a layer that a model's host can run."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 
 from kprep.layers.core.base import PreprocessingLayer, follows_plan
 from kprep.layers.core.layer_calls import FeatureCalls, OutputSpecs
+from kprep.layers.feature_space.labels import AboutLabel
 from kprep.plan import Features, Output, Value
 
 
@@ -44,6 +44,15 @@ class SpacePart(PreprocessingLayer):
         self._number = number
         self.built = True
 
+    @property
+    def about_label(self) -> AboutLabel:
+        """The space's. A model's host holds only the parts of a space that has embeddings."""
+        return self.plan.layer.about_label
+
+    @property
+    def training_columns(self) -> list[str]:
+        return self.plan.layer.training_columns
+
     def compute_output_spec(self, inputs: Value, *args: object, **kwargs: object) -> Value:
         return self.plan.run(inputs, OutputSpecs())
 
@@ -51,7 +60,7 @@ class SpacePart(PreprocessingLayer):
     def call(self, inputs: Value) -> Value:
         return self.plan.run(inputs, self.layer_calls)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _part_of, (self.plan.layer, self._number)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +23,7 @@ from kprep.model.recording import LayerCall, Placeholder, values_in
 from kprep.plan import Executor, Features, Output, Plan, Value
 from kprep.plan.steps import as_column
 from kprep.shims.numpy import known_values
+from kprep.stats import TokenCounts
 
 _SAMPLE_ROWS = 32
 # So many rows of each lookup are kept, for a look at whether multi-hot would change them.
@@ -61,7 +62,7 @@ class Growth:
         self.give_to(grown)
         how = Encoding("multi_hot", len(self.sources), np.dtype("float32"))
         for rows in self.crowded:
-            ids = grown.plan.run(rows, Executor(has_rows_first=True)).column
+            ids = cast(Ids, grown.plan.run(rows, Executor(has_rows_first=True))).column
             cells = np.array(Ids(ids, how).encoded(sparse=True).indices)
             cells[:, -1] = self.sources[cells[:, -1]]
             if len(np.unique(cells, axis=0)) < len(cells):
@@ -74,7 +75,7 @@ class _Seen:
 
     def __init__(self, lookup: LookupLayer, label: str) -> None:
         self.lookup, self.label = lookup, label
-        self.counts: Any = lookup.new_state()
+        self.counts: TokenCounts = lookup.new_state()
         self.crowded: list[Column] = []
         self._room = _MOST_CROWDED_ROWS
 
@@ -104,7 +105,7 @@ class _Seen:
         return Growth(lookup, self.label, tokens, sources, self.crowded)
 
 
-def _values_of(tokens: pa.Array) -> Any:
+def _values_of(tokens: pa.Array) -> pa.Array | np.ndarray:
     is_text = not pa.types.is_integer(tokens.type)
     return CodedStrings(tokens, np.arange(len(tokens))) if is_text else tokens.to_numpy()
 
@@ -145,7 +146,7 @@ class _Watching(Executor):
         result = plan.run(inputs, self)
         if (seen := self.seen.get(id(plan.layer))) is not None and not self._is_repeat:
             column = _in_numpy(as_column(inputs, seen.lookup.owner))
-            self.rows.append(seen.add(column, result.column))
+            self.rows.append(seen.add(column, cast(Ids, result).column))
         return result
 
     def join(self, table: Features, parts: dict[str, Value]) -> Value:

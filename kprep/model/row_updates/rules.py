@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import keras
 from keras import ops, optimizers
 
 from kprep.shims import Tensor
 
-Optimizer = keras.optimizers.Optimizer
+Optimizer: TypeAlias = keras.optimizers.Optimizer
 # The same rows of each of the optimizer's variables for a table, by Keras's name for those.
 Slots = dict[str, Tensor]
 # Takes the optimizer, the step's rate, the gradient, the rows and the slots. Changes the slots,
@@ -72,6 +73,7 @@ class Rule:
     Attributes:
         slots: The names of the variables that it may keep for each table.
         is_lazy: Whether its dense form would also move the rows whose gradient is zero.
+            If not, what it adds to a row does not depend on that row.
         step_rate: What `update` takes as the rate, from the optimizer and its learning rate.
     """
 
