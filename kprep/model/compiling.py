@@ -11,7 +11,7 @@ import tensorflow as tf
 from kprep.layers.core.base import PreprocessingLayer, layers_within
 from kprep.layers.embedding.table import Table
 from kprep.model import jax_state
-from kprep.model.configs import escaped
+from kprep.model.configs import escaped, with_portable_optimizers
 from kprep.model.in_place_steps import InPlaceSteps
 from kprep.model.jax_predict import JaxPredictor
 from kprep.model.parts import HasHalves
@@ -77,7 +77,7 @@ class Compiling(HasHalves):
         return {**config, "jit_compile": "auto"} if config and self._may_use_xla() else config
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
-        options = keras.saving.deserialize_keras_object(escaped(config))
+        options = keras.saving.deserialize_keras_object(escaped(with_portable_optimizers(config)))
         # Keras saves what "auto" came to. That is True on jax, which on torch means a long wait.
         is_from_elsewhere = keras.backend.backend() == "torch" != self._parts.saved_on
         if is_from_elsewhere and options.get("jit_compile"):

@@ -1,5 +1,6 @@
 """Keras takes any dict with "class_name" and "config" for a saved object, even one of columns."""
 
+import re
 from typing import Any
 
 import keras
@@ -36,6 +37,19 @@ def escaped(saved: Any) -> Any:
         return parts
     name = keras.saving.get_registered_name(_Pairs)
     return {"class_name": name, "registered_name": name, "config": {"pairs": list(parts.items())}}
+
+
+def with_portable_optimizers(saved: Any) -> Any:
+    """On torch Keras saves the classes of its own optimizers for torch, which run nowhere else."""
+    if isinstance(saved, list | tuple):
+        return type(saved)(map(with_portable_optimizers, saved))
+    if not isinstance(saved, dict):
+        return saved
+    parts = {key: with_portable_optimizers(part) for key, part in saved.items()}
+    module = parts.get("module")
+    if isinstance(module, str) and re.match(r"keras\..*\.torch\.optimizers\.", module):
+        parts |= {"module": "keras.optimizers", "registered_name": None}
+    return parts
 
 
 def with_calls_escaped(layer: Config) -> Config:

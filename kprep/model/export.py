@@ -91,7 +91,15 @@ def _in_tensorflow(
     inputs = [by_name[name] for name in names]
     dense = [tf.TensorSpec(x.shape, x.dtype, f"input_{n}") for n, x in enumerate(inputs)]
     listed = keras.Model(inputs, core.output)
-    listed.export(folder, verbose=False, input_signature=[dense], **options)
+    try:
+        listed.export(folder, verbose=False, input_signature=[dense], **options)
+    except (AttributeError, ImportError) as error:
+        if keras.backend.backend() != "torch":
+            raise
+        raise ValueError(
+            f"Keras cannot write {core.name!r} as a SavedModel on torch. Save the model as a "
+            f".keras file, load it on tensorflow or jax, and export it there. ({error})"
+        ) from error
     return tf.saved_model.load(folder)
 
 

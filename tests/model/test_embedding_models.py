@@ -172,6 +172,7 @@ def test_a_model_trains_on_in_the_next_backend_which_for_jax_is_on_two_devices(t
     np.testing.assert_allclose(after, arr(here(TABLE)), atol=1e-4)
 
 
+@pytest.mark.only("tensorflow", "jax")
 def test_saved_model_takes_raw_lists(trained, tmp_path):
     model, *_, predictions = trained
     model.export(tmp_path / "saved", verbose=False)
@@ -179,6 +180,12 @@ def test_saved_model_takes_raw_lists(trained, tmp_path):
     feeds |= {name: tf.ragged.constant(TABLE[name].tolist()) for name in TABLE.columns[2:]}
     feeds["items"] = tf.cast(feeds["items"], "int64")
     assert_close(tf.saved_model.load(tmp_path / "saved").serve(feeds), predictions)
+
+
+@pytest.mark.only("torch")
+def test_saved_model_on_torch_names_the_way_to_one(trained, tmp_path):
+    with pytest.raises(ValueError, match="load it on tensorflow or jax"):
+        trained[0].export(tmp_path / "saved", verbose=False)
 
 
 @pytest.mark.only("torch", "tensorflow")
