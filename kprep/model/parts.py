@@ -12,6 +12,7 @@ from kprep.layers.core.stored import ORIGIN_KEY, reading
 from kprep.model import fusion
 from kprep.model.jax_predict import JaxPredictor
 from kprep.model.jax_state import JaxState
+from kprep.model.one_record import RecordEncoder
 from kprep.model.padding import CoreShapes
 from kprep.model.preprocess import Preprocess
 from kprep.model.recording import Nest
@@ -57,6 +58,7 @@ class Parts:
         self.running: Any = None
         self.direct: Any = None
         self.core_shapes: Any = None
+        self.record_encoder: RecordEncoder | None = None
         self.inputs: Nest = None
         self.host_layers: list[keras.Layer] = []
         self.saved_on: str | None = keras.backend.backend()
