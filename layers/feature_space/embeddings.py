@@ -54,7 +54,10 @@ class Embedded:
         rows, is_hashed = self.table.input_dim, self.options.hashes > 1
         grid = FeatureIds(self.source, rows, self.options, self.is_list, self.is_set, self.label)
         plans = {id(x.layer): x for x in (*to_ids[: -1 if is_hashed else None], grid.plan)}
-        return Chain(Pipeline([x.layer for x in plans.values()]), lambda layer: plans[id(layer)])
+        pipeline = Pipeline([x.layer for x in plans.values()])
+        # Now, as torch.compile cannot follow Keras through a first call that builds it.
+        pipeline.build(None)
+        return Chain(pipeline, lambda layer: plans[id(layer)])
 
 
 class Embeddings:

@@ -204,7 +204,13 @@ def test_onnx_gathers_rows(trained, tmp_path):
     names = {
         x.name for x in graph.initializer if np.array_equal(onnx.numpy_helper.to_array(x), films)
     }
-    readers = {node.op_type for node in graph.node if names & set(node.input)}
+    readers = set()
+    for node in graph.node:
+        if names & set(node.input) and node.op_type == "Identity":
+            # torch gives each read of a shared table its own name for it.
+            names |= set(node.output)
+        elif names & set(node.input):
+            readers.add(node.op_type)
     assert readers and readers <= {"Gather", "GatherND"}
 
 
