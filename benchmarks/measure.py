@@ -74,10 +74,11 @@ def compare(
     against: str = "Keras",
     check: Callable[[Any, Any], None] = same_values,
     floor: Job | None = None,
+    floor_name: str = "np.full",
     rounds: int = _ROUNDS,
     once: bool = False,
 ) -> None:
-    """Prints how many times faster `ours` is, and its time against `floor`, a `np.full`.
+    """Prints how many times faster `ours` is, and its time against `floor`, a barer job.
 
     With `once`, `theirs` takes too long to repeat, and its only run is timed.
     """
@@ -85,12 +86,12 @@ def compare(
     want = finish(theirs())
     their_time = time.perf_counter() - start
     check(finish(ours()), want)
+    floors = [floor] if floor else []
     if once:
-        our_time, *floor_time = seconds(ours, rounds=rounds)
+        our_time, *floor_time = seconds(ours, *floors, rounds=rounds)
     else:
-        jobs = [ours, theirs, *([floor] if floor else [])]
-        our_time, their_time, *floor_time = seconds(*jobs, rounds=rounds)
-    note = f"  {our_time / floor_time[0]:.2f} x the time of np.full" if floor else ""
+        our_time, their_time, *floor_time = seconds(ours, theirs, *floors, rounds=rounds)
+    note = f"  {our_time / floor_time[0]:.2f} x the time of {floor_name}" if floor else ""
     report_ratio(case, our_time, their_time, against, note)
 
 

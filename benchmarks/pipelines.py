@@ -1,4 +1,4 @@
-"""The layers in tf.data, in a training step, on batches of changing size, and at the first call."""
+"""The layers in a training step, on batches of changing size, and at the first call."""
 
 import json
 import subprocess
@@ -6,7 +6,6 @@ import sys
 import time
 import warnings
 import zlib
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +18,8 @@ from benchmarks.learned import zipf_tokens
 from benchmarks.measure import compare, finish, report, report_ratio, same_values
 
 _VOCABULARY = [f"w{rank}" for rank in range(1, 10_001)]
-_BATCHES = 64
+# Most ids below this have nine or ten digits, and jax can hold them.
+_TOP = 2**31 - 1
 _rng = np.random.default_rng(0)
 
 
@@ -35,8 +35,8 @@ CASES: dict[str, tuple[str, dict[str, Any], Callable[[int], Any]]] = {
         {"num_tokens": 1000, "output_mode": "one_hot"},
         lambda n: ids(1000, n),
     ),
-    "cross": ("HashedCrossing", {"num_bins": 1000}, lambda n: (ids(10**6, n), ids(10**6, n))),
-    "hashing": ("Hashing", {"num_bins": 1000}, lambda n: ids(10**6, n)),
+    "cross": ("HashedCrossing", {"num_bins": 1000}, lambda n: (ids(_TOP, n), ids(_TOP, n))),
+    "hashing": ("Hashing", {"num_bins": 1000}, lambda n: ids(_TOP, n)),
     "lookup": ("StringLookup", {"vocabulary": _VOCABULARY}, lambda n: zipf_tokens(n, n)),
 }
 
@@ -44,16 +44,6 @@ CASES: dict[str, tuple[str, dict[str, Any], Callable[[int], Any]]] = {
 def layers_of(case: str) -> list[Any]:
     name, config, _ = CASES[case]
     return [getattr(module, name)(**config) for module in (kprep.layers, keras.layers)]
-
-
-def in_tf_data(case: str) -> None:
-    batch = tf.data.Dataset.from_tensors(CASES[case][2](1024)).repeat(_BATCHES)
-
-    def last_of(layer: Any) -> Callable[[], Any]:
-        mapped = batch.map(lambda *x: layer(x if len(x) > 1 else x[0]))
-        return lambda: deque(mapped.as_numpy_iterator(), maxlen=1)[0]
-
-    compare(f"tf.data, {case}, 1,024 rows", *map(last_of, layers_of(case)))
 
 
 def in_training_step(case: str) -> None:
@@ -131,7 +121,7 @@ def time_first_calls(library: str) -> dict[str, tuple[float, int]]:
 
 
 def run() -> None:
-    for measure in (in_tf_data, in_training_step, on_changing_sizes):
+    for measure in (in_training_step, on_changing_sizes):
         for case in CASES:
             # No step that is compiled takes strings.
             if (measure, case) != (in_training_step, "lookup"):

@@ -37,8 +37,9 @@ def run() -> None:
     encoding("one_hot, 32 rows", "one_hot", ids(1000, 32))
     encoding("multi_hot, 32 rows", "multi_hot", ids(1000, 32, 20))
     for rows in (262_144, 32):
-        a, b = ids(10**6, rows), ids(10**6, rows)
+        # Most have nine or ten digits, and jax can hold them.
+        a, b = ids(2**31, rows), ids(2**31, rows)
         beside_keras(f"integer cross, {rows:,} rows", "HashedCrossing", (a, b), num_bins=1000)
-        beside_keras(f"integer hashing, {rows:,} rows", "Hashing", a, num_bins=1000)
-        wide = ids(2**31, rows)
-        beside_keras(f"integer hashing, {rows:,} ten-digit ids", "Hashing", wide, num_bins=1000)
+        beside_keras(f"integer hashing, {rows:,} ten-digit ids", "Hashing", a, num_bins=1000)
+        small = ids(10**6, rows)
+        beside_keras(f"integer hashing, {rows:,} ids under 10^6", "Hashing", small, num_bins=1000)

@@ -14,9 +14,10 @@ from numpy.typing import DTypeLike
 ALIGNMENT = 64
 
 
-def empty_aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """An uninitialised array that every framework can take without a copy."""
-    memory = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+def empty_aligned(shape: tuple[int, ...], dtype: np.dtype, is_zeroed: bool = False) -> np.ndarray:
+    """A new array that every framework can take without a copy."""
+    allocate = np.zeros if is_zeroed else np.empty
+    memory = allocate(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, memory, -address_of(memory) % ALIGNMENT)
 
 

@@ -1,6 +1,6 @@
 """Strings packed into Arrow's buffers, and worked on with no Python object for any of them.
 
-A short string and its length fit a few 64-bit words, so NumPy can hash, compare and sort a whole
+A string and its size make a row of 64-bit words, so NumPy can hash, compare and sort a whole
 batch of them at once, and exactly.
 """
 
@@ -15,11 +15,17 @@ import pyarrow.compute as pc
 from kprep.columns.numbers import splits_of
 
 # Few enough strings that the temporaries stay in the core's cache.
-_BLOCK = 2**15
+_BLOCK, _WORDS_A_BLOCK = 2**15, 2**17
 # Few enough that the objects are still there when `join` reads them a second time.
 _JOINED = 2**11
-# A word times this has all of its bits spread into the top ones.
-SPREAD = np.uint64(0x9E3779B97F4A7C15)
+# A row's last byte is its string's size, so it can have no more words.
+MOST_WORDS = 31
+# Odd, so that a word times any of them has all of its bits spread into the top ones.
+_SPREADS = np.random.default_rng(0).integers(2**64, size=MOST_WORDS, dtype=np.uint64) | np.uint64(1)
+_SPREADS[0] = 0x9E3779B97F4A7C15
+_HALF = np.uint64(32)
+# Up to so many words a row, NumPy is quicker by columns than by rows.
+_FEW_WORDS = 3
 _SIZE_SHIFT = np.uint64(56)
 
 
@@ -57,13 +63,16 @@ class Packed:
     def __len__(self) -> int:
         return len(self.array)
 
-    def blocks(self) -> Iterator[tuple[slice, "StringBlock"]]:
-        """Runs of the strings, each with its place among them."""
+    def blocks(self, words: int = 1) -> Iterator[tuple[slice, "StringBlock"]]:
+        """Runs of the strings that suit rows of so many words, each with its place among them."""
+        return self.blocks_of(min(_BLOCK, _WORDS_A_BLOCK // words))
+
+    def blocks_of(self, rows: int) -> Iterator[tuple[slice, "StringBlock"]]:
         done = 0
         for chunk in getattr(self.array, "chunks", [self.array]):
-            for first in range(0, len(chunk), _BLOCK):
-                part = chunk.slice(first, _BLOCK)
-                yield slice(done, done + len(part)), StringBlock(part, self.gap)
+            for first in range(0, len(chunk), rows):
+                part = chunk.slice(first, rows)
+                yield slice(done, done + len(part)), StringBlock.of(part, self.gap)
                 done += len(part)
 
     def coded(self) -> tuple[pa.Array, np.ndarray]:
@@ -90,12 +99,12 @@ class Packed:
 
     def _single_words(self) -> np.ndarray | None:
         """One word for each string, or None if some string needs more."""
-        words = np.empty(len(self), np.uint64)
+        words = np.empty((len(self), 1), np.uint64)
         for place, block in self.blocks():
-            (words[place],) = block.words(1)
-            if words[place].max() >> _SIZE_SHIFT > longest_in(1):
+            if block.sizes.max() > longest_in(1):
                 return None
-        return words
+            words[place] = block.words(1)
+        return words[:, 0]
 
     def _without_gap(self, items: pa.Array) -> pa.Array:
         if not self.gap:
@@ -103,41 +112,87 @@ class Packed:
         return pc.binary_slice(items.view(pa.large_binary()), 0, -self.gap).view(items.type)
 
 
+@dataclass
 class StringBlock:
-    """Strings that lie one after another in a buffer. There is at least one."""
+    """One or more strings in a buffer, in the order in which they lie there.
 
-    def __init__(self, items: pa.Array, gap: int) -> None:
-        self._offsets = offsets_of(items)
-        self._data = np.frombuffer(items.buffers()[2] or b"", np.uint8)
-        self._gap = gap
+    Attributes:
+        bounds: Where each starts and where the next would, with `gap` bytes between the two.
+    """
 
+    data: np.ndarray
+    bounds: tuple[np.ndarray, np.ndarray]
+    gap: int
+
+    @classmethod
+    def of(cls, items: pa.Array, gap: int) -> "StringBlock":
+        offsets, data = offsets_of(items), np.frombuffer(items.buffers()[2] or b"", np.uint8)
+        return cls(data, (offsets[:-1], offsets[1:]), gap)
+
+    @property
     def sizes(self) -> np.ndarray:
-        sizes = self._offsets[1:] - self._offsets[:-1]
-        return np.subtract(sizes, self._gap, out=sizes) if self._gap else sizes
+        sizes = self.bounds[1] - self.bounds[0]
+        return np.subtract(sizes, self.gap, out=sizes) if self.gap else sizes
 
-    def words(self, count: int) -> list[np.ndarray]:
-        """Each string's bytes in `count` little-endian words, with its size as the last byte.
+    def chosen(self, rows: np.ndarray) -> "StringBlock":
+        """Those at the ascending `rows`."""
+        return StringBlock(self.data, (self.bounds[0][rows], self.bounds[1][rows]), self.gap)
 
-        A string that is too long for them is cut, and given the size `8 * count`.
+    def first_bytes(self, width: int, rows: np.ndarray | None = None) -> np.ndarray:
+        """A new matrix of the bytes from each string's start on, whatever follows its end.
+
+        Args:
+            rows: The ascending places of the strings, if not all are wanted.
         """
-        data, starts, width = self._data, self._offsets[:-1], 8 * count
+        data, starts = self.data, self.bounds[0] if rows is None else self.bounds[0].take(rows)
         if starts[-1] + width > len(data):
             data = np.concatenate([data[starts[0] :], np.zeros(width, np.uint8)])
             starts = starts - starts[0]
-        sizes = self.sizes()
-        longest = int(np.maximum.reduce(sizes))
-        step = longest + self._gap
-        if self._offsets[-1] - self._offsets[0] == step * len(starts):
-            # Codes and dates are all of one size, and so are a matrix as they lie.
-            raw = np.ndarray((len(starts), count), "<u8", data, starts[0], (step, 8))
-            sizes = np.array(min(longest, width))
-        else:
-            windows = np.ndarray(len(data) - width + 1, f"V{width}", data, 0, (1,))
-            raw = windows[starts].view("<u8").reshape(-1, count)
-            sizes = sizes if longest <= width else np.minimum(sizes, width)
-        words = [raw[:, index] & masks[sizes] for index, masks in enumerate(_masks(count))]
-        words[-1] |= sizes.view(np.uint64) << _SIZE_SHIFT
+        windows = np.ndarray(len(data) - width + 1, f"V{width}", data, 0, (1,))
+        return windows[starts].view(np.uint8).reshape(-1, width)
+
+    def words(self, count: int) -> np.ndarray:
+        """A row of `count` little-endian words for each string, with its size as the last byte.
+
+        A string that is too long for them is cut, and given the size `8 * count`.
+        """
+        sizes, rows = np.minimum(self.sizes, 8 * count), self.first_bytes(8 * count)
+        words = rows.view("<u8")
+        words &= _masks(count).take(sizes, axis=0)
+        rows[:, -1] = sizes
         return words
+
+
+def hashed(words: np.ndarray) -> np.ndarray:
+    """A hash of each row, to be used by its top bits."""
+    # A product carries bits only upwards, so the high ones are first brought down.
+    folded = words >> _HALF
+    folded ^= words
+    count = words.shape[1]
+    if count > _FEW_WORDS:
+        hashes = np.vecdot(folded, _SPREADS[:count])
+    else:
+        hashes = folded[:, 0] * _SPREADS[0]
+        for index in range(1, count):
+            hashes += folded[:, index] * _SPREADS[index]
+    hashes ^= hashes >> _HALF
+    hashes *= _SPREADS[0]
+    return hashes
+
+
+def differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Marks the rows in which two matrices of words differ."""
+    rows, count = first.shape
+    if count == 1:
+        return first[:, 0] != second[:, 0]
+    # NumPy is slow to reduce a short axis, so a row's marks are read eight at a time, as words.
+    marks = np.empty(rows * count + 8, bool)
+    np.not_equal(first, second, out=marks[:-8].reshape(rows, count))
+    differs = np.zeros(rows, bool)
+    for start in range(0, count, 8):
+        own = np.uint64(256 ** min(count - start, 8) - 1)
+        differs |= np.ndarray(rows, "<u8", marks, start, (count,)) & own != 0
+    return differs
 
 
 def longest_in(words: int) -> int:
@@ -157,16 +212,16 @@ def strings_in(data: bytes | np.ndarray, offsets: np.ndarray, kind: pa.DataType)
 
 
 def all_words(strings: pa.Array, count: int) -> np.ndarray:
-    """As `StringBlock.words`, with a row for each word."""
-    words = np.empty((count, len(strings)), np.uint64)
-    for place, block in Packed(strings).blocks():
-        words[:, place] = block.words(count)
+    """As `StringBlock.words`."""
+    words = np.empty((len(strings), count), np.uint64)
+    for place, block in Packed(strings).blocks(count):
+        words[place] = block.words(count)
     return words
 
 
 def byte_order(strings: pa.Array) -> np.ndarray:
     """The positions that sort distinct strings."""
-    keys = all_words(strings, 1)[0].byteswap()
+    keys = all_words(strings, 1)[:, 0].byteswap()
     order = np.argsort(keys)
     is_same = keys[order[1:]] == keys[order[:-1]]
     # Long strings that start alike are left to Arrow, which compares them one pair at a time.
@@ -177,10 +232,10 @@ def byte_order(strings: pa.Array) -> np.ndarray:
 
 @functools.cache
 def _masks(count: int) -> np.ndarray:
-    """For each word, and then by a string's size, the bits that hold its bytes."""
+    """By a string's size, the bits of each word that hold its bytes."""
     sizes = np.minimum(np.arange(8 * count + 1), longest_in(count))
     is_held = np.arange(8 * count) < sizes[:, None]
-    return np.ascontiguousarray((is_held * np.uint8(255)).view("<u8").T)
+    return (is_held * np.uint8(255)).view("<u8")
 
 
 def _strings_of(words: np.ndarray, kind: pa.DataType) -> pa.Array:

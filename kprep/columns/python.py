@@ -25,6 +25,8 @@ _MAX_RANK = 32
 # Fewer strings than this are quicker left as Python objects.
 _WORTH_ARROW = 2048
 _SAMPLE = 128
+# Longer strings are converted more quickly by Arrow than by joining them.
+_SHORT = 16
 
 
 def read_numpy(array: np.ndarray, owner: str) -> Column:
@@ -65,7 +67,8 @@ def _read_many_strings(objects: np.ndarray, owner: str) -> Column:
         if strings.null_count:
             return read_arrow(strings.dictionary_encode().take(codes), owner)
         return Column(CodedStrings(strings, codes), owner)
-    packed = Packed.of_objects(objects)
+    are_short = sum(len(x) for x in objects[:_SAMPLE] if isinstance(x, str)) < _SHORT * _SAMPLE
+    packed = Packed.of_objects(objects) if are_short else None
     if packed is None:
         return read_arrow(pa.array(objects, pa.large_string(), from_pandas=True), owner)
     return Column(CodedStrings.of(packed, -1, objects), owner)

@@ -11,6 +11,7 @@ from kprep.columns import Array, Column, Shape
 from kprep.kernel import fingerprint
 from kprep.kernel.blocks import Blockwise, can_compile, in_cache
 from kprep.kernel.ids import REDUCING_MODES, as_integers, drop_where
+from kprep.kernel.in_tf_data import Compiled, in_pieces
 from kprep.kernel.layout import (
     as_lists,
     is_single_column,
@@ -18,7 +19,7 @@ from kprep.kernel.layout import (
     splits_from,
     without_missing,
 )
-from kprep.kernel.ops import NUMPY, Ops, ops_for
+from kprep.kernel.ops import NUMPY, TENSORFLOW, Ops, in_tf_data, ops_for
 from kprep.kernel.ops.protocol import Size
 from kprep.payback import Payback
 from kprep.settings import limits
@@ -26,6 +27,7 @@ from kprep.settings import limits
 # XLA beats NumPy from this many ids a call, and compiling costs as much as so many in all.
 _LEAST_COMPILED = 2**17
 _payback = Payback(2**22)
+_LEAST_IN_TF_DATA = 4096
 _EMPTY_KEY = fingerprint.EMPTY_STRING.astype(np.int64)
 
 
@@ -118,12 +120,12 @@ def _with_same_rows(features: list[Array], owner: str) -> list[Array]:
     ops, rows = ops_for(features[0]), slice(max(len(features[0].shape) - 1, 1))
     if ops is NUMPY or all(None not in tuple(x.shape[rows]) for x in features):
         return features
-    counts = ops.stack(
-        [ops.cast(size, np.int64) for x in features for size in ops.shape(x)[rows]], 0
-    )
-    counts = ops.reshape(counts, [len(features), rows.stop])
     message = f"{owner} got inputs that differ in their number of rows, one having {{}}."
-    return ops.raise_if(counts != counts[0], counts, message, then=features)
+    for first, *others in zip(*(ops.shape(x)[rows] for x in features), strict=True):
+        for size in others:
+            differs = size != first
+            features = ops.raise_if(differs, size, message, then=features)
+    return features
 
 
 def _cross_lists(
@@ -179,6 +181,8 @@ def _within_limit(ops: Ops, size: Size, then: Array, owner: str) -> Array:
 
 
 def _bins(keys: list[Array], num_bins: int, dtype: str = "int64") -> Array:
+    if ops_for(keys[0]) is TENSORFLOW and in_tf_data():
+        return _in_tf_data(num_bins)(keys)
     if ops_for(keys[0]) is not NUMPY:
         return _fold(keys, num_bins)
     size = keys[0].size
@@ -200,3 +204,11 @@ def _fold(keys: Sequence[Array], num_bins: int) -> Array:
 @functools.lru_cache(maxsize=256)
 def _compiled(num_bins: int, dtype: str) -> Blockwise:
     return Blockwise(lambda *keys: _fold(keys, num_bins), dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def _in_tf_data(num_bins: int) -> Compiled:
+    def fold(*keys: Array) -> Array:
+        return _fold(keys, num_bins)
+
+    return Compiled(lambda *keys: in_pieces(fold, keys), fold, _LEAST_IN_TF_DATA)

@@ -72,9 +72,10 @@ def with_same_rows(columns: Sequence[Column], owner: str) -> list[Column]:
     """The columns, checked to be of one length when the graph that they are in runs."""
     ops = ops_for(columns[0].values)
     counts = list(map(row_count, columns))
-    if all(isinstance(count, int) and count == counts[0] for count in counts):
+    if len(counts) == 1 or all(isinstance(n, int) and n == counts[0] for n in counts):
         return list(columns)
-    stacked = ops.stack([ops.cast(count, np.int64) for count in counts], 0)
+    first, *others = [ops.cast(count, np.int64) for count in counts]
+    rest = others[0] if len(others) == 1 else ops.stack(others, 0)
     message = f"{owner} got columns that differ in their number of rows, one having {{}}."
-    checked = ops.raise_if(stacked != stacked[0], stacked, message, [c.values for c in columns])
+    checked = ops.raise_if(rest != first, rest, message, [c.values for c in columns])
     return [c.with_values(values, c.missing) for c, values in zip(columns, checked, strict=True)]

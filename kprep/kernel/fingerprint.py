@@ -20,8 +20,8 @@ _ZEROS = U(0x3030303030303030)
 
 CROSS_SEED = U(0xDECAFCAFFE)
 EMPTY_STRING = K2
-# Text of up to eight digits fits one word, and takes a third of the work.
-SHORT_IDS = 10**8
+# The text of any id fits so many words. The work of hashing it grows with their number.
+ALL_WORDS = 3
 
 
 def concatenate(ops: Ops, first: Array, second: Array) -> Array:
@@ -44,39 +44,49 @@ class Text:
     tail: list[Array]
 
 
-def decimal_text(ops: Ops, ids: Array, is_short: bool = False) -> Text:
-    """The decimal text of int64 or uint64 ids. `is_short` promises ids in `[0, SHORT_IDS)`."""
+def decimal_text(ops: Ops, ids: Array, words: int = ALL_WORDS) -> Text:
+    """The decimal text of int64 or uint64 ids. Fewer `words` promise ids below `ids_in(words)`."""
     is_signed = ops.dtype(ids) == np.int64
     size = ops.bitcast(ids, U) if is_signed else ids
     zero = ops.zeros_like(size)
-    sign = ops.shift_right(size, U(63)) if is_signed and not is_short else zero
-    size = (size ^ (zero - sign)) + sign
-    length = sign + U(1)
-    for power in range(1, 8 if is_short else 20):
-        length = length + ops.cast(size >= U(10**power), U)
-    if is_short:
-        word = _eight_digits(ops, size)
-        return Text(length, [ops.shift_right(word, (zero + U(8) - length) * U(8))], [word])
+    has_sign = is_signed and words == ALL_WORDS
+    sign = ops.shift_right(size, U(63)) if has_sign else zero
+    if has_sign:
+        size = (size ^ (zero - sign)) + sign
 
-    upper = size // U(10**8)
-    top = upper // U(10**8)
-    groups = (top, upper - top * U(10**8), size - upper * U(10**8))
-    start = zero + U(24) - length
+    # Groups of eight digits, last first. The text starts in the last one that is not 0.
+    groups, leading, length = [], size, sign + U(1)
+    for _ in range(words - 1):
+        size, group = ops.divide(size, 10**8)
+        groups.append(group)
+        goes_on = size > U(0)
+        leading, length = ops.where(goes_on, size, leading), length + ops.cast(goes_on, U) * U(8)
+    for power in range(1, 8):
+        length = length + ops.cast(leading >= U(10**power), U)
+
+    tail = [_eight_digits(ops, group) for group in [size, *groups[::-1]]]
+    start = zero + U(8 * words) - length
+    if words == 1:
+        return Text(length, [ops.shift_right(tail[0], start * U(8))], tail)
+
     first_word, skip = ops.shift_right(start, U(3)), (start & U(7)) * U(8)
-    # "-" is three below the "0" that it replaces.
-    minus = ops.shift_left(sign * U(3), skip)
-    tail = [
-        _eight_digits(ops, group) - ops.where(first_word == U(index), minus, zero)
-        for index, group in enumerate(groups)
-    ]
-    padded = [*tail, zero, zero, zero]
-    moved = [_pick(ops, first_word, padded[index : index + 3]) for index in range(4)]
+    if has_sign:
+        # "-" is three below the "0" that it replaces.
+        minus = ops.shift_left(sign * U(3), skip)
+        tail = [word - ops.where(first_word == U(n), minus, zero) for n, word in enumerate(tail)]
+    padded = [*tail, *[zero] * words]
+    moved = [_pick(ops, first_word, padded[index : index + words]) for index in range(words + 1)]
     # Two shifts, as one of 64 bits is undefined.
     head = [
         ops.shift_right(low, skip) | ops.shift_left(ops.shift_left(high, U(1)), skip ^ U(63))
         for low, high in itertools.pairwise(moved)
     ]
     return Text(length, head, tail)
+
+
+def ids_in(words: int) -> int:
+    """The number of ids, from 0 up, whose text fits so many words."""
+    return 10 ** (8 * words)
 
 
 def farmhash(ops: Ops, text: Text) -> Array:
@@ -91,7 +101,7 @@ def farmhash(ops: Ops, text: Text) -> Array:
     is_half = length < U(8)
     left = ops.where(is_half, (first & U(0xFFFFFFFF)) * U(8) + length, left)
     right = ops.where(is_half, ops.shift_right(last, U(32)), right)
-    if len(text.head) > 1:
+    if len(text.head) == ALL_WORDS:
         a, b, c, d = first * K1, text.head[1], last * factor, text.tail[-2] * K2
         is_long = length > U(16)
         left = ops.where(is_long, rotate(ops, a + b, 43) + rotate(ops, c, 30) + d, left)
@@ -143,7 +153,10 @@ def _eight_digits(ops: Ops, number: Array) -> Array:
 
 
 def _pick(ops: Ops, index: Array, choices: list[Array]) -> Array:
-    return ops.where(index == U(0), choices[0], ops.where(index == U(1), choices[1], choices[2]))
+    picked = choices[-1]
+    for place, choice in enumerate(choices[:-1]):
+        picked = ops.where(index == U(place), choice, picked)
+    return picked
 
 
 def mix(ops: Ops, word: Array) -> Array:

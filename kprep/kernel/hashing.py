@@ -8,8 +8,10 @@ import tensorflow as tf
 from kprep.columns import Array, Column, empty_aligned
 from kprep.kernel import fingerprint
 from kprep.kernel.blocks import Blockwise, can_compile, in_cache
+from kprep.kernel.fingerprint import ALL_WORDS
 from kprep.kernel.ids import as_integers, drop_where
-from kprep.kernel.ops import NUMPY, TENSORFLOW, Salt, ops_for
+from kprep.kernel.in_tf_data import Compiled, in_pieces
+from kprep.kernel.ops import NUMPY, TENSORFLOW, Salt, has_dropped, in_tf_data, ops_for
 from kprep.kernel.ops.numpy import all_below
 from kprep.payback import Payback
 from kprep.shims.tensorflow import from_array, view
@@ -18,6 +20,7 @@ from kprep.threads import for_each_block
 MaskValue = str | bytes | int | float | None
 # From so many ids a call, arithmetic beats the string ops: in NumPy on short ids, and in XLA.
 _LEAST_IN_NUMPY, _LEAST_COMPILED = 2048, 8192
+_LEAST_IN_TF_DATA = 2048
 # Compiling costs as much as hashing this many ids without.
 _payback = Payback(2**21)
 # Ids below this get a table of their hashes, once as much work has gone into hashing them. A small
@@ -58,28 +61,39 @@ def hash_column(
 def hash_integers(ids: Array, bins: int, salt: Salt, dtype: str = "int64") -> Array:
     """The bin of each id's decimal text."""
     ops = ops_for(ids)
+    if ops is TENSORFLOW and in_tf_data() and salt is None:
+        return _in_tf_data(bins)([ids])
     if ops is TENSORFLOW and not ops.is_xla():
-        return ops.hash_strings(tf.strings.as_string(ids), bins, salt)
+        return _hash_as_strings(ids, bins, salt)
     if ops is not NUMPY:
-        return _hash_by_arithmetic(ids, bins, salt, is_short=False)
+        return _hash_by_arithmetic(ids, bins, salt, ALL_WORDS)
     is_tabled = salt is None and all_below(ids, _TABLED_IDS)
     if is_tabled and _table_payback.is_due(None, max(ids.size, _LEAST_IN_NUMPY)):
         return _hash_by_table(ids, bins, dtype)
     if ids.size >= _LEAST_IN_NUMPY:
-        is_short = is_tabled or all_below(ids, fingerprint.SHORT_IDS)
-        key = (bins, salt, is_short, dtype)
+        words = 1 if is_tabled else _words_for(ids)
+        key = (bins, salt, words, dtype)
         may_compile = ids.size >= _LEAST_COMPILED and not is_tabled and can_compile()
         if may_compile and _payback.is_due(key, ids.size):
             return _compiled(*key)([ids])
-        if is_short and salt is None:
-            return in_cache(lambda part: _hash_by_arithmetic(part, bins, salt, True), [ids])
-    return view(TENSORFLOW.hash_strings(tf.raw_ops.AsString(input=from_array(ids)), bins, salt))
+        if words == 1 and salt is None:
+            return in_cache(lambda part: _hash_by_arithmetic(part, bins, salt, words), [ids])
+    return view(_hash_as_strings(from_array(ids), bins, salt))
 
 
-def _hash_by_arithmetic(ids: Array, bins: int, salt: Salt, is_short: bool) -> Array:
+def _words_for(ids: np.ndarray) -> int:
+    """The number of words that hold the text of each of the ids."""
+    return ALL_WORDS if has_dropped(ids) else (len(str(ids.max())) + 7) // 8
+
+
+def _hash_as_strings(ids: tf.Tensor, bins: int, salt: Salt) -> tf.Tensor:
+    return TENSORFLOW.hash_strings(tf.raw_ops.AsString(input=ids), bins, salt)
+
+
+def _hash_by_arithmetic(ids: Array, bins: int, salt: Salt, words: int) -> Array:
     ops = ops_for(ids)
     ids = ids if ops.dtype(ids) == np.uint64 else ops.cast(ids, np.int64)
-    text = fingerprint.decimal_text(ops, ids, is_short)
+    text = fingerprint.decimal_text(ops, ids, words)
     hashed = fingerprint.siphash(ops, text, salt) if salt else fingerprint.farmhash(ops, text)
     return ops.bitcast(ops.modulo(hashed, bins), np.int64)
 
@@ -101,15 +115,29 @@ def _hash_by_table(ids: np.ndarray, bins: int, dtype: str) -> np.ndarray:
 @functools.cache
 def _fingerprint_table() -> np.ndarray:
     def of_block(ids: np.ndarray) -> np.ndarray:
-        text = fingerprint.decimal_text(NUMPY, ids, is_short=True)
+        text = fingerprint.decimal_text(NUMPY, ids, 1)
         return fingerprint.farmhash(NUMPY, text).view(np.int64)
 
     return in_cache(of_block, [np.arange(_TABLED_IDS)]).view(np.uint64)
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(bins: int, salt: Salt, is_short: bool, dtype: str) -> Blockwise:
-    return Blockwise(lambda ids: _hash_by_arithmetic(ids, bins, salt, is_short), dtype)
+def _compiled(bins: int, salt: Salt, words: int, dtype: str) -> Blockwise:
+    return Blockwise(lambda ids: _hash_by_arithmetic(ids, bins, salt, words), dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def _in_tf_data(bins: int) -> Compiled:
+    def for_xla(ids: tf.Tensor) -> tf.Tensor:
+        def with_words(words: int) -> tf.Tensor:
+            return in_pieces(lambda part: _hash_by_arithmetic(part, bins, None, words), [ids])
+
+        # Unsigned, a negative id is a huge one.
+        largest = tf.reduce_max(tf.bitcast(tf.cast(ids, tf.int64), tf.uint64))
+        fits_two = largest < fingerprint.ids_in(2)
+        return tf.cond(fits_two, lambda: with_words(2), lambda: with_words(ALL_WORDS))
+
+    return Compiled(for_xla, lambda ids: _hash_as_strings(ids, bins, None), _LEAST_IN_TF_DATA)
 
 
 @functools.lru_cache(maxsize=256)

@@ -9,11 +9,11 @@ import pyarrow as pa
 import tensorflow as tf
 
 from kprep.columns import Array, CodedStrings
-from kprep.columns.packed import Packed
+from kprep.columns.packed import Packed, offsets_of
 from kprep.columns.strings import as_bytes, as_text, object_array, text_list
 from kprep.kernel.ids import DROPPED
-from kprep.kernel.ops import TENSORFLOW, has_dropped, ops_for
-from kprep.kernel.short_strings import ShortStrings
+from kprep.kernel.ops import TENSORFLOW, has_dropped, in_tf_data, ops_for
+from kprep.kernel.string_index import LONGEST_INDEXED, StringIndex
 from kprep.kernel.traced_state import TracedState
 from kprep.process import in_worker
 from kprep.shims.tensorflow import string_tensor
@@ -55,6 +55,27 @@ class TokenTable:
         """The tokens as users know them."""
         return self.to_list()
 
+    def _entries(self) -> tuple[tf.Tensor, np.ndarray]:
+        """The keys and the values of TensorFlow's table."""
+        raise NotImplementedError
+
+    def _find_in_tf_table(self, values: tf.Tensor) -> tf.Tensor:
+        def refill(table: _Table) -> None:
+            keys, positions = self._entries()
+            # One op replaces all the entries, so a running pipeline never sees half of them.
+            tf.raw_ops.LookupTableImportV2(
+                table_handle=table.resource_handle, keys=keys, values=positions
+            )
+
+        def create() -> _Table:
+            table = _Table(values.dtype, tf.int64, NOT_FOUND)
+            refill(table)
+            return table
+
+        found = self.traced_state.resource("table", create, refill).lookup(values)
+        found.set_shape(values.shape)
+        return found
+
 
 class IntegerTable(TokenTable):
     def __init__(self, traced_state: TracedState | None = None) -> None:
@@ -66,6 +87,8 @@ class IntegerTable(TokenTable):
     def find(self, values: Array) -> Array:
         ops = ops_for(values)
         values = ops.cast(values, np.int64)
+        if ops is TENSORFLOW and in_tf_data():
+            return self._find_in_tf_table(values)
         slots = (
             self.traced_state.cached("slots", self._slots)
             if isinstance(values, np.ndarray)
@@ -81,6 +104,9 @@ class IntegerTable(TokenTable):
         nearest = ops.search(keys[1:], values)
         is_found = ops.gather(keys, nearest) == values
         return ops.where(is_found, ops.gather(positions, nearest), np.int64(NOT_FOUND))
+
+    def _entries(self) -> tuple[tf.Tensor, np.ndarray]:
+        return tf.constant(self.tokens.to_numpy()), np.arange(len(self.tokens))
 
     def _sorted(self) -> tuple[np.ndarray, np.ndarray]:
         """Sorted tokens and their positions, after an entry for values below them all."""
@@ -125,9 +151,9 @@ class StringTable(TokenTable):
         if isinstance(values, np.ndarray):
             return self._find_objects(values.ravel()).reshape(values.shape)
         if ops_for(values) is TENSORFLOW:
-            return tf.ensure_shape(self._tf_table().lookup(values), values.shape)
+            return self._find_in_tf_table(values)
         if values.shape.num_elements() >= _WORTH_A_TABLE and not in_worker():
-            return np.array(self._tf_table().lookup(values))
+            return np.array(self._find_in_tf_table(values))
         return self.find(np.asarray(values, object))
 
     def _find_coded(self, values: CodedStrings) -> np.ndarray:
@@ -141,17 +167,23 @@ class StringTable(TokenTable):
         return found.take(places).reshape(values.shape)
 
     def _find_packed(self, values: CodedStrings, packed: Packed) -> np.ndarray:
-        short = self.traced_state.cached("short", lambda: ShortStrings(self.tokens))
-        if short.has_all:
-            return short.find(packed).reshape(values.shape)
-        sizes = np.concatenate([block.sizes() for _, block in packed.blocks()])
-        is_long = (sizes > short.longest).reshape(values.shape)
-        if is_long.all():
+        index, has_all = self.traced_state.cached("index", self._index)
+        if index is None:
             return values.map(self._find_objects)
-        found = short.find(packed).reshape(values.shape)
-        if is_long.any():
-            found[is_long] = values[is_long].map(self._find_objects)
+        found = index.find(packed).reshape(values.shape)
+        if not has_all:
+            sizes = np.concatenate([block.sizes for _, block in packed.blocks()])
+            is_long = (sizes > LONGEST_INDEXED).reshape(values.shape)
+            if is_long.any():
+                found[is_long] = values[is_long].map(self._find_objects)
         return found
+
+    def _index(self) -> tuple[StringIndex | None, bool]:
+        """An index of the tokens that one can hold, and whether those are all."""
+        (held,) = (np.diff(offsets_of(self.tokens)) <= LONGEST_INDEXED).nonzero()
+        has_all = len(held) == len(self.tokens)
+        tokens = self.tokens if has_all else self.tokens.take(held)
+        return StringIndex(tokens, held) if len(held) else None, has_all
 
     def _find_objects(self, values: np.ndarray) -> np.ndarray:
         items = values.tolist()
@@ -195,24 +227,11 @@ class StringTable(TokenTable):
                 return token.decode(encoding)
         return as_text(token)
 
-    def _tf_table(self) -> _Table:
-        def refill(table: _Table) -> None:
-            if self._encoding is None:
-                keys, positions = self.tokens.to_numpy(False), np.arange(len(self.tokens))
-            else:
-                by_bytes = self.positions()
-                keys, positions = object_array(list(by_bytes)), np.array([*by_bytes.values()])
-            # One op replaces all the entries, so a running pipeline never sees half of them.
-            tf.raw_ops.LookupTableImportV2(
-                table_handle=table.resource_handle, keys=string_tensor(keys), values=positions
-            )
-
-        def create() -> _Table:
-            table = _Table(tf.string, tf.int64, NOT_FOUND)
-            refill(table)
-            return table
-
-        return self.traced_state.resource("table", create, refill)
+    def _entries(self) -> tuple[tf.Tensor, np.ndarray]:
+        if self._encoding is None:
+            return string_tensor(self.tokens.to_numpy(False)), np.arange(len(self.tokens))
+        by_bytes = self.positions()
+        return string_tensor(object_array(list(by_bytes))), np.array([*by_bytes.values()])
 
 
 def _get_all(positions: dict[str, int] | dict[bytes, int], items: list) -> np.ndarray:

@@ -19,9 +19,9 @@ from kprep.data.file_inputs import for_model
 from kprep.data.sources import check_batch_size, is_table_source, row_count, table_batches
 from kprep.kernel.bags import round_length
 from kprep.model.batching import ENCODED, Batch, Stream, noting_failure, prefetched
-from kprep.model.padding import CoreShapes, longest_rows, padded_to
 from kprep.model.classes import by_class_position, string_labels
 from kprep.model.cross_fitting import AsAdapted
+from kprep.model.padding import CoreShapes, longest_rows, padded_to
 from kprep.model.preprocess import Preprocess
 from kprep.model.py_datasets import PyDatasetReader, stopped_early
 from kprep.model.targets import (

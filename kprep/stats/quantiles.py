@@ -144,8 +144,12 @@ def _tallied(column: Column) -> Weighted:
             counts = np.bincount(np.subtract(values.ravel(), lowest, dtype=np.int64))
             held = np.flatnonzero(counts)
             return (held + lowest).astype(np.float64), counts[held]
-    floats = as_float64(column).ravel()
-    return np.unique(floats[~np.isnan(floats)], return_counts=True)
+    # float32 sorts in half the time, and NaN comes last.
+    is_narrow = values.dtype == np.float32 and column.missing is None
+    floats = np.sort(values if is_narrow else as_float64(column), axis=None)
+    floats = floats[: floats.searchsorted(floats.dtype.type("nan"))].astype(np.float64, copy=False)
+    starts = _run_starts(floats)
+    return floats[starts], np.diff(starts, append=len(floats))
 
 
 def _joined(parts: Sequence[Weighted]) -> Weighted:
@@ -159,8 +163,12 @@ def _joined(parts: Sequence[Weighted]) -> Weighted:
 
 def _summed(values: np.ndarray, weights: np.ndarray) -> Weighted:
     """Sorted values, each once, with the weights of equal ones added."""
-    starts = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1]])[: len(values)])
+    starts = _run_starts(values)
     return values[starts], np.add.reduceat(weights, starts)
+
+
+def _run_starts(values: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1]])[: len(values)])
 
 
 def _thinned(summary: Weighted, size: int) -> Weighted:
@@ -190,6 +198,8 @@ def _bin_starts(weights: np.ndarray, num_bins: int) -> list[int]:
 def _heavy_values(weights: np.ndarray, num_bins: int) -> list[int]:
     heavy: list[int] = []
     rest = int(weights.sum())
+    if int(weights.max()) * num_bins < rest:
+        return heavy
     for position in np.argsort(-weights, kind="stable")[: num_bins - 1].tolist():
         if int(weights[position]) * (num_bins - len(heavy)) < rest:
             break

@@ -23,8 +23,8 @@ from kprep.layers.feature_space.outputs import owner_of
 from kprep.layers.feature_space.profiles import Profile, can_report, profile
 from kprep.plan import Features
 from kprep.shims.numpy import known_values
-from kprep.stats.state import State
 from kprep.stats.labels import Label
+from kprep.stats.state import State
 from kprep.stats.table import LATER, Collected, TableState
 
 

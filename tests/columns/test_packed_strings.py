@@ -1,12 +1,15 @@
-"""Large batches of strings, in every form that they come in, against a dict and a Counter."""
+"""Large batches of strings, in every form that they come in, against Keras and Python."""
 
 import collections
 
+import keras
 import numpy as np
 import pyarrow as pa
 import pytest
+import tensorflow as tf
 
 from kprep import Hashing, StringLookup
+from kprep.columns.packed import all_words, differ
 from kprep.columns.strings import as_bytes
 from kprep.stats import TokenCounts
 
@@ -45,10 +48,11 @@ def forms_of(strings):
         ([20], "abc"),
         (range(45), "aé"),
         ([*[5, 6] * 100, 70], "abcd"),
+        ([*range(60, 75), *[9] * 200, 247, 248, 5000], "ab"),
     ],
 )
 @pytest.mark.parametrize("has_gaps", [False, True])
-def test_lookups_and_counts_equal_pythons(sizes, letters, has_gaps):
+def test_hashes_lookups_and_counts_equal_their_oracles(sizes, letters, has_gaps):
     rng = np.random.default_rng(0)
     pool = pool_of(list(sizes), letters, rng)
     strings = [pool[at] for at in rng.integers(0, len(pool), ROWS)]
@@ -58,9 +62,24 @@ def test_lookups_and_counts_equal_pythons(sizes, letters, has_gaps):
     ids = {token: id_ for id_, token in enumerate(pool[::2], 1)}
     counts = collections.Counter(s for s in strings if s is not None)
     ranked = sorted(counts, key=lambda token: (counts[token], as_bytes(token)), reverse=True)
+    texts = tf.constant([s or "" for s in strings])
+    bins = arr(keras.layers.Hashing(2**31 - 1)(texts)).tolist()
     for form in forms_of(strings):
+        assert arr(Hashing(2**31 - 1)(form)).tolist() == bins
         assert arr(layer(form)).tolist() == [ids.get(s, 0) for s in strings]
         assert adapted(StringLookup(), form).get_vocabulary()[1:] == ranked
+
+
+@pytest.mark.parametrize("size", [15, 63, 70, 247])
+def test_a_string_that_differs_from_a_token_in_any_one_byte_is_unknown(size):
+    near = ["x" * at + letter + "x" * (size - at - 1) for at in range(size) for letter in "ab"]
+    # Enough tokens that strangers land on taken slots.
+    fillers = [f"{n:x>{size}}" for n in range(4000)]
+    layer = StringLookup(vocabulary=near[::2] + fillers)
+    want = [0 if n % 2 else n // 2 + 1 for n in range(len(near))]
+    assert arr(layer(pa.array(near * 80))).tolist() == want * 80
+    words = all_words(pa.array(near, pa.large_string()), size // 8 + 1)
+    assert differ(words[::2], words[1::2]).all()
 
 
 @pytest.mark.parametrize("stem", ["", "a longer stem "])

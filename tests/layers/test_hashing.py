@@ -58,7 +58,9 @@ def test_arithmetic_equals_hashing_the_text_over_the_whole_range(salt, has_compi
     wide = rng.integers(-(2**63), 2**63, 40_000) >> rng.integers(0, 64, 40_000)
     wide[: len(EDGE_IDS)] = EDGE_IDS
     layer, theirs = Hashing(2**62 + 1, salt=salt), keras.layers.Hashing(2**62 + 1, salt=salt)
-    for ids in (wide, np.abs(wide % 10**8) >> rng.integers(0, 27, 40_000), wide.view("uint64")):
+    # The longest id decides how many words the arithmetic takes.
+    shorter = [np.where((wide >= 0) & (wide < top), wide, 0) for top in (10**8, 10**16)]
+    for ids in (wide, *shorter, wide.view("uint64")):
         assert_same(layer(ids), theirs(ids))
     assert_same(in_graph(layer, wide, jit=has_compiled), theirs(wide))
 

@@ -6,7 +6,7 @@ import tensorflow as tf
 from kprep.columns import Array, Column
 from kprep.kernel.ops.numpy import NUMPY, has_dropped
 from kprep.kernel.ops.protocol import Ops, Salt
-from kprep.kernel.ops.tensorflow import TENSORFLOW, after_check, in_xla
+from kprep.kernel.ops.tensorflow import TENSORFLOW, after_check, in_tf_data, in_xla
 from kprep.process import in_worker
 from kprep.settings import config
 from kprep.shims.tensorflow import as_tensors, dtype_name, numpy_dtype, view
@@ -20,6 +20,7 @@ __all__ = [
     "dtype_name",
     "from_engine",
     "has_dropped",
+    "in_tf_data",
     "in_xla",
     "numpy_dtype",
     "ops_for",

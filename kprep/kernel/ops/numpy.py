@@ -1,5 +1,6 @@
 """The engine for known values. One eager TensorFlow op costs as much as a small batch's work."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -10,6 +11,7 @@ from numpy.typing import DTypeLike
 from kprep.columns import Array, CodedStrings, empty_aligned
 from kprep.columns.numbers import splits_of
 from kprep.columns.strings import as_bytes, as_text, object_array
+from kprep.kernel.ops.packed_fingerprints import fingerprints
 from kprep.kernel.ops.protocol import Ops, Salt, Size, raise_if_known
 from kprep.kernel.ops.tensorflow import TENSORFLOW
 from kprep.shims.numpy import known_values
@@ -18,6 +20,9 @@ from kprep.threads import for_each_block
 
 # A block of a matrix is zeroed and then written while it is still in the cache.
 _BLOCK_BYTES = 2**21
+# So much memory always comes straight from the system, which has zeroed it.
+_FRESH_BYTES = 2**25
+_TOUCHED_BYTES = 2**11
 _ALL = slice(0, None)
 # Under this many values, `argmax` is quicker than `max`, which is slow to start.
 _FEW = 4096
@@ -103,11 +108,17 @@ class NumpyOps(Ops):
 
     @staticmethod
     def hash_strings(strings: Array, bins: int, salt: Salt) -> Array:
+        if salt is None and _are_many_packed(strings):
+            hashes = NUMPY.fingerprint_strings(strings).view(np.uint64)
+            return NUMPY.modulo(hashes, bins).view(np.int64)
         return _map_strings(lambda tensor: TENSORFLOW.hash_strings(tensor, bins, salt), strings)
 
     @staticmethod
     def fingerprint_strings(strings: Array) -> Array:
-        return _map_strings(TENSORFLOW.fingerprint_strings, strings)
+        one_by_one = functools.partial(_map_strings, TENSORFLOW.fingerprint_strings)
+        if _are_many_packed(strings):
+            return fingerprints(strings.packed, one_by_one).reshape(strings.shape)
+        return one_by_one(strings)
 
     @staticmethod
     def equals_string(strings: Array, string: str | bytes) -> Array:
@@ -154,7 +165,8 @@ class NumpyOps(Ops):
         factors: Array | None,
     ) -> Array:
         count, depth = shape
-        dense = empty_aligned(shape, dtype)
+        is_fresh = count * depth * dtype.itemsize >= _FRESH_BYTES
+        dense = empty_aligned(shape, dtype, is_zeroed=is_fresh)
         if not dense.size:
             return dense
         if ids.dtype == np.uint64:
@@ -166,7 +178,8 @@ class NumpyOps(Ops):
         step = max(1, _BLOCK_BYTES // (depth * dtype.itemsize))
 
         def write(area: slice, items: slice) -> None:
-            flat[area].view(np.uint8).fill(0)
+            # The system zeroes a page when it is first touched. Here that leaves other threads free.
+            flat[area].view(np.uint8)[:: _TOUCHED_BYTES if is_fresh else 1].fill(0)
             chosen: Array = items if lit is None else np.flatnonzero(lit[items]) + items.start
             if is_binary:
                 flat[cells[chosen]] = 1
@@ -190,6 +203,11 @@ class NumpyOps(Ops):
 
 
 NUMPY = NumpyOps()
+
+
+def _are_many_packed(strings: Array) -> bool:
+    is_packed = isinstance(strings, CodedStrings) and strings.packed is not None
+    return is_packed and strings.size >= _FEW
 
 
 def _map_strings(function: Callable[[tf.Tensor], tf.Tensor], strings: Array) -> np.ndarray:

@@ -118,6 +118,11 @@ class Ops:
         """
         raise NotImplementedError
 
+    def divide(self, x: Array, divisor: int) -> tuple[Array, Array]:
+        """The quotient and remainder of uint64 values by a Python integer from 2**16 to 2**32."""
+        quotient = x // np.uint64(divisor)
+        return quotient, x - quotient * np.uint64(divisor)
+
     def cell_positions(self, ids: Array, rows: Array | None, depth: int) -> Array:
         """The flat row-major position of each of `scatter`'s ids, or -1."""
         ids = self.cast(ids, np.int64)

@@ -16,6 +16,17 @@ def in_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
+def in_tf_data() -> bool:
+    """Whether the graph being traced is a dataset's own function.
+
+    That runs on this machine's CPU and has no gradient, and no export holds it, so it may use ops
+    that other graphs cannot. Only speed depends on the answer.
+    """
+    if tf.executing_eagerly() or in_xla():
+        return False
+    return getattr(tf.compat.v1.get_default_graph(), "name", "").startswith("Dataset_")
+
+
 def after_check(check: Array, then: Array) -> Array:
     """A tensor, or a list of them, that a graph gives only once `check` has passed."""
     with tf.control_dependencies([check]):
@@ -50,8 +61,12 @@ class TensorFlowOps(Ops):
 
     @staticmethod
     def shape(x: Array) -> list[Size]:
-        if None not in tuple(x.shape):
-            return list(x.shape)
+        known = list(x.shape)
+        if None not in known:
+            return known
+        if known.count(None) == 1 and set(known) <= {None, 1}:
+            # One op, where a size out of the shape takes two.
+            return [tf.size(x, tf.int64) if size is None else size for size in known]
         sizes = tf.shape(x, tf.int64)
         return [sizes[axis] if size is None else size for axis, size in enumerate(x.shape)]
 
@@ -79,6 +94,16 @@ class TensorFlowOps(Ops):
         rest = folded - quotient * divisor
         rest = tf.where(rest < 0, rest + divisor, rest)
         return tf.bitcast(tf.where(rest >= divisor, rest - divisor, rest), tf.uint64)
+
+    def divide(self, x: Array, divisor: int) -> tuple[Array, Array]:
+        # As in `modulo`. Halved, the values fit int64.
+        half = tf.bitcast(tf.bitwise.right_shift(x, np.uint64(1)), tf.int64)
+        quotient = tf.cast(tf.cast(half, tf.float64) * (2 / divisor), tf.int64)
+        rest = tf.bitcast(x, tf.int64) - quotient * divisor
+        error = tf.cast(rest >= divisor, tf.int64) - tf.cast(rest < 0, tf.int64)
+        return tf.bitcast(quotient + error, tf.uint64), tf.bitcast(
+            rest - error * divisor, tf.uint64
+        )
 
     @staticmethod
     def argsort(x: Array) -> Array:
@@ -159,11 +184,13 @@ class TensorFlowOps(Ops):
             return raise_if_known(np.asarray(bad), values, message, then)
         if in_xla():
             return then
-        offenders = tf.gather_nd(tf.reshape(values, [-1]), tf.where(tf.reshape(bad, [-1])))
+        if bad.shape.rank == 0:
+            is_sound, offenders = ~bad, values
+        else:
+            offenders = tf.gather_nd(_flat(values), tf.where(_flat(bad)))
+            is_sound = tf.size(offenders) == 0
         before, _, after = message.rpartition("{}")
-        check = tf.raw_ops.Assert(
-            condition=tf.size(offenders) == 0, data=[before, offenders, after], summarize=1
-        )
+        check = tf.raw_ops.Assert(condition=is_sound, data=[before, offenders, after], summarize=1)
         return after_check(check, then)
 
     def scatter(
@@ -179,15 +206,16 @@ class TensorFlowOps(Ops):
         if factors is not None:
             return self.scatter(ids, rows, shape, dtype, is_binary, weights, None) * factors
         count, depth = shape
-        # XLA's DenseBincount gives a row for an empty batch.
-        if rows is None and weights is None and dtype.kind in "if" and not in_xla():
+        # DenseBincount has no gradient, and XLA's gives a row for an empty batch.
+        is_countable = weights is None or (in_tf_data() and not is_binary)
+        if rows is None and is_countable and dtype.kind in "if" and not in_xla():
             ids = tf.cast(ids, tf.int64)
             size = tf.constant(depth, tf.int64)
             # This op skips ids past the size, but raises on negative ones.
             return tf.raw_ops.DenseBincount(
                 input=tf.where(ids < 0, size, ids),
                 size=size,
-                weights=tf.zeros([0], dtype),
+                weights=tf.zeros([0], dtype) if weights is None else weights,
                 binary_output=is_binary,
             )
         cells = self.cell_positions(ids, rows, depth)
@@ -203,3 +231,7 @@ class TensorFlowOps(Ops):
 
 
 TENSORFLOW = TensorFlowOps()
+
+
+def _flat(x: Array) -> tf.Tensor:
+    return x if tf.is_tensor(x) and x.shape.rank == 1 else tf.reshape(x, [-1])
