@@ -6,8 +6,8 @@ import warnings
 
 import keras
 
-SECTIONS = ("stateless", "learned", "tables", "training", "embeddings", "pipelines", "growth")
-SECTIONS += ("scale", "serving", "quality")
+SECTIONS = ("stateless", "learned", "tables", "training", "embeddings", "tf_data", "pipelines")
+SECTIONS += ("growth", "scale", "serving", "latency", "quality")
 
 
 def main() -> None:

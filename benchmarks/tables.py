@@ -1,4 +1,4 @@
-"""FeatureSpace beside Keras's, scikit-learn's and bare Polars, and what raw input costs an epoch."""
+"""FeatureSpace beside Keras's, scikit-learn's and Polars, and what raw input costs an epoch."""
 
 import contextlib
 import functools

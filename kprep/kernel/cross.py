@@ -10,6 +10,7 @@ import numpy as np
 from kprep.columns import Array, Column, Shape
 from kprep.kernel import fingerprint
 from kprep.kernel.blocks import Blockwise, can_compile, in_cache
+from kprep.kernel.declared import with_same_rows
 from kprep.kernel.ids import REDUCING_MODES, as_integers, drop_where
 from kprep.kernel.in_tf_data import Compiled, in_pieces
 from kprep.kernel.layout import (
@@ -80,6 +81,21 @@ def cross_columns(
     if len(shape) > len(ids.shape):
         ids = ids[..., None]
     return Column(ids, owner)
+
+
+def is_one_id_a_row(column: Column) -> bool:
+    """Whether `cross_together` takes it."""
+    is_plain = column.is_dense and column.missing is None and not column.is_strings
+    return is_plain and column.shape[1:] == (1,) and column.values.dtype == np.int64
+
+
+def cross_together(crosses: Sequence[Sequence[Column]], num_bins: int, owner: str) -> list[Array]:
+    """The ids of crosses of equally many features, in about the ops that one of them takes."""
+    ops, count = ops_for(crosses[0][0].values), len(crosses[0])
+    columns = with_same_rows([column for cross in crosses for column in cross], owner)
+    keys = [ops.concat([x.values for x in columns[place::count]], 1) for place in range(count)]
+    ids = _fold(keys, num_bins)
+    return [ids[:, place : place + 1] for place in range(len(crosses))]
 
 
 def _keys(column: Column) -> tuple[Column, Array | None]:

@@ -5,13 +5,13 @@ TensorFlow's own ops, and so never waits for the compiler.
 """
 
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
-from kprep.kernel.ops import TENSORFLOW
-
 Elementwise = Callable[..., tf.Tensor]
+_Traced: TypeAlias = tf.types.experimental.PolymorphicFunction
 # XLA would share a longer loop among threads, which costs more than it saves: tf.data keeps them
 # busy with other batches.
 _PIECE = 256
@@ -36,6 +36,10 @@ class Compiled:
 
     def __init__(self, for_xla: Elementwise, plain: Elementwise, least: int) -> None:
         self._function = tf.function(for_xla, jit_compile=True, autograph=False)
+        # Kept apart, as a graph takes time even over the ops of a branch that it skips.
+        self._run_padded = tf.function(
+            self._padded, autograph=False, experimental_attributes={"_noinline": True}
+        )
         self._plain, self._least = plain, least
 
     def __call__(self, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -45,21 +49,28 @@ class Compiled:
         def compiled() -> tf.Tensor:
             # The usual batch is a power of two, and is spared the ops that pad.
             is_full = size & (size - 1) == 0
-            return _either(is_full, lambda: self._run(tensors), lambda: self._padded(tensors, size))
+            return _either(
+                is_full,
+                lambda: _call(self._function, tensors),
+                lambda: _call(self._run_padded, tensors),
+            )
 
         ids = _either(size < self._least, lambda: self._plain(*tensors), compiled)
         ids.set_shape(tensors[0].shape)
         return ids
 
-    def _run(self, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-        specs = [tf.TensorSpec([None] * x.shape.rank, x.dtype) for x in tensors]
-        return self._function.get_concrete_function(*specs)(*tensors)
-
-    def _padded(self, tensors: Sequence[tf.Tensor], size: tf.Tensor | int) -> tf.Tensor:
+    def _padded(self, *tensors: tf.Tensor) -> tf.Tensor:
+        size = tf.size(tensors[0], tf.int64)
         padded = tf.gather(_PADDED_SIZES, tf.math.count_nonzero(size > _PADDED_SIZES))
         widths = (padded - size) * np.array([[0, 1]], np.int64)
-        ids = self._run([tf.pad(tf.reshape(tensor, [-1]), widths) for tensor in tensors])
-        return TENSORFLOW.reshape(ids[:size], TENSORFLOW.shape(tensors[0]))
+        ids = _call(self._function, [tf.pad(tf.reshape(x, [-1]), widths) for x in tensors])
+        return tf.reshape(ids[:size], tf.shape(tensors[0]))
+
+
+def _call(function: _Traced, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Traces once for all sizes."""
+    specs = [tf.TensorSpec([None] * x.shape.rank, x.dtype) for x in tensors]
+    return function.get_concrete_function(*specs)(*tensors)
 
 
 def _either(is_first: tf.Tensor | bool, first: Elementwise, second: Elementwise) -> tf.Tensor:

@@ -15,6 +15,7 @@ from kprep.columns import Column
 from kprep.columns.features import without_columns
 from kprep.data import sources
 from kprep.data.batches import is_loader, is_py_dataset, is_stream, length_of, parts_of
+from kprep.data.collating import loader_batches
 from kprep.data.file_inputs import for_model
 from kprep.data.sources import check_batch_size, is_table_source, row_count, table_batches
 from kprep.kernel.bags import round_length
@@ -139,14 +140,15 @@ class Feeder:
         # Batches of a later epoch must not be read before the dataset hears that this one ended.
         reads_ahead = not (is_py_dataset(x) and self.steps)
 
+        fitted = self.fitter.on_stream(
+            lambda: (read(element) for element in elements()),
+            restarts=not isinstance(x, Iterator),
+            may_repeat=bool(self.steps) and count is None and not is_table_source(x),
+        )
+
         def batches() -> Iterator[Batch]:
             # Not `map`, which would take a StopIteration from a user's layer for the end.
-            fitted = self.fitter.on_stream(
-                lambda: (read(element) for element in elements()),
-                restarts=not isinstance(x, Iterator),
-                may_repeat=bool(self.steps) and count is None and not is_table_source(x),
-            )
-            made = (encoded(rows) for rows in fitted)
+            made = (encoded(rows) for rows in fitted())
             return _last_after_the_end(made) if is_py_dataset(x) and reads_ahead else made
 
         if isinstance(x, Iterator):
@@ -314,7 +316,7 @@ class Feeder:
                 return _order(count, next(seeds)).tolist() if self.shuffle else range(count)
 
             return lambda: reader.one_pass(order_of), length_of(x)
-        return lambda: x, length_of(x)
+        return lambda: loader_batches(x), length_of(x)
 
 
 def first_batch(x: Any) -> tuple[Any, Any]:
@@ -327,7 +329,7 @@ def first_batch(x: Any) -> tuple[Any, Any]:
         except StopIteration as error:
             raise stopped_early(x, 0, "The model") from error
     else:
-        first = next(table_batches(x, 1) if is_table_source(x) else iter(x), None)
+        first = next(table_batches(x, 1) if is_table_source(x) else iter(loader_batches(x)), None)
     if first is None:
         raise ValueError("The model got a stream with no batches. Pass data that has some.")
     raw, _, _ = _unpacked(first, is_loader(x))

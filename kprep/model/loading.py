@@ -15,7 +15,7 @@ from kprep.layers.core import stored
 from kprep.layers.core.base import layers_within
 from kprep.layers.vocabulary.lookup import LookupLayer
 from kprep.model.configs import with_calls_escaped
-from kprep.model.cut import split
+from kprep.model.cut import halves_of
 from kprep.model.raw_input import RawInput
 from kprep.model.saving import is_h5, name_class_in_h5
 
@@ -40,7 +40,15 @@ def load_model(
     Args:
         path: A `.keras` file, or the folder that `model.save(path, zipped=False)` writes. Or
             an `.h5` file, in which Keras's own preprocessing layers stay as they are.
-        custom_objects: As for `keras.saving.load_model`, like `compile` and `safe_mode`.
+        custom_objects: Your own classes and functions by name, if they are not registered.
+        compile: Whether to restore the optimizer, loss and metrics.
+        safe_mode: Whether to refuse a file that would run code, such as a saved lambda.
+
+    >>> import pathlib, tempfile
+    >>> path = pathlib.Path(tempfile.mkdtemp(), "old.keras")
+    >>> keras.Sequential([keras.Input((1,)), keras.layers.Rescaling(2.0)]).save(path)
+    >>> isinstance(kprep.load_model(path).layers[0], kprep.Rescaling)
+    True
     """
     owner = f"Model file {os.fspath(path)}"
     if is_h5(path) and os.path.isfile(path):
@@ -111,7 +119,7 @@ def _gains_from_a_cut(model: Any) -> bool:
     if type(model).__name__ not in _MODEL_CLASSES or isinstance(model, RawInput):
         return False
     try:
-        preprocess, _ = split(model)
+        preprocess, _ = halves_of(model)
     except ValueError:
         return False
     return bool(preprocess.steps)

@@ -87,8 +87,11 @@ def test_a_table_gives_what_an_eager_call_gives():
     table = {"a": np.array([3, 9, 3, 5]), "b": np.array(["x", "", "y", "x"])}
     table["c"] = np.float32([1.5, np.nan, -2, 0])
     masked = kprep.FeatureSpace.feature("string", kprep.StringLookup(mask_token=""), "one_hot")
-    features = {"a": "integer_categorical", "b": masked, "c": "float"}
-    space = adapted(kprep.FeatureSpace(features, crosses=[("a", "b")]), table)
+    features = {"a": "integer_categorical", "b": masked, "c": "float", "d": "integer_hashed"}
+    table["d"] = np.array([10**9, -4, 0, 7])
+    other = kprep.FeatureSpace.cross(("d", "b"), 7)
+    crosses = [("a", "b"), ("d", "a"), ("b", "d"), ("a", "b", "d"), other]
+    space = adapted(kprep.FeatureSpace(features, crosses=crosses), table)
     want = arr(space(table))
     for size, got in zip([0, 1, 4], mapped(space, table, [0, 1, 4]), strict=True):
         assert_same(got, want[:size])

@@ -178,7 +178,7 @@ class NumpyOps(Ops):
         step = max(1, _BLOCK_BYTES // (depth * dtype.itemsize))
 
         def write(area: slice, items: slice) -> None:
-            # The system zeroes a page when it is first touched. Here that leaves other threads free.
+            # The system zeroes a page at its first touch. Here, other threads can run meanwhile.
             flat[area].view(np.uint8)[:: _TOUCHED_BYTES if is_fresh else 1].fill(0)
             chosen: Array = items if lit is None else np.flatnonzero(lit[items]) + items.start
             if is_binary:

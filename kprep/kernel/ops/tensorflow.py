@@ -101,9 +101,8 @@ class TensorFlowOps(Ops):
         quotient = tf.cast(tf.cast(half, tf.float64) * (2 / divisor), tf.int64)
         rest = tf.bitcast(x, tf.int64) - quotient * divisor
         error = tf.cast(rest >= divisor, tf.int64) - tf.cast(rest < 0, tf.int64)
-        return tf.bitcast(quotient + error, tf.uint64), tf.bitcast(
-            rest - error * divisor, tf.uint64
-        )
+        quotient, rest = quotient + error, rest - error * divisor
+        return tf.bitcast(quotient, tf.uint64), tf.bitcast(rest, tf.uint64)
 
     @staticmethod
     def argsort(x: Array) -> Array:
