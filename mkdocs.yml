@@ -10,6 +10,7 @@ nav:
       - tables.md
       - files.md
       - backends.md
+      - devices.md
   - Train:
       - encodings.md
       - target-encoding.md
@@ -19,6 +20,7 @@ nav:
       - scale.md
   - Serve:
       - saving.md
+      - serving.md
       - onnx-export.md
       - onnx-import.md
   - Reference:

@@ -31,6 +31,7 @@ _MOST_KEPT_TOKENS = 2**18
 _LEAST_FREE = 0.01
 # A value that occurs this often may still be in only one list or text.
 _REPEATS_IN_A_ROW = 3
+_DOUBLINGS = 8
 # A feature's figures, as JSON holds them. Beside those that a report shows:
 #   shares      of each group of values, and last of missing ones; for numbers, cut at `edges`
 #   values      how many there were that are not missing
@@ -39,6 +40,8 @@ _REPEATS_IN_A_ROW = 3
 #   sketch      a `ValueSketch`'s slots, and `hash_shares` the share of each of its groups
 #   commonest   the hashes of the commonest tokens, and `commonest_shares` theirs
 #   unseen      the share of values that the reference lacks. With none, the share to expect
+#   unseen_by_repeats  that to expect of lists that hold each value once, twice, 4 times and so on
+#   repeats     in new data's lists or texts, how often a value occurs in one that holds it
 #   rarely_known  the share of known values that other data might have left out of the vocabulary
 #   has_times   whether a target encoding groups its rows by day, hour or the like
 # Release 0.1 saved only the first.
@@ -111,12 +114,8 @@ def vocabulary_places(layer: keras.Layer, tokens: pa.Array) -> tuple[np.ndarray,
     is_unknown, mask = found == NOT_FOUND, getattr(layer, "mask_token", None)
     if mask is not None and is_unknown.any():
         places = np.flatnonzero(is_unknown)
-        is_unknown[places] = [token != mask for token in plain_tokens(tokens.take(places))]
+        is_unknown[places] = [as_text(x) != mask for x in tokens.take(places).to_pylist()]
     return found, is_unknown
-
-
-def plain_tokens(tokens: pa.Array) -> list[str | int]:
-    return [as_text(x) if isinstance(x, bytes) else x for x in tokens.to_pylist()]
 
 
 def _shares(sizes: np.ndarray) -> np.ndarray:
@@ -137,7 +136,7 @@ def _of_numbers(
         low, high = reference["range"]
         with np.errstate(over="ignore"):
             # As float32, since the same number may come in either width.
-            rounded, (low, high) = values.astype(np.float32), np.float32([low, high])
+            rounded, (low, high) = values.astype(np.float32), np.array([low, high], np.float32)
         is_outside = (rounded < low) | ((rounded > high) & (not moves_on))
         figures["unseen"] = float(_shares(weights)[is_outside].sum())
     elif not reference:
@@ -190,7 +189,7 @@ def _of_tokens(
     if places is not None or seen_before is not None:
         new = np.flatnonzero(is_new)
         commonest = new[np.argsort(-counts[new], kind="stable")[:_EXAMPLES]]
-        figures["examples"] = plain_tokens(tokens.take(commonest))
+        figures["examples"] = state.plain_values(tokens.take(commonest))
     return figures, sizes
 
 
@@ -240,7 +239,20 @@ def _expected_unseen(counts: np.ndarray, independent: float, has_lists: bool) ->
     # Its error also grows with the values seen twice, which it might have seen once.
     spread = (once + 2 * np.count_nonzero(counts == 2) + 1) / (once + 1)
     sample = min(independent, counts.sum()) / spread
-    return {"unseen": float(once / max(counts.sum(), 1)), "unseen_sample": float(sample)}
+    total = max(counts.sum(), 1)
+    figures: Profile = {"unseen": float(once / total), "unseen_sample": float(sample)}
+    if has_lists:
+        limits = _REPEATS_IN_A_ROW << np.arange(_DOUBLINGS)
+        figures["unseen_by_repeats"] = [float(counts[counts <= n].sum() / total) for n in limits]
+    return figures
+
+
+def unseen_to_expect(old: Profile, new: Profile) -> float | None:
+    """Where values repeat within a row, one that was seen often may have been in just one row."""
+    shares = old.get("unseen_by_repeats")
+    if not shares:
+        return old.get("unseen")
+    return float(shares[min(round(math.log2(new.get("repeats", 1))), len(shares) - 1)])
 
 
 def is_profile(figures: object) -> bool:
@@ -248,7 +260,7 @@ def is_profile(figures: object) -> bool:
     if not isinstance(figures, dict) or not figures:
         return figures == {}
     names = ("shares", "edges", "examples", "range", "hash_shares", "commonest", "commonest_shares")
-    lists = {name: figures.get(name, []) for name in names}
+    lists = {name: figures.get(name, []) for name in (*names, "unseen_by_repeats")}
     if not all(isinstance(part, list) for part in lists.values()):
         return False
     edges, bounds = lists["edges"], lists["range"]
@@ -263,6 +275,7 @@ def is_profile(figures: object) -> bool:
         "rarely_known",
     )
     parts = [*lists["shares"], *lists["hash_shares"], *lists["commonest_shares"]]
+    parts += lists["unseen_by_repeats"]
     parts += [figures.get("missing"), *(figures.get(name, 0) for name in singles)]
     return (
         len(lists["shares"]) == groups + 1

@@ -1,5 +1,6 @@
 """`check`: gathers new data's figures, past its bad rows, and sets them beside a reference's."""
 
+import collections
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,12 +12,16 @@ from kprep.data.bad_rows import Finding, bad_rows, odd_rows
 from kprep.data.raw_rows import RawRows
 from kprep.layers.core.adaptable import with_progress
 from kprep.layers.core.profiles import Profile, profile
+from kprep.layers.feature_space.inspecting import tokens_by_row
 from kprep.layers.feature_space.report import Report, make_report
 from kprep.layers.feature_space.watching import Subject, Watched, moving_with_time
+from kprep.stats import TokenCounts
 from kprep.stats.state import State
 
 # A report counts every bad row, and keeps so many of each column's.
 _BAD_ROWS_KEPT = 100
+# How often values repeat within a row is judged by the first rows.
+_ROWS_FOR_REPEATS = 500
 
 
 def check(subject: Subject, data: Any, reference: Any, verbose: int) -> Report:
@@ -36,6 +41,8 @@ class Gathering:
         self._subject, self._features = subject, features
         self._states = self._new_states()
         self._rows = 0
+        # By feature, how often each value occurs in each of the first rows.
+        self._repeats: dict[str, list[int]] = {}
         self.bad_rows: list[Finding] = []
         self.bad_counts: dict[str | None, int] = {}
 
@@ -51,10 +58,13 @@ class Gathering:
     def profiles(self) -> dict[str, Profile]:
         states = {name: {"report": state} for name, state in self._states.items()}
         dated = moving_with_time(self._features)
-        return {
+        profiles = {
             one.name: profile(one.layer, states.get(one.name, {}), one.adapted, one.name in dated)
             for one in self._features
         }
+        for name, counts in self._repeats.items():
+            profiles[name]["repeats"] = float(np.mean(counts or 1))
+        return profiles
 
     def _new_states(self) -> dict[str, State]:
         states = {one.name: one.new_state(self._subject.owner) for one in self._features}
@@ -64,6 +74,16 @@ class Gathering:
         for one in self._features:
             if one.name in states:
                 states[one.name].update(one.described_input(columns))
+
+    def _count_repeats(self, rows: RawRows, places: np.ndarray) -> None:
+        listed = [one for one in self._features if "unseen_by_repeats" in one.adapted]
+        if not listed or not len(places):
+            return
+        columns = self._subject.read(rows.take(places))
+        for one in listed:
+            if isinstance(state := self._states.get(one.name), TokenCounts):
+                counts = collections.Counter(tokens_by_row(state, one.described_input(columns)))
+                self._repeats.setdefault(one.name, []).extend(counts.values())
 
     def _take_in(self, rows: RawRows) -> None:
         subject, every = self._subject, np.arange(rows.count)
@@ -80,6 +100,7 @@ class Gathering:
         counted = np.setdiff1d(counted, _places(odd), assume_unique=True)
         if len(counted):
             self._update(self._states, subject.read(rows.take(counted)))
+            self._count_repeats(rows, counted[: max(_ROWS_FOR_REPEATS - self._rows, 0)])
         for row, one in sorted({one["row"]: one for one in odd + bad}.items()):
             count = self.bad_counts[one["column"]] = self.bad_counts.get(one["column"], 0) + 1
             if count <= _BAD_ROWS_KEPT:

@@ -17,7 +17,7 @@ from kprep.data.batches import VectorMeaning
 from kprep.kernel.arguments import check_idf_weights, checked_salt, checked_size
 from kprep.kernel.encode import OUTPUT_MODES
 from kprep.kernel.lookup import Specials, look_up, look_up_inverse
-from kprep.kernel.tables import IntegerTable, StringTable, Token, TokenTable
+from kprep.kernel.tables import NOT_FOUND, IntegerTable, StringTable, Token, TokenTable
 from kprep.layers.core import stored
 from kprep.layers.core.adaptable import Adaptable
 from kprep.layers.core.base import Config
@@ -306,6 +306,14 @@ class LookupLayer(Adaptable, EncodingLayer):
 
     def find_tokens(self, tokens: Array) -> np.ndarray:
         return self.table.find(tokens)
+
+    def ids_if_known(self, tokens: list[str] | list[int]) -> list[int] | None:
+        """For one record: the ids of a few tokens, or None unless each is in the vocabulary."""
+        if not tokens:
+            return []
+        dtype = object if isinstance(tokens[0], str) else np.int64
+        found, first = self.table.find(np.array(tokens, dtype)).tolist(), self._specials.first_token
+        return None if NOT_FOUND in found else [place + first for place in found]
 
     def learned_arrays(self) -> dict[str, np.ndarray]:
         if not self._has_tokens:

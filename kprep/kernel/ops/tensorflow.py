@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from kprep.columns import Array
 from kprep.columns.strings import as_bytes
-from kprep.kernel.ops.protocol import Ops, Salt, Size, raise_if_known
-from kprep.shims.tensorflow import numpy_dtype
+from kprep.kernel.ops.protocol import Ops, Salt, Size, T, raise_if_known
+from kprep.shims.tensorflow import has_gpu, numpy_dtype
 
 
 def in_xla() -> bool:
@@ -27,7 +27,7 @@ def in_tf_data() -> bool:
     return getattr(tf.compat.v1.get_default_graph(), "name", "").startswith("Dataset_")
 
 
-def after_check(check: Array, then: Array) -> Array:
+def after_check(check: Array, then: T) -> T:
     """A tensor, or a list of them, that a graph gives only once `check` has passed."""
     with tf.control_dependencies([check]):
         return tf.nest.map_structure(tf.identity, then)
@@ -178,7 +178,7 @@ class TensorFlowOps(Ops):
         is_known = marks is not None and tf.executing_eagerly()
         return None if is_known and not tf.reduce_any(marks) else marks
 
-    def raise_if(self, bad: Array, values: Array, message: str, then: Array) -> Array:
+    def raise_if(self, bad: Array, values: Array, message: str, then: T) -> T:
         if not tf.is_tensor(bad) or tf.executing_eagerly():
             return raise_if_known(np.asarray(bad), values, message, then)
         if in_xla():
@@ -205,16 +205,17 @@ class TensorFlowOps(Ops):
         if factors is not None:
             return self.scatter(ids, rows, shape, dtype, is_binary, weights, None) * factors
         count, depth = shape
-        # DenseBincount has no gradient, and XLA's gives a row for an empty batch.
-        is_countable = weights is None or (in_tf_data() and not is_binary)
-        if rows is None and is_countable and dtype.kind in "if" and not in_xla():
+        # DenseBincount has no gradient, gives a row for an empty batch in XLA, and refuses
+        # deterministic mode on a GPU. TensorFlow has no public way to ask whether that mode is on.
+        is_plain_count = weights is None and not (in_xla() or has_gpu())
+        if rows is None and dtype.kind in "if" and (is_plain_count or in_tf_data()):
             ids = tf.cast(ids, tf.int64)
             size = tf.constant(depth, tf.int64)
             # This op skips ids past the size, but raises on negative ones.
             return tf.raw_ops.DenseBincount(
                 input=tf.where(ids < 0, size, ids),
                 size=size,
-                weights=tf.zeros([0], dtype) if weights is None else weights,
+                weights=tf.zeros([0], dtype) if weights is None or is_binary else weights,
                 binary_output=is_binary,
             )
         cells = self.cell_positions(ids, rows, depth)
