@@ -11,7 +11,9 @@ import numpy as np
 from kprep.columns import Array, Column, Shape
 from kprep.kernel import fingerprint
 from kprep.kernel.blocks import Blockwise, can_compile, in_cache
+from kprep.kernel.declared import with_same_rows
 from kprep.kernel.ids import REDUCING_MODES, as_integers, drop_where
+from kprep.kernel.in_tf_data import Compiled, in_pieces
 from kprep.kernel.layout import (
     as_lists,
     is_single_column,
@@ -19,7 +21,7 @@ from kprep.kernel.layout import (
     splits_from,
     without_missing,
 )
-from kprep.kernel.ops import NUMPY, Ops, ops_for
+from kprep.kernel.ops import NUMPY, TENSORFLOW, Ops, in_tf_data, ops_for
 from kprep.kernel.ops.protocol import Size, T
 from kprep.payback import Payback
 from kprep.settings import limits
@@ -27,6 +29,7 @@ from kprep.settings import limits
 # XLA beats NumPy from this many ids a call, and compiling costs as much as so many in all.
 _LEAST_COMPILED = 2**17
 _payback = Payback(2**22)
+_LEAST_IN_TF_DATA = 4096
 _EMPTY_KEY = fingerprint.EMPTY_STRING.astype(np.int64)
 
 
@@ -81,6 +84,21 @@ def cross_columns(
     return Column(ids, owner)
 
 
+def is_one_id_a_row(column: Column) -> bool:
+    """Whether `cross_together` takes it."""
+    is_plain = column.is_dense and column.missing is None and not column.is_strings
+    return is_plain and column.shape[1:] == (1,) and column.values.dtype == np.int64
+
+
+def cross_together(crosses: Sequence[Sequence[Column]], num_bins: int, owner: str) -> list[Array]:
+    """The ids of crosses of equally many features, in about the ops that one of them takes."""
+    ops, count = ops_for(crosses[0][0].values), len(crosses[0])
+    columns = with_same_rows([column for cross in crosses for column in cross], owner)
+    keys = [ops.concat([x.values for x in columns[place::count]], 1) for place in range(count)]
+    ids = _fold(keys, num_bins)
+    return [ids[:, place : place + 1] for place in range(len(crosses))]
+
+
 def _keys(column: Column) -> tuple[Column, Array | None]:
     """What stands for each value in a cross: an integer itself, or a string's fingerprint."""
     if column.is_strings:
@@ -119,12 +137,12 @@ def _with_same_rows(features: list[Array], owner: str) -> list[Array]:
     ops, rows = ops_for(features[0]), slice(max(len(features[0].shape) - 1, 1))
     if ops is NUMPY or all(None not in tuple(x.shape[rows]) for x in features):
         return features
-    counts = ops.stack(
-        [ops.cast(size, np.int64) for x in features for size in ops.shape(x)[rows]], 0
-    )
-    counts = ops.reshape(counts, [len(features), rows.stop])
     message = f"{owner} got inputs that differ in their number of rows, one having {{}}."
-    return ops.raise_if(counts != counts[0], counts, message, then=features)
+    for first, *others in zip(*(ops.shape(x)[rows] for x in features), strict=True):
+        for size in others:
+            differs = size != first
+            features = ops.raise_if(differs, size, message, then=features)
+    return features
 
 
 def _cross_lists(
@@ -180,6 +198,8 @@ def _within_limit(ops: Ops, size: Size, then: T, owner: str) -> T:
 
 
 def _bins(keys: list[Array], num_bins: int, dtype: str = "int64") -> Array:
+    if ops_for(keys[0]) is TENSORFLOW and in_tf_data():
+        return _in_tf_data(num_bins)(keys)
     if ops_for(keys[0]) is not NUMPY:
         return _fold(keys, num_bins)
     size = keys[0].size
@@ -201,3 +221,11 @@ def _fold(keys: Sequence[Array], num_bins: int) -> Array:
 @functools.lru_cache(maxsize=256)
 def _compiled(num_bins: int, dtype: str) -> Blockwise:
     return Blockwise(lambda *keys: _fold(keys, num_bins), dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def _in_tf_data(num_bins: int) -> Compiled:
+    def fold(*keys: Array) -> Array:
+        return _fold(keys, num_bins)
+
+    return Compiled(lambda *keys: in_pieces(fold, keys), fold, _LEAST_IN_TF_DATA)

@@ -113,11 +113,16 @@ class Features(Plan):
         self.layer.require_adapted()
         columns, is_record = executor.read_table(self, inputs)
         results: dict[str, Value] = {}
-        parts = {}
+        parts, crossed, read = {}, None, executor.read_feature
         for place, output in enumerate((*self.only_crossed, *self.outputs)):
-            xs = [results[name] for name in output.sources]
-            xs += [executor.read_feature(self, output, x, columns[x.name]) for x in output.specs]
-            results[output.name] = executor.run(output.plan, xs if len(xs) > 1 else xs[0])
+            if output.sources and crossed is None:
+                crossed = executor.crosses_together(self, results)
+            if crossed and output.name in crossed:
+                results[output.name] = crossed[output.name]
+            else:
+                xs = [results[name] for name in output.sources]
+                xs += [read(self, output, x, columns[x.name]) for x in output.specs]
+                results[output.name] = executor.run(output.plan, xs if len(xs) > 1 else xs[0])
             if place >= len(self.only_crossed):
                 parts[output.name] = executor.encode(self, output, results[output.name])
         if self._stays_apart:
