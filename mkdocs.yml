@@ -13,7 +13,9 @@ nav:
       - devices.md
   - Train:
       - encodings.md
+      - which-encoding.md
       - target-encoding.md
+      - scikit-learn.md
       - embeddings.md
       - training.md
       - large_tables.md

@@ -61,8 +61,7 @@ def space_for_label(
             f"The columns beside the label are {sample.names}."
         )
 
-    asked = [cross for cross in crosses if not isinstance(cross, Cross)]
-    recipe = _recipe(sample, asked, time, may_embed)
+    recipe = _recipe(sample, crosses, time, may_embed)
     picks = _named(recipe.picks, taken={*sample.names, *given})
     features: dict[str, Feature | str] = {key: _whole_feature(x) for key, x in picks.items()}
     reasons = {key: _reason(key, pick) for key, pick in picks.items()}
@@ -117,7 +116,7 @@ def _sampled(sample: Sample, table: Any, label: Any, verbose: int) -> Iterable[L
 
 
 def _recipe(
-    sample: Sample, crosses: Sequence[Sequence[str]], time: str | None, may_embed: bool
+    sample: Sample, crosses: Sequence[Cross | Sequence[str]], time: str | None, may_embed: bool
 ) -> Recipe:
     arrays, labels = sample.arrays()
     read = {k: sampled_column(k, x, k in sample.categorical) for k, x in arrays.items()}
@@ -127,10 +126,11 @@ def _recipe(
     if empty := [name for name in read if name not in columns]:
         warnings.warn(f"{OWNER} leaves out {empty}, which hold no values.", stacklevel=4)
         recipe.left_out |= dict.fromkeys(empty, "it holds no values")
+    hashed = {name for cross in crosses if isinstance(cross, Cross) for name in cross.feature_names}
     for column in columns.values():
-        recipe.add(column)
+        recipe.add(column, needs_ids=column.name in hashed)
     recipe.add_date_differences(list(columns.values()))
-    for names in crosses:
+    for names in (cross for cross in crosses if not isinstance(cross, Cross)):
         if isinstance(names, str) or len(names) < 2 or not set(names) <= columns.keys():
             raise ValueError(f"{OWNER} cannot cross {names!r}. Name two or more of {[*columns]}.")
         recipe.add_cross([columns[name] for name in names])

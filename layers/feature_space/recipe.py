@@ -71,12 +71,14 @@ class Recipe:
 
     def __init__(self, evidence: Evidence, rows: int, time: str | None, may_embed: bool) -> None:
         self._evidence, self._rows, self._time, self._may_embed = evidence, rows, time, may_embed
-        self._sampled = evidence.rows
+        self._sampled, self._needs_ids = evidence.rows, False
         self.picks: list[Pick] = []
         self.left_out: dict[str, str] = {}
         self.leaks: dict[str, float] = {}
 
-    def add(self, column: SampledColumn) -> None:
+    def add(self, column: SampledColumn, needs_ids: bool) -> None:
+        """`needs_ids` gives a category a lookup however rare its values, for a hashed cross."""
+        self._needs_ids = needs_ids
         adders = {"number": self._add_number, "date": self._add_date}
         adders.get(column.kind, self._add_category)(column)
         share = self._evidence.share_of(column)
@@ -178,6 +180,8 @@ class Recipe:
         common = np.count_nonzero(counts >= max(least * self._sampled / self._rows, 3))
         if self._rows < FEWEST_TELLING_ROWS or len(counts) <= MANY_VALUES < self._sampled / 2:
             least = 1
+        elif self._needs_ids and column.kind != "number":
+            least, common = 1, 0
         elif not common:
             return
         if column.is_unsigned:

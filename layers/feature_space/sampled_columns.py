@@ -210,7 +210,9 @@ def _date_grammar_like(example: str) -> Grammar:
 def _parsed_as(
     kind: type[ParsingLayer], layout: str, column: SampledColumn
 ) -> SampledColumn | None:
-    result = parsed(kind(layout, invalid="missing"), _as_column(column.name, column.distinct))
+    # Numbers keep every digit, as they do inside a feature.
+    new_parser = functools.partial(kind, layout, dtype="float64" if kind is NumberParsing else None)
+    result = parsed(new_parser(invalid="missing"), _as_column(column.name, column.distinct))
     values, is_date = known_values(result.values), kind is DateParsing
     is_gap = values == NOT_A_TIME if is_date else np.isnan(values)
     is_gap = is_gap if result.missing is None else is_gap | result.missing
@@ -223,7 +225,7 @@ def _parsed_as(
         return None
     array = pa.array(values, mask=is_gap).take(column.values.ids)
     typed = _coded(column.name, "date" if is_date else "number", array)
-    typed.new_parser = functools.partial(kind, layout, invalid="missing" if strays else "error")
+    typed.new_parser = functools.partial(new_parser, invalid="missing" if strays else "error")
     typed.note = f"text parsed as {layout}" if is_date else "numbers parsed from text"
     typed.note += f", with other text such as {strays[0][:20]!r} as missing" if strays else ""
     return typed

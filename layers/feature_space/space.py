@@ -18,23 +18,24 @@ from kprep.drafts import draft_of
 from kprep.kernel.arguments import check_choice
 from kprep.layers.core import profiles as feature_profiles
 from kprep.layers.core import stored
-from kprep.layers.core.adaptable import Adaptable, with_progress
+from kprep.layers.core.adaptable import Adaptable
 from kprep.layers.core.base import Config, Example, follows_plan, layers_within, register
 from kprep.layers.core.layer_calls import FeatureCalls, OutputSpecs
 from kprep.layers.core.profiles import Profile
 from kprep.layers.core.rules import RuleLayer
 from kprep.layers.core.tensors import BACKEND, Symbolic, deliver, tracer_of
-from kprep.layers.feature_space import choice as feature_choice
 from kprep.layers.feature_space import learning
-from kprep.layers.feature_space.arguments import as_cross, as_feature, release
+from kprep.layers.feature_space.arguments import as_cross, as_feature
 from kprep.layers.feature_space.chain import has_to_learn, layers_of
 from kprep.layers.feature_space.collisions import warn_of_collisions
 from kprep.layers.feature_space.embedding_methods import EmbeddingMethods
 from kprep.layers.feature_space.embeddings import Embeddings
+from kprep.layers.feature_space.examples import plain_examples
 from kprep.layers.feature_space.features import Cross, Feature, FeatureFactories
 from kprep.layers.feature_space.from_label import space_for_label
+from kprep.layers.feature_space.from_table import space_for_table
 from kprep.layers.feature_space.labels import AboutLabel, LabelMethods
-from kprep.layers.feature_space.outputs import column_names, declared_columns, plan_for
+from kprep.layers.feature_space.outputs import declared_columns, plan_for
 from kprep.layers.feature_space.report_methods import ReportMethods
 from kprep.layers.feature_space.shared_tables import with_shared_layers
 from kprep.layers.feature_space.watching import Watched, features_of, subject_of_space
@@ -42,7 +43,6 @@ from kprep.layers.hashed_crossing import HashedCrossing
 from kprep.layers.target_encoding import TargetEncoding
 from kprep.plan import ON_COLUMNS, Features, Value
 from kprep.shims import to_column
-from kprep.stats.labels import Labels
 from kprep.stats.state import State
 from kprep.stats.table import TableState
 
@@ -188,44 +188,17 @@ class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, ReportMetho
         >>> kprep.FeatureSpace.from_data(table, {"sold": None}).input_names
         ['age']
         """
-        overrides = dict(overrides or {})
+        overrides, new_space = dict(overrides or {}), functools.partial(cls, **options)
+        space: FeatureSpace
         if label is not None:
-            new_space = functools.partial(cls, **options)
             may_embed = embed and not options.get("sparse")
-            chosen = space_for_label(
+            space = space_for_label(
                 new_space, table, label, overrides, crosses or (), time, may_embed, verbose
             )
-            warn_of_collisions(chosen._kept.profiles, overrides)
-            return chosen
-        if time is not None:
+        elif time is not None:
             raise ValueError(f"FeatureSpace.from_data got time={time!r}, which needs a label.")
-        given = {name: value for name, value in overrides.items() if value is not None}
-        # A space of the overrides alone gathers their states, beside the survey of the rest.
-        fixed = (
-            cls(given, **{**options, "output_mode": "dict", "required": (), "optional": ()})
-            if given
-            else None
-        )
-        state = fixed.new_state() if fixed else None
-        added = [k for k, x in given.items() if k not in (getattr(x, "columns", None) or [k])]
-        specs = fixed.plan.specs if fixed else ()
-        table = file_inputs.for_survey(table, specs, overrides.keys() - given.keys())
-        settled = {name: value for name, value in overrides.items() if name not in added}
-        survey = feature_choice.Survey(dict.fromkeys(file_inputs.saved_index(table)) | settled)
-        batches = batches_of(table, None, survey.owner, columns=file_inputs.all_columns(table))
-        for batch in with_progress(batches, verbose):
-            survey.update(batch)
-            if fixed and state:
-                state.update(fixed.read_batch(batch, VectorMeaning.COLUMN))
-        features, states = survey.choices()
-        if fixed and isinstance(state, TableState):
-            release(fixed.features.values())
-            features, states = features | dict(fixed.features), states | state.states
-        ordered = {name: features[name] for name in [*survey.names, *added] if name in features}
-        space = cls(ordered, crosses=crosses, **options)
-        gathered = TableState(space.plan.specs, states, space.owner)
-        gathered.seen = survey.rows
-        space.learn_from(gathered)
+        else:
+            space = space_for_table(new_space, table, overrides, crosses, verbose)
         warn_of_collisions(space._kept.profiles, overrides)
         return space
 
@@ -258,12 +231,6 @@ class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, ReportMetho
         except REFUSALS as error:
             subject_of_space(self).name_bad_row(error, dataset, self._gather_rows)
             raise
-
-    def _gather_rows(self, table: Value) -> None:
-        """With labels that are sound, so that only a feature's value can be at fault."""
-        columns = self.read_batch(table, VectorMeaning.COLUMN)
-        rows = next(iter(columns.values())).shape[0] or 0
-        self.new_state().update_with_labels(columns, Labels(Column(np.zeros(rows, np.int8))))
 
     def labelled_batches(self, data: Any, steps: int | None, label: str | None) -> Batches:
         data = file_inputs.for_features(data, self.plan.specs, untyped=[label] if label else ())
@@ -308,16 +275,6 @@ class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, ReportMetho
     def watched_features(self) -> list[Watched]:
         """Serves the reports, a model's too, and may change."""
         return features_of(self.plan, self._kept.profiles)
-
-    def get_feature_names_out(self, input_features: object = None) -> np.ndarray:
-        """A name for each column of the concatenated output, as scikit-learn gives them.
-
-        Args:
-            input_features: Ignored. It is there for scikit-learn's sake.
-        """
-        self.require_adapted()
-        names = [name for output in self.plan.outputs for name in column_names(self.plan, output)]
-        return np.array(names, object)
 
     def require_adapted(self) -> None:
         if not self._is_adapted:
@@ -401,22 +358,7 @@ class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, ReportMetho
 
     @classmethod
     def examples(cls) -> Sequence[Example]:
-        numbers = {"age": [30, 41, 30], "shop": [7, 9, 9]}
-        kinds = {"age": cls.float_normalized(), "shop": cls.integer_categorical()}
-        table = {"city": ["Oslo", None, "Rome"], "tags": [["a", "b"], [], ["b"]], "age": [3, 4, 9]}
-        mixed = {
-            "city": cls.string_categorical(),
-            "tags": cls.string_hashed(4, "multi_hot"),
-            "age": cls.float_discretized(2),
-        }
-        apart = {"age": cls.float(), "shop": cls.integer_hashed(5, "int")}
-        return [
-            Example(cls(kinds), numbers),
-            Example(cls(mixed, crosses=[("city", "age")], crossing_dim=5), table),
-            Example(cls(apart, "dict"), numbers),
-            *cls.embedding_examples(),
-            Example(cls({"age": "float", "shop": "integer_hashed"}, sparse=True), numbers),
-        ]
+        return [*plain_examples(cls), *cls._embedding_examples()]
 
     def save(self, filepath: str | os.PathLike[str]) -> None:
         """Writes the `.keras` file `filepath`. Import kprep before you open it with Keras."""
