@@ -5,24 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from kprep.columns import Column
-from kprep.columns.features import read_features
 from kprep.data.bad_rows import Finding
 from kprep.layers.feature_space import checking, inspecting
 from kprep.layers.feature_space.labels import AboutLabel
 from kprep.layers.feature_space.outputs import column_names
 from kprep.layers.feature_space.report import Report, label_notes, make_report, show
 from kprep.layers.feature_space.watching import Watched, subject_of_space
-from kprep.plan import Features, Value
-from kprep.shims import to_column
-from kprep.stats.labels import Labels
-from kprep.stats.state import State
+from kprep.plan import Features
 
 
 class ReportMethods:
     about_label: AboutLabel
     plan: Features
-    new_state: Callable[[], State]
     require_adapted: Callable[[], None]
     watched_features: Callable[[], list[Watched]]
 
@@ -63,9 +57,3 @@ class ReportMethods:
         self.require_adapted()
         names = [name for output in self.plan.outputs for name in column_names(self.plan, output)]
         return np.array(names, object)
-
-    def _gather_rows(self, table: Value) -> None:
-        """As `adapt` does, but with sound labels, so that only a feature's value can be at fault."""
-        columns, _ = read_features(table, self.plan.specs, self.plan.owner, to_column)
-        rows = next(iter(columns.values())).shape[0] or 0
-        self.new_state().update_with_labels(columns, Labels(Column(np.zeros(rows, np.int8))))

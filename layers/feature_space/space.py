@@ -9,11 +9,8 @@ from typing import Any, ClassVar, Self, cast
 import keras
 import numpy as np
 
-from kprep.columns import Column
-from kprep.columns.features import LEARNED_DTYPE, read_features
-from kprep.data import file_inputs
+from kprep.columns.features import LEARNED_DTYPE
 from kprep.data.bad_rows import REFUSALS
-from kprep.data.batches import Batches, VectorMeaning, batches_of
 from kprep.drafts import draft_of
 from kprep.kernel.arguments import check_choice
 from kprep.layers.core import profiles as feature_profiles
@@ -26,6 +23,7 @@ from kprep.layers.core.rules import RuleLayer
 from kprep.layers.core.tensors import BACKEND, Symbolic, deliver, tracer_of
 from kprep.layers.feature_space import learning
 from kprep.layers.feature_space.arguments import as_cross, as_feature
+from kprep.layers.feature_space.batch_methods import BatchMethods
 from kprep.layers.feature_space.chain import has_to_learn, layers_of
 from kprep.layers.feature_space.collisions import warn_of_collisions
 from kprep.layers.feature_space.embedding_methods import EmbeddingMethods
@@ -42,7 +40,6 @@ from kprep.layers.feature_space.watching import Watched, features_of, subject_of
 from kprep.layers.hashed_crossing import HashedCrossing
 from kprep.layers.target_encoding import TargetEncoding
 from kprep.plan import ON_COLUMNS, Features, Value
-from kprep.shims import to_column
 from kprep.stats.state import State
 from kprep.stats.table import TableState
 
@@ -60,7 +57,9 @@ class _Kept:
 
 
 @register
-class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, ReportMethods, Adaptable):
+class FeatureSpace(
+    BatchMethods, EmbeddingMethods, FeatureFactories, LabelMethods, ReportMethods, Adaptable
+):
     """Turns a table of raw columns into model input.
 
     It takes a pandas or Polars DataFrame, an Arrow table, a dict of columns, a list of records
@@ -198,11 +197,6 @@ class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, ReportMetho
         warn_of_collisions(space._kept.profiles, overrides)
         return space
 
-    @property
-    def input_names(self) -> list[str]:
-        """The columns that it reads."""
-        return [spec.name for spec in self.plan.specs]
-
     def adapt(  # type: ignore[override]
         self, dataset: Any, verbose: int = 1, *, steps: int | None = None, label: Any = None
     ) -> None:
@@ -227,19 +221,6 @@ class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, ReportMetho
         except REFUSALS as error:
             subject_of_space(self).name_bad_row(error, dataset, self._gather_rows)
             raise
-
-    def labelled_batches(self, data: Any, steps: int | None, label: str | None) -> Batches:
-        data = file_inputs.for_features(data, self.plan.specs, untyped=[label] if label else ())
-        columns = self.input_names + ([] if label is None else [label])
-        return batches_of(data, steps, self.owner, columns=columns, keeps_labels=True)
-
-    def adapt_batches(self, data: Any, steps: int | None) -> Batches:
-        data = file_inputs.for_features(data, self.plan.specs)
-        return batches_of(data, steps, self.owner, columns=self.input_names)
-
-    def read_batch(self, batch: Value, vector: VectorMeaning) -> dict[str, Column]:
-        columns, _ = read_features(batch, self.plan.specs, self.owner, to_column)
-        return columns
 
     def _feature_names(self) -> list[str]:
         return self._kept.feature_names
