@@ -15,6 +15,7 @@ from kprep.kernel.encode import Encoding, Ids
 from kprep.kernel.ids import checked_ids, may_miss
 from kprep.kernel.layout import as_lists
 from kprep.kernel.ops import numpy_dtype
+from kprep.plan.crosses import run_together
 from kprep.plan.features import Features, Output
 from kprep.plan.steps import Layer, Plan, Value, as_columns
 from kprep.shims import to_column
@@ -57,6 +58,11 @@ class Executor:
         is_list = output.encoding or output.holds_lists
         may_drop = is_list and column.from_lists and not output.plan.needs_tensors
         return as_lists(column) if may_drop and column.is_dense and may_miss(column) else column
+
+    def crosses_together(self, table: Features, results: dict[str, Value]) -> dict[str, Ids]:
+        """The results of the crosses that are quicker to run at once, from the features' own."""
+        are_ids = any([type(x) is Ids for x in results.values()])  # noqa: C419  For torch.compile.
+        return run_together(table.outputs, results, table.owner) if are_ids else {}
 
     def encode(self, table: Features, output: Output, result: Value) -> Value:
         sparse = table.layer.sparse
