@@ -6,7 +6,7 @@ It takes only what is plainly right, and leaves all else, errors included, to `P
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,11 +14,13 @@ from kprep.columns import Column
 from kprep.columns.features import FeatureSpec
 from kprep.data.bad_rows import REFUSALS
 from kprep.kernel.concat import as_matrix
+from kprep.kernel.encode import Ids
 from kprep.kernel.ops import uses_tensorflow
 from kprep.layers import FeatureSpace, IntegerLookup, StringLookup
 from kprep.layers.embedding.feature_layers import FeatureIds
 from kprep.layers.feature_space.outputs import width_of
 from kprep.layers.feature_space.parts import SpacePart
+from kprep.layers.vocabulary.lookup import LookupLayer
 from kprep.model.preprocess import Preprocess, core_dtype
 from kprep.model.recording import LayerCall, Placeholder
 from kprep.plan import ON_COLUMNS, Features, Output, Plan, Value, as_columns
@@ -49,7 +51,7 @@ class RecordEncoder:
         record = request[0] if type(request) is list and len(request) == 1 else request
         if not self._parts or type(record) is not dict or uses_tensorflow():
             return None
-        items = {}
+        items: dict[str, Any] = {}
         for spec in self.preprocess.specs:
             value = record.get(spec.name)
             values = items[spec.name] = [value] if spec.is_single else value
@@ -90,7 +92,7 @@ def _part_for(
     if not is_read_as_is or table.needs_tensors or table.layer.sparse:
         return None
     if table.is_joined:
-        is_narrow = output.dtype == "float32" and output.shape[1] <= _WIDEST_ROW
+        is_narrow = output.dtype == "float32" and (output.shape[1] or 0) <= _WIDEST_ROW
         return _Joined(table) if is_narrow else None
     steps = table.outputs[0].plan.flattened()
     return _Grid(table, output) if isinstance(steps[-1].layer, FeatureIds) else None
@@ -119,7 +121,7 @@ class _LookedUp:
         ids = lookup.ids_if_known(items[spec.name])
         if ids is None:
             result = ON_COLUMNS.run(lookup.plan, _column(items, spec, lookup.owner))
-            ids = as_columns(result).values
+            ids = cast(Column, as_columns(result)).values
         return np.array(ids, core_dtype("int64")).reshape(1, 1)
 
 
@@ -131,7 +133,9 @@ class _Joined:
         widths = [width_of(table, output) or 0 for output in table.outputs]
         self._edges = np.cumsum([0, *widths]).tolist()
         self._lookups = {
-            x.name for x in table.features if x.encoding and _is_lookup(x.plan, x.specs[0])
+            x.name: cast(LookupLayer, x.layer)
+            for x in table.features
+            if x.encoding and _is_lookup(x.plan, x.specs[0])
         }
 
     def __call__(self, items: Items) -> np.ndarray:
@@ -139,8 +143,8 @@ class _Joined:
         row = np.zeros((1, edges[-1]), np.float32)
         results: dict[str, Value] = {}
         for output, start, end in zip(table.outputs, edges, edges[1:], strict=False):
-            is_lookup = output.name in self._lookups
-            ids = output.layer.ids_if_known(items[output.specs[0].name]) if is_lookup else None
+            lookup = self._lookups.get(output.name)
+            ids = None if lookup is None else lookup.ids_if_known(items[output.specs[0].name])
             if ids is not None:
                 cells = row[0, start:end]
                 for one in ids:
@@ -162,17 +166,19 @@ class _Grid:
         first, *rest = self._output.plan.flattened()
         specs = self._output.specs
         is_one_id = len(rest) == len(specs) == 1 and specs[0].is_single and grid.shape[1:] == (1,)
-        self._lookup = first.layer if is_one_id and _is_lookup(first, specs[0]) else None
+        is_lookup = is_one_id and _is_lookup(first, specs[0])
+        self._lookup = cast(LookupLayer, first.layer) if is_lookup else None
 
     def __call__(self, items: Items) -> np.ndarray:
         output, lookup = self._output, self._lookup
         ids = None if lookup is None else lookup.ids_if_known(items[output.specs[0].name])
         if ids is not None:
             return np.array([[ids[0] + 1]], np.int32)
-        return np.asarray(as_columns(_run(self._table, output, items, {})).values, np.int32)
+        grid = cast(Column, as_columns(_run(self._table, output, items, {})))
+        return np.asarray(grid.values, np.int32)
 
 
-def _run(table: Features, output: Output, items: Items, results: dict[str, Value]) -> Value:
+def _run(table: Features, output: Output, items: Items, results: dict[str, Value]) -> Ids | Column:
     """One output by its plan. `results` keeps the ids of those that crosses read."""
     for source in (*table.only_crossed, *table.features) if output.sources else ():
         if source.name in output.sources and source.name not in results:
@@ -182,4 +188,4 @@ def _run(table: Features, output: Output, items: Items, results: dict[str, Value
         column = _column(items, spec, f"{table.owner}, column {spec.name!r},")
         xs.append(ON_COLUMNS.read_feature(table, output, spec, column))
     results[output.name] = ON_COLUMNS.run(output.plan, xs if len(xs) > 1 else xs[0])
-    return ON_COLUMNS.encode(table, output, results[output.name])
+    return cast(Ids | Column, ON_COLUMNS.encode(table, output, results[output.name]))

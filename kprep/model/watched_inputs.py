@@ -4,7 +4,7 @@ import collections
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import keras
 
@@ -107,7 +107,7 @@ def _spaces(steps: Sequence[LayerCall]) -> list[tuple[FeatureSpace, dict[str, Pl
     for step in steps:
         layer = step.operation
         if isinstance(layer, FeatureSpace | SpacePart) and isinstance(step.args[0], Mapping):
-            space, given = layer.plan.layer, dict(step.args[0])
+            space, given = cast(FeatureSpace, layer.plan.layer), dict(step.args[0])
             for other, known in calls:
                 if other is space and all(known.get(k, x) is x for k, x in given.items()):
                     known.update(given)

@@ -316,7 +316,7 @@ class LayerProfile:
 
     @classmethod
     def from_text(cls, text: str, owner: str) -> "LayerProfile":
-        figures = stored.from_json_text(text, owner)
+        figures = _parsed(text, owner)
         if not is_profile(figures):
             raise stored.damaged(owner, "its summary cannot be read")
         return cls(figures)
@@ -328,9 +328,16 @@ class LayerProfile:
         return source
 
 
+def _parsed(text: str, owner: str) -> Any:
+    try:
+        return stored.from_json_text(text, owner)
+    except ValueError:
+        raise stored.damaged(owner, "its summary cannot be read") from None
+
+
 def restored(text: str, names: list[str], owner: str) -> dict[str, Profile]:
     """The profiles that were saved as `text`, by a space whose features were `names` in order."""
-    profiles = stored.from_json_text(text, owner)
+    profiles = _parsed(text, owner)
     if not isinstance(profiles, dict) or not all(map(is_profile, profiles.values())):
         raise stored.damaged(owner, "its summary cannot be read")
     if list(profiles) != names:

@@ -108,7 +108,7 @@ def _unknown_to_target(
     """As with a cross, a new combination of known values is no fault of any one of them."""
     if len(feature.specs) > 1 or layer.resolution is not None:
         return []
-    column = feature.described_input(columns)
+    column = cast(Column, feature.described_input(columns))
     is_unknown = known_values(layer.find([to_engine(column)])[0]).ravel() == UNSEEN
     if (marks := missing_of(column)) is not None:
         is_unknown &= ~marks.ravel()
