@@ -13,6 +13,7 @@ nav:
       - devices.md
   - Train:
       - encodings.md
+      - which-encoding.md
       - target-encoding.md
       - scikit-learn.md
       - embeddings.md

@@ -1,10 +1,12 @@
 """One fixed network on `FeatureSpace.from_data(table, label=...)`, against gradient boosting.
 
-python -m benchmarks.quality                      # the default tables
+python -m benchmarks.quality                      # three tables
+python -m benchmarks.quality all
 python -m benchmarks.quality houses.csv price --drop id
 """
 
 import argparse
+import functools
 import statistics
 from collections.abc import Mapping
 
@@ -13,9 +15,10 @@ import numpy as np
 import pandas as pd
 
 import kprep
+from benchmarks.measure import report, seconds
 from benchmarks.quality_peers import PEERS
 from benchmarks.quality_scores import Split
-from benchmarks.quality_tables import TASKS, Task
+from benchmarks.quality_tables import QUICK_TASKS, TASKS, Task
 
 
 def network_predictions(split: Split, space: kprep.FeatureSpace, seed: int = 0) -> np.ndarray:
@@ -40,7 +43,7 @@ def network_predictions(split: Split, space: kprep.FeatureSpace, seed: int = 0) 
     return model.predict(split.test, batch_size=4096, verbose=0) * deviation + mean
 
 
-def run(tasks: Mapping[str, Task] = TASKS, seeds: int = 1) -> None:
+def run(tasks: Mapping[str, Task] = QUICK_TASKS, seeds: int = 1) -> None:
     names = ["rows", "no label", *PEERS, "with label", "peer / ours"]
     print(f"{'error on':16}" + "".join(f"{name:>13}" for name in names))
     ratios = []
@@ -58,6 +61,17 @@ def run(tasks: Mapping[str, Task] = TASKS, seeds: int = 1) -> None:
         print(f"{name:16}{len(split.train) + len(split.test):13,}{errors}{ratios[-1]:13.2f}")
     mean = statistics.geometric_mean(ratios)
     print(f"Geometric mean of the better peer's error over ours: {mean:.3f}")
+    for name, task in tasks.items():
+        report(f"from_data with a label, {name}", _cost(task.load(), task.label))
+
+
+def _cost(table: pd.DataFrame, label: str) -> str:
+    from_data = functools.partial(kprep.FeatureSpace.from_data, verbose=0)
+    features = table.drop(columns=label)
+    without, ours = seconds(
+        lambda: from_data(features), lambda: from_data(table, label=label), rounds=3
+    )
+    return f"{ours / without:7.1f} x the time with none ({ours * 1e3:.0f} ms, {len(table):,} rows)"
 
 
 def main() -> None:
@@ -68,8 +82,8 @@ def main() -> None:
     parser.add_argument("--rows", type=int, help="use a random sample of this many")
     parser.add_argument("--seeds", type=int, default=1, help="average this many networks' errors")
     given = parser.parse_args()
-    if given.table is None:
-        return run(TASKS, given.seeds)
+    if given.table in (None, "all"):
+        return run(TASKS if given.table else QUICK_TASKS, given.seeds)
     if given.table in TASKS:
         task = TASKS[given.table]
     elif given.label is None:

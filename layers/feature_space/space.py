@@ -161,6 +161,7 @@ class FeatureSpace(
         *,
         label: Any = None,
         time: str | None = None,
+        embed: bool = True,
         verbose: int = 1,
         **options: Any,
     ) -> "FeatureSpace":
@@ -177,6 +178,8 @@ class FeatureSpace(
             label: The name of the label's column, or for a table in memory the labels themselves.
             time: With a label, the column that orders the rows. In training, a row's target
                 encodings then come from earlier rows.
+            embed: With a label, whether a column of over 1,000 common values may get an embedding,
+                which only a Keras model can train. With `sparse=True` none does.
             verbose: 0 for no progress bar. Otherwise one appears after a second.
             **options: The constructor's other arguments, such as `sparse`.
 
@@ -187,8 +190,9 @@ class FeatureSpace(
         overrides, new_space = dict(overrides or {}), functools.partial(cls, **options)
         space: FeatureSpace
         if label is not None:
+            may_embed = embed and not options.get("sparse")
             space = space_for_label(
-                new_space, table, label, overrides, crosses or (), time, verbose
+                new_space, table, label, overrides, crosses or (), time, may_embed, verbose
             )
         elif time is not None:
             raise ValueError(f"FeatureSpace.from_data got time={time!r}, which needs a label.")
