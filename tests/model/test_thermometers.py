@@ -23,7 +23,7 @@ TABLE["a"][:5] = TABLE["b"][5:10] = [np.nan, np.inf, -np.inf, SEEN["a"].max(), S
 def space_of(*others, **options):
     features = {"a": FeatureSpace.float_piecewise(BINS), "c": "float_robust"}
     features |= {"b": FeatureSpace.float_piecewise(BINS, missing="zeros")}
-    features |= {"city": one for one in others}
+    features |= dict(zip(["city"], others, strict=False))
     return adapted(FeatureSpace(features, **options), SEEN)
 
 
