@@ -309,9 +309,7 @@ class LookupLayer(Adaptable, EncodingLayer):
 
     def ids_if_known(self, tokens: list[str] | list[int]) -> list[int] | None:
         """For one record: the ids of a few tokens, or None unless each is in the vocabulary."""
-        if not tokens:
-            return []
-        dtype = object if isinstance(tokens[0], str) else np.int64
+        dtype = np.int64 if pa.types.is_integer(self.table.tokens.type) else object
         found, first = self.table.find(np.array(tokens, dtype)).tolist(), self._specials.first_token
         return None if NOT_FOUND in found else [place + first for place in found]
 

@@ -172,6 +172,7 @@ def test_a_model_trains_on_in_the_next_backend_which_for_jax_is_on_two_devices(t
     np.testing.assert_allclose(after, arr(here(TABLE)), atol=1e-4)
 
 
+@pytest.mark.only("tensorflow", "jax")
 def test_saved_model_takes_raw_lists(trained, tmp_path):
     model, *_, predictions = trained
     model.export(tmp_path / "saved", verbose=False)
@@ -179,6 +180,12 @@ def test_saved_model_takes_raw_lists(trained, tmp_path):
     feeds |= {name: tf.ragged.constant(TABLE[name].tolist()) for name in TABLE.columns[2:]}
     feeds["items"] = tf.cast(feeds["items"], "int64")
     assert_close(tf.saved_model.load(tmp_path / "saved").serve(feeds), predictions)
+
+
+@pytest.mark.only("torch")
+def test_saved_model_on_torch_names_the_way_to_one(trained, tmp_path):
+    with pytest.raises(ValueError, match="load it on tensorflow or jax"):
+        trained[0].export(tmp_path / "saved", verbose=False)
 
 
 @pytest.mark.only("torch", "tensorflow")
@@ -197,7 +204,13 @@ def test_onnx_gathers_rows(trained, tmp_path):
     names = {
         x.name for x in graph.initializer if np.array_equal(onnx.numpy_helper.to_array(x), films)
     }
-    readers = {node.op_type for node in graph.node if names & set(node.input)}
+    readers = set()
+    for node in graph.node:
+        if names & set(node.input) and node.op_type == "Identity":
+            # torch gives each read of a shared table its own name for it.
+            names |= set(node.output)
+        elif names & set(node.input):
+            readers.add(node.op_type)
     assert readers and readers <= {"Gather", "GatherND"}
 
 
