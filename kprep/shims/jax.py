@@ -78,7 +78,7 @@ class JaxBackend(Backend):
         if x.shape == like.shape:
             return x
         # An export gives each open size a name of its own.
-        return jnp.take(x, jnp.arange(like.shape[1]), axis=1, mode="clip")
+        return jnp.take(x, jnp.arange(like.shape[-1]), axis=-1, mode="clip")
 
     def join_sparse(self, matrices: Sequence[JaxTensor]) -> JaxTensor:
         def every_cell(x: JaxTensor) -> JaxTensor:

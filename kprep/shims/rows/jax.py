@@ -15,9 +15,9 @@ Read = Callable[[int, JaxTensor], JaxTensor | None]
 # Takes the weights and the way to read tables. Gives a loss, and whatever else.
 T = TypeVar("T")
 Loss = Callable[[list[JaxTensor], Read], tuple[JaxTensor, T]]
-# Keeps the two runs of a loss apart in jax's caches. Or the second would reuse the first's trace of
-# a remat or a scan, with the weights of that run, which have no gradient.
-_is_finding_ids = jax.make_user_context(False)
+# Keeps the runs of a loss apart in jax's caches. Or one would reuse an earlier trace of a remat or
+# a scan, such as that of Keras's build, with the weights of that run, which have no gradient.
+_run = jax.make_user_context("")
 
 
 class RowGradient(NamedTuple):
@@ -77,7 +77,8 @@ def gradients_by_row(
         return loss(watched, _only_in_this_trace(lambda place, ids: next(waiting)))
 
     taken = [ACCESS.take(weights[place], ids) for place, ids in reads]
-    (gradients, of_rows), rest = jax.grad(loss_of, (0, 1), has_aux=True)(list(weights), taken)
+    with _run("gradients"):
+        (gradients, of_rows), rest = jax.grad(loss_of, (0, 1), has_aux=True)(list(weights), taken)
     for table in tables:
         width = weights[table].shape[1]
         own = [(ids, x) for (place, ids), x in zip(reads, of_rows, strict=True) if place == table]
@@ -98,7 +99,7 @@ def _reads_of(loss: Loss[T], weights: Sequence[JaxTensor]) -> list[tuple[int, Ja
     def note(place: int, ids: JaxTensor) -> None:
         reads.append((place, ids))
 
-    with _is_finding_ids(True):
+    with _run("ids"):
         loss(list(weights), _only_in_this_trace(note))
     return reads
 
