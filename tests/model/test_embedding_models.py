@@ -179,7 +179,8 @@ def test_saved_model_takes_raw_lists(trained, tmp_path):
     feeds = {name: tf.constant(TABLE[[name]].to_numpy()) for name in ("user", "film")}
     feeds |= {name: tf.ragged.constant(TABLE[name].tolist()) for name in TABLE.columns[2:]}
     feeds["items"] = tf.cast(feeds["items"], "int64")
-    assert_close(tf.saved_model.load(tmp_path / "saved").serve(feeds), predictions)
+    served = tf.saved_model.load(tmp_path / "saved")
+    assert_close(served.serve(feeds), predictions)
 
 
 @pytest.mark.only("torch")
