@@ -83,6 +83,7 @@ class EmbeddingBag(Table):
         """`is_grid` is how `kprep.Model` says that its host has checked and laid out the input."""
         if is_grid:
             ids: Tensor = cast(Tensor, inputs) - 1
+            weights = None if weights is None else BACKEND.shaped_like(weights, ids)
         elif tracer_of([inputs]) is not None:
             ids = self._traced_ids(inputs)
         elif tracer_of([weights]) is not None or BACKEND.tracks_gradient(weights):

@@ -1,5 +1,6 @@
 """Rows on jax, which has no sparse gradients: rows are gathered ahead of the differentiation."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -18,6 +19,7 @@ Loss = Callable[[list[JaxTensor], Read], tuple[JaxTensor, T]]
 # Keeps the runs of a loss apart in jax's caches. Or one would reuse an earlier trace of a remat or
 # a scan, such as that of Keras's build, with the weights of that run, which have no gradient.
 _run = jax.make_user_context("")
+_traces = itertools.count()
 
 
 class RowGradient(NamedTuple):
@@ -63,7 +65,10 @@ def gradients_by_row(
     That is a `RowGradient` for a weight whose place is in `tables`, unless the loss also depends
     on it in some other way than by reading rows.
     """
-    reads = _reads_of(loss, weights)
+    # Eager steps share a name, or each would compile every operation again.
+    name = next(_traces) if any(isinstance(x, jax.core.Tracer) for x in weights) else "eager"
+    with _run(f"{name} ids"):
+        reads = _reads_of(loss, weights)
     used_whole: set[int] = set()
 
     def loss_of(weights: list[JaxTensor], rows: list[JaxTensor]) -> tuple[JaxTensor, T]:
@@ -77,7 +82,7 @@ def gradients_by_row(
         return loss(watched, _only_in_this_trace(lambda place, ids: next(waiting)))
 
     taken = [ACCESS.take(weights[place], ids) for place, ids in reads]
-    with _run("gradients"):
+    with _run(f"{name} gradients"):
         (gradients, of_rows), rest = jax.grad(loss_of, (0, 1), has_aux=True)(list(weights), taken)
     for table in tables:
         width = weights[table].shape[1]
@@ -99,8 +104,7 @@ def _reads_of(loss: Loss[T], weights: Sequence[JaxTensor]) -> list[tuple[int, Ja
     def note(place: int, ids: JaxTensor) -> None:
         reads.append((place, ids))
 
-    with _run("ids"):
-        loss(list(weights), _only_in_this_trace(note))
+    loss(list(weights), _only_in_this_trace(note))
     return reads
 
 
