@@ -85,7 +85,7 @@ def beside_keras(case: str, table: dict[str, np.ndarray], features: dict[str, st
     width = len(ours.get_feature_names_out())
     for rows in (1, 4096):
         jobs = [functools.partial(space, first(rows)) for space in (ours, theirs)]
-        compare(f"{case}, a call on {rows:,} rows, width {width:,}", *jobs, **options)
+        compare(f"{case}, a call, {rows:,} x {width:,} out", *jobs, **options)
     if keras.backend.backend() == "tensorflow":
         jobs = [functools.partial(tf.function(space), first(1)) for space in (ours, theirs)]
         compare(f"{case}, a call on 1 row, both in tf.function", *jobs, **options)
@@ -160,7 +160,7 @@ def epoch(case: str, table: pd.DataFrame, labels: np.ndarray) -> None:
 
 def run() -> None:
     flights = load_flights()
-    beside_keras("5,000 values a column", *wide_table(50_000, 5000))
+    beside_keras("5,000 values", *wide_table(50_000, 5000))
     # Keras's layers take no missing strings.
     table = {name: flights[name].fillna("?").to_numpy(object) for name in STRINGS}
     table |= {name: flights[name].to_numpy("float32") for name in NUMBERS}

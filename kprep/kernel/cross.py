@@ -29,7 +29,6 @@ from kprep.settings import limits
 # XLA beats NumPy from this many ids a call, and compiling costs as much as so many in all.
 _LEAST_COMPILED = 2**17
 _payback = Payback(2**22)
-_LEAST_IN_TF_DATA = 4096
 _EMPTY_KEY = fingerprint.EMPTY_STRING.astype(np.int64)
 
 
@@ -228,4 +227,4 @@ def _in_tf_data(num_bins: int) -> Compiled:
     def fold(*keys: Array) -> Array:
         return _fold(keys, num_bins)
 
-    return Compiled(lambda *keys: in_pieces(fold, keys), fold, _LEAST_IN_TF_DATA)
+    return Compiled(lambda *keys: in_pieces(fold, keys), fold)

@@ -20,7 +20,6 @@ from kprep.threads import for_each_block
 MaskValue = str | bytes | int | float | None
 # From so many ids a call, arithmetic beats the string ops: in NumPy on short ids, and in XLA.
 _LEAST_IN_NUMPY, _LEAST_COMPILED = 2048, 8192
-_LEAST_IN_TF_DATA = 2048
 # Compiling costs as much as hashing this many ids without.
 _payback = Payback(2**21)
 # Ids below this get a table of their hashes, once as much work has gone into hashing them. A small
@@ -137,7 +136,7 @@ def _in_tf_data(bins: int) -> Compiled:
         fits_two = largest < fingerprint.ids_in(2)
         return tf.cond(fits_two, lambda: with_words(2), lambda: with_words(ALL_WORDS))
 
-    return Compiled(for_xla, lambda ids: _hash_as_strings(ids, bins, None), _LEAST_IN_TF_DATA)
+    return Compiled(for_xla, lambda ids: _hash_as_strings(ids, bins, None))
 
 
 @functools.lru_cache(maxsize=256)

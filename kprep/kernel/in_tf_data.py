@@ -1,26 +1,25 @@
 """Runs elementwise integer arithmetic through XLA inside `Dataset.map`, where that pays.
 
-XLA compiles anew for each shape, so a batch is padded to a power of two. A small batch takes
-TensorFlow's own ops, and so never waits for the compiler.
+XLA compiles anew for each shape, so it gets only the usual sizes of large batches. Padding others
+to those costs about what XLA saves, so they take TensorFlow's own ops.
 """
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 Elementwise = Callable[..., tf.Tensor]
-_Traced: TypeAlias = tf.types.experimental.PolymorphicFunction
-# XLA would share a longer loop among threads, which costs more than it saves: tf.data keeps them
-# busy with other batches.
-_PIECE = 256
-_PADDED_SIZES = _PIECE * 2 ** np.arange(48)
+_SIZES = np.array([*2 ** np.arange(12, 21), 5000, 8000, 10_000, 20_000, 50_000, 100_000], np.int64)
+# One of these divides each size. XLA would share a longer loop among threads, which costs more
+# than it saves: tf.data keeps them busy with other batches.
+_PIECE, _DECIMAL_PIECE = 256, 200
 
 
 def in_pieces(function: Elementwise, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-    """Applies `function` under XLA, to the padded tensors that `Compiled` hands over."""
-    pieces = [tf.reshape(tensor, [-1, _PIECE]) for tensor in tensors]
+    """Applies `function` under XLA, to tensors that `Compiled` hands over."""
+    piece = tf.where(tf.size(tensors[0]) % _PIECE == 0, _PIECE, _DECIMAL_PIECE)
+    pieces = [tf.reshape(tensor, [-1, piece]) for tensor in tensors]
     ids = tf.map_fn(lambda parts: function(*parts), pieces, fn_output_signature=tf.int64)
     return tf.reshape(ids, tf.shape(tensors[0]))
 
@@ -31,49 +30,22 @@ class Compiled:
     Args:
         for_xla: The function as XLA is to compile it.
         plain: The same in ops that need no compiler.
-        least: The number of ids from which XLA is quicker.
     """
 
-    def __init__(self, for_xla: Elementwise, plain: Elementwise, least: int) -> None:
+    def __init__(self, for_xla: Elementwise, plain: Elementwise) -> None:
         self._function = tf.function(for_xla, jit_compile=True, autograph=False)
-        # Kept apart, as a graph takes time even over the ops of a branch that it skips.
-        self._run_padded = tf.function(
-            self._padded, autograph=False, experimental_attributes={"_noinline": True}
-        )
-        self._plain, self._least = plain, least
+        self._plain = plain
 
     def __call__(self, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-        known = tensors[0].shape.num_elements()
-        size = tf.size(tensors[0], tf.int64) if known is None else known
-
         def compiled() -> tf.Tensor:
-            # The usual batch is a power of two, and is spared the ops that pad.
-            is_full = size & (size - 1) == 0
-            return _either(
-                is_full,
-                lambda: _call(self._function, tensors),
-                lambda: _call(self._run_padded, tensors),
-            )
+            specs = [tf.TensorSpec([None] * x.shape.rank, x.dtype) for x in tensors]
+            return self._function.get_concrete_function(*specs)(*tensors)
 
-        ids = _either(size < self._least, lambda: self._plain(*tensors), compiled)
-        ids.set_shape(tensors[0].shape)
+        shape = tensors[0].shape
+        if shape.is_fully_defined():
+            ids = compiled() if shape.num_elements() in _SIZES else self._plain(*tensors)
+        else:
+            is_usual = tf.reduce_any(tf.size(tensors[0], tf.int64) == _SIZES)
+            ids = tf.cond(is_usual, compiled, lambda: self._plain(*tensors))
+        ids.set_shape(shape)
         return ids
-
-    def _padded(self, *tensors: tf.Tensor) -> tf.Tensor:
-        size = tf.size(tensors[0], tf.int64)
-        padded = tf.gather(_PADDED_SIZES, tf.math.count_nonzero(size > _PADDED_SIZES))
-        widths = (padded - size) * np.array([[0, 1]], np.int64)
-        ids = _call(self._function, [tf.pad(tf.reshape(x, [-1]), widths) for x in tensors])
-        return tf.reshape(ids[:size], tf.shape(tensors[0]))
-
-
-def _call(function: _Traced, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-    """Traces once for all sizes."""
-    specs = [tf.TensorSpec([None] * x.shape.rank, x.dtype) for x in tensors]
-    return function.get_concrete_function(*specs)(*tensors)
-
-
-def _either(is_first: tf.Tensor | bool, first: Elementwise, second: Elementwise) -> tf.Tensor:
-    if isinstance(is_first, bool):
-        return first() if is_first else second()
-    return tf.cond(is_first, first, second)

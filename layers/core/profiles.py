@@ -127,7 +127,8 @@ def _of_numbers(
 ) -> tuple[Profile, np.ndarray]:
     values, weights = state.weighted()
     edges = reference["edges"] if reference else state.boundaries(_GROUPS)
-    sizes = np.bincount(np.searchsorted(edges, values, "right"), weights, len(edges) + 1)
+    ranks = np.append(0, np.cumsum(weights))
+    sizes = np.diff(ranks[values.searchsorted(edges)], prepend=0, append=ranks[-1])
     distinct = len(values) if state.is_exact else state.most_exact_values
     figures: Profile = {"distinct": distinct, "is_exact": state.is_exact, "edges": edges}
     if len(values):
