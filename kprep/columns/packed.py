@@ -156,7 +156,18 @@ class StringBlock:
 
         A string that is too long for them is cut, and given the size `8 * count`.
         """
-        sizes, rows = np.minimum(self.sizes, 8 * count), self.first_bytes(8 * count)
+        sizes = self.sizes
+        size, (starts, ends) = int(sizes[0]), self.bounds
+        is_matrix = ends[-1] - starts[0] == (size + self.gap) * len(sizes) and (sizes == size).all()
+        if is_matrix and count <= _FEW_WORDS and starts[-1] + 8 * count <= len(self.data):
+            # Codes and dates are all of one size, and so are a matrix as they lie.
+            words, held = np.empty((len(sizes), count), np.uint64), min(size, 8 * count)
+            raw = np.ndarray(words.shape, "<u8", self.data, starts[0], (size + self.gap, 8))
+            for index, mask in enumerate(_masks(count)[held]):
+                np.bitwise_and(raw[:, index], mask, out=words[:, index])
+            words[:, -1] |= np.uint64(held) << _SIZE_SHIFT
+            return words
+        sizes, rows = np.minimum(sizes, 8 * count), self.first_bytes(8 * count)
         words = rows.view("<u8")
         words &= _masks(count).take(sizes, axis=0)
         rows[:, -1] = sizes

@@ -26,6 +26,7 @@ _TOUCHED_BYTES = 2**11
 _ALL = slice(0, None)
 # Under this many values, `argmax` is quicker than `max`, which is slow to start.
 _FEW = 4096
+_MANY_STRINGS = 2**14
 _UNSIGNED = {width: np.dtype(f"u{width}") for width in (1, 2, 4, 8)}
 
 
@@ -206,8 +207,10 @@ NUMPY = NumpyOps()
 
 
 def _are_many_packed(strings: Array) -> bool:
-    is_packed = isinstance(strings, CodedStrings) and strings.packed is not None
-    return is_packed and strings.size >= _FEW
+    """Whether hashing them all is quicker than finding the distinct ones first."""
+    if not isinstance(strings, CodedStrings) or strings.packed is None:
+        return False
+    return strings.size >= _MANY_STRINGS and len(strings.packed.array[:1024].unique()) > 256
 
 
 def _map_strings(function: Callable[[tf.Tensor], tf.Tensor], strings: Array) -> np.ndarray:
