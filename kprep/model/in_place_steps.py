@@ -19,8 +19,8 @@ from kprep.model.row_updates.rules import Optimizer, Rule, Slots, rule_for
 from kprep.model.xla_steps import Logs, Step
 from kprep.shims import Tensor
 
-# The values that are updated at once. A model with fewer is left to Keras.
-_BLOCK = 2**17
+# The values that a rule updates at once. With fewer, Keras's temporaries do no harm.
+_BLOCK = 2**20
 # Keras's `apply` sees to these, so an optimizer that has any of them is left alone.
 _SETTINGS = ("weight_decay", "clipnorm", "clipvalue", "global_clipnorm")
 
@@ -69,16 +69,17 @@ def _apply(
 
     weights = trainable_variables
     values = [weight.value for weight in weights]
-    is_large = sum(math.prod(weight.shape) for weight in weights) > _BLOCK
+    is_adam = isinstance(optimizer, keras.optimizers.Adam) and not optimizer.amsgrad
+    gains = any(is_adam or math.prod(weight.shape) > _BLOCK for weight in weights)
     is_plain = not any(x.constraint is not None or x.overwrite_with_gradient for x in weights)
-    is_ours = optimizer.built and is_large and is_plain and torch_adam.are_plain([*values, *grads])
+    is_ours = optimizer.built and gains and is_plain and torch_adam.are_plain([*values, *grads])
     slots = _slots_of(optimizer, rule, weights) if is_ours else None
     if slots is None:
         type(optimizer).apply(optimizer, grads, weights)
         return
     rate = ops.cast(optimizer.learning_rate, "float32")
     step = int(optimizer.iterations.value) + 1
-    if isinstance(optimizer, keras.optimizers.Adam) and not optimizer.amsgrad:
+    if is_adam:
         moments = [(own["momentum"], own["velocity"]) for own in slots]
         decay_rates = (optimizer.beta_1, optimizer.beta_2)
         torch_adam.update(values, grads, moments, step, float(rate), decay_rates, optimizer.epsilon)

@@ -6,7 +6,7 @@ optimizer over the kernel, which XLA runs in a third of the time, and without th
 
 import collections
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import keras
@@ -17,6 +17,7 @@ from kprep.model.recording import Nest
 from kprep.shims import Tensor
 from kprep.shims.tensorflow import KERNEL_ROWS
 
+Node: TypeAlias = tf.compat.v1.NodeDef
 Logs: TypeAlias = dict[str, Tensor]
 Step: TypeAlias = Callable[[Iterator[Nest]], Logs]
 
@@ -31,7 +32,7 @@ _SAME_UNDER_XLA = """
     ReadVariableOp AssignVariableOp AssignAddVariableOp AssignSubVariableOp If StatelessIf
     Shape ShapeN Size Rank Reshape Squeeze ExpandDims Pack Unpack ConcatV2 ConcatOffset Transpose
     Slice StridedSlice StridedSliceGrad Tile Fill Range ZerosLike OnesLike BroadcastTo
-    BroadcastGradientArgs DynamicStitch EnsureShape Cast Select SelectV2
+    BroadcastGradientArgs DynamicStitch EnsureShape Cast Select SelectV2 ReverseV2 Ceil Floor Round
     Add AddV2 AddN Sub Mul MulNoNan RealDiv DivNoNan FloorDiv FloorMod Neg Abs Sign Reciprocal Pow
     Square SquaredDifference Sqrt SqrtGrad Rsqrt RsqrtGrad Exp Log Log1p Erf Erfc Maximum Minimum
     Equal NotEqual Less LessEqual Greater GreaterEqual LogicalAnd LogicalOr LogicalNot IsFinite
@@ -88,8 +89,22 @@ class XlaSteps:
 
 def _is_same_under_xla(graph: tf.Graph) -> bool:
     whole, known = graph.as_graph_def(), _SAME_UNDER_XLA.split()
-    inner = (node for function in whole.library.function for node in function.node_def)
-    return all(node.op in known or KERNEL_ROWS in node.name for node in (*whole.node, *inner))
+    for nodes in (whole.node, *(function.node_def for function in whole.library.function)):
+        named = {node.name: node for node in nodes}
+        others = (node for node in nodes if node.op not in known and KERNEL_ROWS not in node.name)
+        if not all(_fills_buckets(node, named) for node in others):
+            return False
+    return True
+
+
+def _fills_buckets(node: Node, named: Mapping[str, Node]) -> bool:
+    """Whether it is the sum in a metric such as AUC, whose indices are rounded probabilities."""
+    if node.op != "UnsortedSegmentSum":
+        return False
+    source = named.get(node.input[1].split(":")[0])
+    while source is not None and source.op in ("Cast", "Relu", "Sub"):
+        source = named.get(source.input[0].split(":")[0])
+    return source is not None and source.op == "Ceil"
 
 
 def _compiled(traced: Callable[..., Logs], tensors: list[Tensor]) -> Callable[..., Logs] | None:

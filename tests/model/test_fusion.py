@@ -333,7 +333,8 @@ def test_a_saved_model_gathers(tmp_path, monkeypatch):
     monkeypatch.setattr(kprep.limits, "dense_bytes", 2**20)
     model.export(tmp_path / "served", verbose=False)
     raw = kprep.to_tf(SERVED, {"size": "float64"})
-    np.testing.assert_allclose(tf.saved_model.load(tmp_path / "served").serve(raw), want, 1e-5)
+    loaded = tf.saved_model.load(tmp_path / "served")
+    np.testing.assert_allclose(loaded.serve(raw), want, 1e-5)
 
 
 @pytest.mark.only("tensorflow", "torch")

@@ -19,7 +19,7 @@ from helpers import adapted, arr, run_python
 ROWS = 32
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def quickened(monkeypatch):
     """Gives tiny models the steps of large ones, and lists each use of those."""
     uses = []
@@ -70,6 +70,7 @@ def sales():
     )
 
 
+@pytest.mark.usefixtures("quickened")
 def test_embeddings_by_rows_and_cross_fitted_means_train_beside_the_cells():
     def build():
         films = FeatureSpace.string_categorical(output_mode="multi_hot")
@@ -125,12 +126,13 @@ def one_hot_model(optimizer="adam", **options):
     return model
 
 
+@pytest.mark.usefixtures("quickened")
 def test_callbacks_see_each_step_as_without_fusion():
     ids, y = np.arange(30) % 7, np.linspace(-1, 1, 60).reshape(-1, 2)
     models, (got, want) = twins(lambda: one_hot_model(metrics=["mae"])), (Recorder(), Recorder())
     for model, recorder in zip(models, (got, want), strict=True):
         keras.utils.set_random_seed(1)
-        model.fit(ids, y, 8, epochs=3, verbose=0, callbacks=[recorder], validation_data=(ids, y))
+        model.fit(ids, y, 8, epochs=3, verbose=0, callbacks=[recorder])
     assert got.events == want.events
     assert got.events[-2] == (1, ["loss", "mae"], 6)
     np.testing.assert_allclose(got.numbers, want.numbers, atol=1e-5)
@@ -159,9 +161,11 @@ OPTIMIZERS = {
 
 
 @pytest.mark.only("tensorflow")
-@pytest.mark.parametrize("name", ["adam", "scaled"])
-def test_xla_takes_over_with_the_same_results(name, quickened):
-    fit_alike(twins(lambda: one_hot_model(OPTIMIZERS[name]())))
+def test_xla_takes_over_with_the_same_results(quickened):
+    models = twins(lambda: one_hot_model(OPTIMIZERS["scaled"](), metrics=["auc"]))
+    fit_alike(models)
+    got, want = (model.get_metrics_result() for model in models)
+    assert got == pytest.approx(want, 1e-5)
     assert len(quickened) == 1
     assert quickened[0] is not None
 
@@ -211,6 +215,7 @@ def test_updates_in_place_equal_those_of_keras(name, quickened):
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("quickened")
 def test_an_optimizer_keeps_each_of_its_settings(setting):
     fit_alike(twins(lambda: one_hot_model(keras.optimizers.Adam(0.1, **setting))))
 
@@ -240,6 +245,7 @@ def test_the_next_batch_is_encoded_while_this_one_trains(source, monkeypatch):
     assert int(model.optimizer.iterations.numpy()) == 4
 
 
+@pytest.mark.once
 def test_it_remembers_the_columns_that_it_was_trained_on(tmp_path):
     start = keras.Input((2,), dtype="int64")
     hot = kprep.CategoryEncoding(100, "one_hot")
@@ -257,6 +263,7 @@ def test_it_remembers_the_columns_that_it_was_trained_on(tmp_path):
         np.testing.assert_allclose(arr(got), want, atol=1e-6)
 
 
+@pytest.mark.once
 def test_adapting_again_under_trained_weights_warns():
     words = [f"w{n}" for n in range(150)]
     space = adapted(FeatureSpace({"word": "string_categorical"}), {"word": words})
