@@ -10,10 +10,11 @@ from typing import Any
 import keras
 import numpy as np
 import pandas as pd
+import psutil
 import tensorflow as tf
 
 import kprep
-from benchmarks.measure import report, report_ratio, resident_bytes, same_values, seconds
+from benchmarks.measure import finish, report, report_ratio, resident_bytes, same_values, seconds
 from examples.flight_data import is_late, load_flights
 
 ROWS, BATCH, UNITS = 51_200, 256, 64
@@ -81,23 +82,27 @@ def flights_epoch() -> None:
 
 
 def fit_memory(optimizer: str) -> tuple[int, int]:
-    """The most that making and fitting a wide model adds, and the bytes of its variables."""
+    """The most that a wide model and its `fit` add to the process, and its variables' bytes."""
     rng = np.random.default_rng(0)
     table = pd.DataFrame({"user": rng.integers(0, 2**40, 8 * BATCH)})
-    labels, sizes = rng.integers(0, 2, len(table)), []
+    labels = rng.integers(0, 2, len(table))
 
-    def fit(width: int) -> None:
+    def made(width: int) -> kprep.Model:
         space = kprep.FeatureSpace({"user": kprep.FeatureSpace.integer_hashed(width)})
         model = kprep.Model(space.get_inputs(), network(space.get_encoded_features()))
         model.compile(optimizer, "binary_crossentropy")
-        model.fit(table, labels, BATCH, verbose=0)
-        variables = [*model.trainable_variables, *model.optimizer.variables]
-        sizes.append(sum(4 * int(np.prod(variable.shape)) for variable in variables))
+        # The temporaries of Keras's initializer are no part of `fit`.
+        for weight in model.weights:
+            finish(weight.value)
+        return model
 
     # What the backend loads at its first step is the process's own.
-    fit(1000)
-    before, most = resident_bytes(lambda: fit(WIDE))
-    return most - before, sizes[-1]
+    made(1000).fit(table, labels, BATCH, verbose=0)
+    own = psutil.Process().memory_info().rss
+    model = made(WIDE)
+    _, most = resident_bytes(lambda: model.fit(table, labels, BATCH, verbose=0))
+    variables = [*model.trainable_variables, *model.optimizer.variables]
+    return most - own, sum(4 * int(np.prod(variable.shape)) for variable in variables)
 
 
 def peak_memory(optimizer: str) -> None:

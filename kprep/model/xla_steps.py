@@ -5,6 +5,7 @@ optimizer over the kernel, which XLA runs in a third of the time, and without th
 """
 
 import collections
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
@@ -25,6 +26,8 @@ Step: TypeAlias = Callable[[Iterator[Nest]], Logs]
 # after this many steps. It is not a time, so that a seeded run rounds the same way each time.
 _UPDATES_AHEAD, _MOST_STEPS_AHEAD = 2**25, 256
 
+_REFUSALS = (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError)
+
 # The ops that XLA runs as TensorFlow does. It would skip a print, an assertion or the check of an
 # index, draw other random numbers, and take longer over a convolution or a loop.
 _SAME_UNDER_XLA = """
@@ -33,6 +36,7 @@ _SAME_UNDER_XLA = """
     Shape ShapeN Size Rank Reshape Squeeze ExpandDims Pack Unpack ConcatV2 ConcatOffset Transpose
     Slice StridedSlice StridedSliceGrad Tile Fill Range ZerosLike OnesLike BroadcastTo
     BroadcastGradientArgs DynamicStitch EnsureShape Cast Select SelectV2 ReverseV2 Ceil Floor Round
+    InvertPermutation Bitcast BitwiseAnd
     Add AddV2 AddN Sub Mul MulNoNan RealDiv DivNoNan FloorDiv FloorMod Neg Abs Sign Reciprocal Pow
     Square SquaredDifference Sqrt SqrtGrad Rsqrt RsqrtGrad Exp Log Log1p Erf Erfc Maximum Minimum
     Equal NotEqual Less LessEqual Greater GreaterEqual LogicalAnd LogicalOr LogicalNot IsFinite
@@ -67,10 +71,11 @@ class XlaSteps:
         self._steps[form] += 1
         if self._steps[form] > self._steps_ahead:
             traced = self._traced(batch)
-            self._may_compile = _is_same_under_xla(traced.graph)
-            if self._may_compile and (compiled := _compiled(traced, tensors)) is not None:
-                self._compiled[form] = compiled
-                return compiled(*tensors)
+            if _is_same_under_xla(traced.graph):
+                self._compiled[form] = _compiled(traced, tensors)
+                # If XLA refuses a graph, it does so before anything has run.
+                with contextlib.suppress(*_REFUSALS):
+                    return self._compiled[form](*tensors)
             self._may_compile = False
         return self._plain(iter([batch]))
 
@@ -107,13 +112,9 @@ def _fills_buckets(node: Node, named: Mapping[str, Node]) -> bool:
     return source is not None and source.op == "Ceil"
 
 
-def _compiled(traced: Callable[..., Logs], tensors: list[Tensor]) -> Callable[..., Logs] | None:
-    """None if XLA refuses it. A concrete function is called in half the time of another."""
+def _compiled(traced: Callable[..., Logs], tensors: list[Tensor]) -> Callable[..., Logs]:
+    """A concrete function is called in half the time of another."""
     step = tf.function(lambda *parts: traced(*parts), jit_compile=True, autograph=False)
-    tensors = list(map(tf.convert_to_tensor, tensors))
-    try:
-        step.experimental_get_compiler_ir(*tensors)("hlo_serialized")
-    except (ValueError, tf.errors.OpError):
-        return None
-    concrete: Callable[..., Logs] = step.get_concrete_function(*tensors)
+    specs = [tf.TensorSpec(x.shape, x.dtype) for x in tensors]
+    concrete: Callable[..., Logs] = step.get_concrete_function(*specs)
     return concrete

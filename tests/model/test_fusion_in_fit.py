@@ -164,10 +164,10 @@ OPTIMIZERS = {
 def test_xla_takes_over_with_the_same_results(quickened):
     models = twins(lambda: one_hot_model(OPTIMIZERS["scaled"](), metrics=["auc"]))
     fit_alike(models)
-    got, want = (model.get_metrics_result() for model in models)
+    got, want = (model.history.history["auc"] for model in models)
     assert got == pytest.approx(want, 1e-5)
     assert len(quickened) == 1
-    assert quickened[0] is not None
+    assert models[0].train_function._may_compile
 
 
 @pytest.mark.only("tensorflow")
@@ -181,6 +181,21 @@ def test_xla_is_not_used_where_it_would_skip_a_check(quickened):
     with pytest.raises(tf.errors.InvalidArgumentError, match="A label is negative"):
         model.fit([1, 2, 3, 4], [[1.0], [1.0], [1.0], [-1.0]], 1, shuffle=False, verbose=0)
     assert not quickened
+
+
+@pytest.mark.only("tensorflow")
+def test_a_step_that_xla_refuses_runs_without_it(quickened):
+    def loss_of_varying_length(y, predicted):
+        count = tf.cast(tf.reduce_max(tf.abs(predicted)), tf.int32) + 2
+        scale = tf.reduce_mean(tf.cast(tf.range(count), tf.float32))
+        return scale * tf.reduce_mean((y - predicted) ** 2, -1)
+
+    models = twins(one_hot_model)
+    for model in models:
+        model.compile("sgd", loss_of_varying_length)
+    fit_alike(models)
+    assert len(quickened) == 1
+    assert not models[0].train_function._may_compile
 
 
 @pytest.mark.only("tensorflow")
