@@ -185,14 +185,13 @@ def test_xla_is_not_used_where_it_would_skip_a_check(quickened):
 
 @pytest.mark.only("tensorflow")
 def test_a_step_that_xla_refuses_runs_without_it(quickened):
-    def loss_of_varying_length(y, predicted):
-        count = tf.cast(tf.reduce_max(tf.abs(predicted)), tf.int32) + 2
-        scale = tf.reduce_mean(tf.cast(tf.range(count), tf.float32))
-        return scale * tf.reduce_mean((y - predicted) ** 2, -1)
+    def loss_with_strings(y, predicted):
+        is_up = tf.where(y > 0, "up", "down") == "up"
+        return tf.reduce_mean(tf.where(is_up, y - predicted, predicted) ** 2, -1)
 
     models = twins(one_hot_model)
     for model in models:
-        model.compile("sgd", loss_of_varying_length)
+        model.compile("sgd", loss_with_strings)
     fit_alike(models)
     assert len(quickened) == 1
     assert not models[0].train_function._may_compile
