@@ -34,6 +34,8 @@ def _can_raise(layer: keras.Layer) -> bool:
 class Compiling(HasHalves):
     """The methods of a model that make its steps."""
 
+    train_function: Step
+
     @contextlib.contextmanager
     def _judging_the_core(self) -> Iterator[None]:
         """Keras turns jit off if any layer lacks it, even one that the compiled step never runs."""

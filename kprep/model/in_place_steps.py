@@ -7,7 +7,8 @@ are half of a step's time and most of its memory.
 import collections
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from types import EllipsisType
 
 import keras
 from keras import ops
@@ -33,7 +34,7 @@ class InPlaceSteps:
             optimizer = optimizer.inner_optimizer
         self._plain, self._optimizer = plain, optimizer
 
-    def __call__(self, batches: Nest) -> Logs:
+    def __call__(self, batches: Iterator[Nest]) -> Logs:
         optimizer = self._optimizer
         rule = _rule_of(optimizer)
         if rule is None:
@@ -94,7 +95,7 @@ def _apply(
     optimizer.iterations.assign(step)
 
 
-def _blocks(shape: Sequence[int]) -> list[object]:
+def _blocks(shape: Sequence[int]) -> list[slice | EllipsisType]:
     if math.prod(shape) <= _BLOCK:
         return [...]
     rows = max(1, _BLOCK // math.prod(shape[1:]))
