@@ -92,8 +92,8 @@ def rows_that_this_process_gets(rank):
             yield batch
 
     model.fit(pyarrow.dataset.dataset(pyarrow.table(table)), "y", batch_size=4, verbose=0)
-    print(*np.ravel(seen).astype(int))
-    print(*np.concatenate([batch["x"] for batch in shard]))
+    print("\nrows", *np.ravel(seen).astype(int), flush=True)
+    print("rows", *np.concatenate([batch["x"] for batch in shard]), flush=True)
 
 
 def tensorflow():
@@ -138,12 +138,12 @@ def learned_arrays_follow_the_graph(strategy):
 
 
 def distributed_datasets_are_read(strategy):
-    # The last batch leaves one replica no rows.
     cities = np.array([["Oslo"], ["Lima"], ["Oslo"], ["Pune"], ["Oslo"]])
     labels = np.arange(5, dtype="float32")
     plain = tf.data.Dataset.from_tensor_slices(({"x": cities}, labels)).batch(4)
     spread = strategy.experimental_distribute_dataset(plain)
     space = kprep.FeatureSpace({"x": "string_categorical"})
+    # The last batch leaves one replica no rows.
     space.adapt(spread)
     lookup = space.preprocessors["x"]
     assert lookup.get_vocabulary() == ["[UNK]", "Oslo", "Pune", "Lima"]
@@ -153,15 +153,19 @@ def distributed_datasets_are_read(strategy):
     numbers.adapt(strategy.distribute_datasets_from_function(lambda _: lists))
     assert numbers.get_vocabulary() == [-1, 4, 6]
 
-    results = []
-    for data in (plain, spread):
-        with strategy.scope():
-            layer = kprep.StringLookup(vocabulary=["Oslo", "Lima"], output_mode="one_hot")
-            model = small_model(layer, "string")
-        model.fit(data, validation_data=data, epochs=2, verbose=0, shuffle=False)
-        results.append([*model.predict(data, verbose=0).ravel(), model.evaluate(data, verbose=0)])
-    assert len(results[1]) == 6 and results[1][0] != 1
-    np.testing.assert_allclose(*results, rtol=1e-6)
+    with strategy.scope():
+        layer = kprep.StringLookup(vocabulary=["Oslo", "Lima"], output_mode="one_hot")
+        model = small_model(layer, "string")
+    # Keras weighs replicas alike, so only even batches train as they would on one device.
+    even = strategy.experimental_distribute_dataset(plain.take(1))
+    model.fit(even, verbose=0, shuffle=False)
+
+    hot, weights = np.eye(3)[[1, 2, 1, 0, 1]], np.array([1.0, 1.0, 1.0, 0.0])
+    rows = np.column_stack([hot, np.ones(5)])
+    weights -= 0.1 * 2 * (rows[:4] @ weights - labels[:4]) @ rows[:4] / 4
+    np.testing.assert_allclose(model.predict(spread, verbose=0).ravel(), rows @ weights, rtol=1e-5)
+    loss = np.mean((rows @ weights - labels)[:4] ** 2)
+    np.testing.assert_allclose(model.evaluate(even, verbose=0), loss, rtol=1e-5)
 
 
 def entry_points():

@@ -5,19 +5,23 @@ Keras's own loop takes the weights out of the model while it runs.
 
 import itertools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
 
 from kprep.model.jax_state import PREDICTING, JaxState, State
 from kprep.model.recording import Nest
+from kprep.shims import Tensor
+
+# The outputs, and by its place the new value of each variable that changed.
+_Stepped: TypeAlias = tuple[Nest, dict[int, Tensor]]
 
 
 class JaxPredictor:
     def __init__(self, model: keras.Model, state: JaxState) -> None:
         self._model, self._state = model, state
-        self._step: Callable[..., Nest] = self._outputs_and_changes
+        self._step: Callable[..., _Stepped] = self._outputs_and_changes
         self._made_beside: object = None
 
     def predict(
@@ -68,16 +72,16 @@ class JaxPredictor:
 
         return run
 
-    def _new_step(self) -> Callable[..., Nest]:
+    def _new_step(self) -> Callable[..., _Stepped]:
         from kprep.shims.jax_steps import compiled
 
         # A new function each time, as jax would reuse the traces of an equal one.
-        def step(state: State, batch: object) -> Nest:
+        def step(state: State, batch: object) -> _Stepped:
             return self._outputs_and_changes(state, batch)
 
         return compiled(step) if self._model.jit_compile and not self._model.run_eagerly else step
 
-    def _outputs_and_changes(self, state: State, batch: object) -> Nest:
+    def _outputs_and_changes(self, state: State, batch: object) -> _Stepped:
         """Seeds and the states of stateful layers move on as the model predicts."""
         outputs, after = self._model.predict_step(state, batch)
         pairs = enumerate(zip(state[1], after, strict=True))

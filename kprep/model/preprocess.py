@@ -139,7 +139,7 @@ class Preprocess:
         return self.pack([from_column(x, BACKEND.name) for x in self.encode(columns, executor)])
 
     @property
-    def cross_fitted(self) -> list[object]:
+    def cross_fitted(self) -> list[keras.Layer]:
         """Those of its layers whose plain results a model must not be trained on."""
         return list(filter(is_cross_fitted, self.layers))
 

@@ -1,7 +1,7 @@
 """What a `FeatureSpace` knows of its label, and the methods that use it."""
 
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import keras
 import numpy as np
@@ -12,6 +12,7 @@ from kprep.layers.core.cross_fitting import cross_fit, cross_fitted_within, cros
 from kprep.layers.core.tensors import deliver
 from kprep.layers.feature_space.embeddings import Embeddings
 from kprep.plan import Features, Value
+from kprep.shims import Tensor
 from kprep.stats.labels import Class, Label
 
 
@@ -120,7 +121,9 @@ class LabelMethods:
             self.owner,
         )
         result = embedded.run(table, None, executor)
-        return embedded.masked(*result) if embedded.has_history else result
+        return (
+            embedded.masked(*cast("tuple[Tensor, ...]", result)) if embedded.has_history else result
+        )
 
     @property
     def warns_in_training(self) -> bool:

@@ -1,6 +1,7 @@
 """Some of a `FeatureSpace`'s outputs, as a layer that a model's host can run."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import keras
 
@@ -47,11 +48,11 @@ class SpacePart(PreprocessingLayer):
     @property
     def about_label(self) -> AboutLabel:
         """The space's. A model's host holds only the parts of a space that has embeddings."""
-        return self.plan.layer.about_label
+        return cast(keras.Layer, self.plan.layer).about_label
 
     @property
     def training_columns(self) -> list[str]:
-        return self.plan.layer.training_columns
+        return cast(keras.Layer, self.plan.layer).training_columns
 
     def compute_output_spec(self, inputs: Value, *args: object, **kwargs: object) -> Value:
         return self.plan.run(inputs, OutputSpecs())

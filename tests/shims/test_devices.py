@@ -3,6 +3,7 @@
 A framework counts its devices once, so those checks are in `on_devices.py`, which runs afresh.
 """
 
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -37,10 +38,12 @@ def test_jax_on_several_devices_and_processes():
 
     def run(rank):
         devices = "--xla_force_host_platform_device_count=2"
-        return run_python(SCRIPT, "jax", port, rank, XLA_FLAGS=devices).splitlines()[-2:]
+        printed = run_python(SCRIPT, "jax", port, rank, XLA_FLAGS=devices)
+        return re.findall(r"^rows (.*)$", printed, re.MULTILINE)
 
     with ThreadPoolExecutor(2) as threads:
         first, second = threads.map(run, (0, 1))
+    assert len(first) == 2
     for ours, theirs in zip(first, second, strict=True):
         ours, theirs = ([int(row) for row in line.split()] for line in (ours, theirs))
         assert ours != sorted(ours)

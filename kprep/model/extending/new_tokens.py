@@ -75,7 +75,7 @@ class _Seen:
 
     def __init__(self, lookup: LookupLayer, label: str) -> None:
         self.lookup, self.label = lookup, label
-        self.counts: TokenCounts = lookup.new_state()
+        self.counts = cast(TokenCounts, lookup.new_state())
         self.crowded: list[Column] = []
         self._room = _MOST_CROWDED_ROWS
 

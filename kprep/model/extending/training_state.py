@@ -90,7 +90,7 @@ def _copy_state(
         )
     for slot, copy, weight in zip(before, after, _weights_of(after, weights), strict=True):
         sources, values = rows.get(id(weight)), slot.numpy()
-        if sources is not None and copy.shape == weight.shape:
+        if weight is not None and sources is not None and copy.shape == weight.shape:
             values = values[sources]
             if isinstance(old, _START_AFRESH) and not copy.name.endswith("_average"):
                 is_new = _is_new(sources)

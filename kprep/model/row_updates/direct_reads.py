@@ -33,7 +33,8 @@ def with_direct_reads(core: keras.Model) -> keras.Model:
     reads = {id(layer): DirectRead(layer) for layer in layers}
 
     def call(operation: keras.Operation, *args: Nest, **kwargs: Nest) -> Nest:
-        return reads.get(id(operation), operation)(*args, **kwargs)
+        read: keras.Operation = reads.get(id(operation), operation)
+        return read(*args, **kwargs)
 
     return keras.models.clone_model(core, None, lambda layer: layer, call)
 
