@@ -12,6 +12,7 @@ from kprep.layers.core.stored import ORIGIN_KEY, reading
 from kprep.model import fusion
 from kprep.model.jax_predict import JaxPredictor
 from kprep.model.jax_state import JaxState
+from kprep.model.one_record import RecordEncoder
 from kprep.model.padding import CoreShapes
 from kprep.model.preprocess import Preprocess
 from kprep.model.recording import Nest
@@ -41,7 +42,7 @@ class Parts:
     Attributes:
         fused: The halves with their `Dense` layers fused, or as they are if none is.
         running: The halves that the model's steps run: the fused ones, where they may.
-        direct: A core, and the copy of it that trains by rows on torch.
+        direct: What runs the core on torch, for a model that trains by rows.
         inputs: Those that a Sequential model learned from its first data.
         host_layers: The layers that only the host runs.
         saved_on: The backend that wrote the model's config, or None if that does not say.
@@ -55,8 +56,9 @@ class Parts:
         self.core: keras.Model | None = None
         self.fused: Any = None
         self.running: Any = None
-        self.direct: tuple[keras.Model, keras.Model] | None = None
+        self.direct: Any = None
         self.core_shapes: Any = None
+        self.record_encoder: RecordEncoder | None = None
         self.inputs: Nest = None
         self.host_layers: list[keras.Layer] = []
         self.saved_on: str | None = keras.backend.backend()

@@ -14,7 +14,7 @@ import numpy as np
 
 from kprep.data.bad_rows import Finding
 from kprep.kernel.dates import EARLIEST, LATEST
-from kprep.layers.core.profiles import Profile, holds_dates
+from kprep.layers.core.profiles import Profile, holds_dates, unseen_to_expect
 from kprep.layers.feature_space import drift
 from kprep.layers.feature_space.labels import AboutLabel
 from kprep.layers.feature_space.watching import Watched, moving_with_time
@@ -257,7 +257,7 @@ def make_report(
 
 def _comparison(old: Profile, new: Profile, moves_on: bool) -> Profile:
     return {
-        "unseen": old.get("unseen"),
+        "unseen": unseen_to_expect(old, new),
         "new_unseen": new.get("unseen") if old else None,
         "new_unknown_examples": new.get("examples"),
         "drift": drift.distance(old, new, moves_on),
