@@ -6,7 +6,6 @@ import sys
 
 import keras
 import numpy as np
-import pyarrow.dataset
 import tensorflow as tf
 
 import kprep
@@ -75,7 +74,7 @@ def rows_stay_on_their_devices(jax):
 
 
 def rows_that_this_process_gets(rank):
-    """Prints them: those of a model's `fit`, and its shard of `to_dataset`."""
+    """Prints them: those of two epochs of `fit`, and its shard of `to_dataset`."""
     np.random.seed(rank)
     table = {"x": np.arange(32), "y": np.arange(32)}
     shard = kprep.to_dataset(table, 4, shuffle=True).shard(2, rank)
@@ -91,8 +90,9 @@ def rows_that_this_process_gets(rank):
             seen.extend(x for part in batch[1].addressable_shards for x in part.data.tolist())
             yield batch
 
-    model.fit(pyarrow.dataset.dataset(pyarrow.table(table)), "y", batch_size=4, verbose=0)
-    print("\nrows", *np.ravel(seen).astype(int), flush=True)
+    model.fit(table, "y", batch_size=4, epochs=2, verbose=0)
+    for epoch in np.reshape(seen, (2, -1)).astype(int):
+        print("\nrows", *epoch, flush=True)
     print("rows", *np.concatenate([batch["x"] for batch in shard]), flush=True)
 
 

@@ -33,6 +33,7 @@ from kprep.model.targets import (
     warn_if_label_is_a_feature,
     with_class_weights,
 )
+from kprep.process import has_peers
 from kprep.settings import limits
 from kprep.shims.numpy import known_values
 
@@ -211,7 +212,8 @@ class Feeder:
         if is_dense and count * row_bytes <= self._most_bytes_at_once() and not pads_each_batch:
             whole = probe if count == len(sample) else self._encoded(rows)
             whole = self._rounded(whole) if count <= size else whole
-            if count <= size or all(map(_pads_cheaply, whole.columns)):
+            is_even = count <= size or all(map(_pads_cheaply, whole.columns))
+            if is_even and _keras_takes_arrays():
                 named = zip(("x", "y", "sample_weight"), whole.packed(), strict=False)
                 return {**dict(named), "batch_size": size}
 
@@ -370,12 +372,13 @@ def _order(count: int, seed: int | None) -> np.ndarray:
 def _seeds() -> Iterator[int]:
     """A seed for each pass, which `keras.utils.set_random_seed` fixes."""
     # Keras gives each process every nth batch, so all must agree on the order of the rows.
-    return itertools.count(0 if _has_many_processes() else int(np.random.randint(2**31)))
+    return itertools.count(0 if has_peers() else int(np.random.randint(2**31)))
 
 
-def _has_many_processes() -> bool:
-    distribution = keras.distribution.distribution()
-    return distribution is not None and distribution.num_processes > 1
+def _keras_takes_arrays() -> bool:
+    """Among several processes, Keras shares out only a dataset."""
+    spread = keras.distribution.distribution()
+    return spread is None or spread.num_processes == 1 or not spread.auto_shard_dataset
 
 
 def _sliceable(column: Column) -> Column:

@@ -7,13 +7,13 @@ are half of a step's time and most of its memory.
 import collections
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from types import EllipsisType
 
 import keras
 from keras import ops
 
 from kprep.model.parts import has_own_methods
-from kprep.model.recording import Nest
 from kprep.model.row_updates.optimizer import slot_prefix
 from kprep.model.row_updates.rules import Optimizer, Rule, Slots, rule_for
 from kprep.model.xla_steps import Logs, Step
@@ -33,7 +33,7 @@ class InPlaceSteps:
             optimizer = optimizer.inner_optimizer
         self._plain, self._optimizer = plain, optimizer
 
-    def __call__(self, batches: Nest) -> Logs:
+    def __call__(self, batches: Iterator[object]) -> Logs:
         optimizer = self._optimizer
         rule = _rule_of(optimizer)
         if rule is None:
@@ -93,7 +93,7 @@ def _apply(
     optimizer.iterations.assign(step)
 
 
-def _blocks(shape: Sequence[int]) -> list[object]:
+def _blocks(shape: Sequence[int]) -> list[EllipsisType | slice]:
     if math.prod(shape) <= _BLOCK:
         return [...]
     rows = max(1, _BLOCK // math.prod(shape[1:]))

@@ -12,10 +12,10 @@ import numpy as np
 
 from kprep.model.jax_state import PREDICTING, JaxState, State
 from kprep.model.recording import Nest
-from kprep.shims import Tensor
+from kprep.shims.backend import JaxTensor
 
 # The outputs, and by its place the new value of each variable that changed.
-_Stepped: TypeAlias = tuple[Nest, dict[int, Tensor]]
+_Stepped: TypeAlias = tuple[Nest, dict[int, JaxTensor]]
 
 
 class JaxPredictor:

@@ -129,3 +129,12 @@ class HasHalves(_Base):
 
 def parts_of(model: HasHalves) -> Parts:
     return model._parts
+
+
+def parts_if_made(model: HasHalves) -> Parts | None:
+    """Keras's constructor lists a model's variables before kprep's has run."""
+    return getattr(model, "_parts", None)
+
+
+def host_layers_of(model: HasHalves) -> list[keras.Layer]:
+    return model._host_layers()

@@ -16,9 +16,10 @@ from kprep.data.batches import is_stream
 from kprep.layers.core.tensors import is_symbolic, tracer_of
 from kprep.model import export
 from kprep.model.batching import ENCODED, UNFUSED
-from kprep.model.compiling import Compiling
+from kprep.model.compiling import Compiling, keeping_state, own_predictor
 from kprep.model.cross_fitting import fitters_for
 from kprep.model.feeds import Feeder
+from kprep.model.parts import parts_of
 from kprep.model.saving import Saving
 from kprep.model.serving import Serving, naming_bad_rows
 from kprep.model.targets import column_names, is_only_names
@@ -41,7 +42,7 @@ class RawInput(Compiling, Saving, Serving):
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         if isinstance(inputs, dict) and ENCODED in inputs:
-            (preprocess, core), tensors = self._parts.running, inputs[ENCODED]
+            (preprocess, core), tensors = parts_of(self).running, inputs[ENCODED]
             if isinstance(tensors, dict):
                 (preprocess, core), tensors = self.halves(), tensors[UNFUSED]
             return core(preprocess.pack(list(tensors)), training=training)
@@ -60,7 +61,7 @@ class RawInput(Compiling, Saving, Serving):
             preprocess.note_training()
         return Feeder(
             preprocess.unpadded() if preprocess.packs else preprocess,
-            self._parts.core_shapes,
+            parts_of(self).core_shapes,
             batch_size,
             steps_at_once=self.steps_per_execution,
             needs_labels=step != "predict_step" and self._loss_reads_labels(step),
@@ -121,7 +122,7 @@ class RawInput(Compiling, Saving, Serving):
             validation = held_out.in_memory(rows.take(np.arange(cut, len(rows))))
             data = train.in_memory(rows.take(np.arange(cut)))
         data = data or train.arguments(x, y, sample_weight)
-        with train.feeding(), held_out.feeding(), self._keeping_state(is_one_step=False):
+        with train.feeding(), held_out.feeding(), keeping_state(self, is_one_step=False):
             return super().fit(
                 **data,
                 epochs=epochs,
@@ -159,7 +160,7 @@ class RawInput(Compiling, Saving, Serving):
         x = self._with_known_input(x, y, sample_weight)
         feeder = self._feeder("test_step", batch_size, steps=steps)
         data = feeder.arguments(x, y, sample_weight)
-        with feeder.feeding(), self._keeping_state(is_one_step=False):
+        with feeder.feeding(), keeping_state(self, is_one_step=False):
             return super().evaluate(**data, **options)
 
     @naming_bad_rows
@@ -174,12 +175,12 @@ class RawInput(Compiling, Saving, Serving):
         """As in Keras, on raw data. One record gives a batch of one."""
         x = self._with_known_input(x)
         feeder = self._feeder("predict_step", batch_size, steps=steps)
-        predictor = self._own_predictor()
+        predictor = own_predictor(self)
         with feeder.feeding():
             if predictor is not None:
                 return predictor.predict(*feeder.batches(x), verbose, callbacks)
             data = feeder.arguments(x)
-            with self._keeping_state(is_one_step=False):
+            with keeping_state(self, is_one_step=False):
                 return super().predict(**data, verbose=verbose, steps=steps, callbacks=callbacks)
 
     @naming_bad_rows
@@ -194,7 +195,7 @@ class RawInput(Compiling, Saving, Serving):
         x = self._with_known_input(x, y, sample_weight)
         self.halves()[0].warn_of_plain_training()
         batch = self._feeder("train_step", class_weight=class_weight).one_batch(x, y, sample_weight)
-        with self._keeping_state(is_one_step=True):
+        with keeping_state(self, is_one_step=True):
             return super().train_on_batch(*batch, return_dict=return_dict)
 
     @naming_bad_rows
@@ -203,7 +204,7 @@ class RawInput(Compiling, Saving, Serving):
     ) -> Any:
         x = self._with_known_input(x, y, sample_weight)
         batch = self._feeder("test_step").one_batch(x, y, sample_weight)
-        with self._keeping_state(is_one_step=True):
+        with keeping_state(self, is_one_step=True):
             return super().test_on_batch(*batch, return_dict=return_dict)
 
     @naming_bad_rows
@@ -213,10 +214,10 @@ class RawInput(Compiling, Saving, Serving):
         return self._predict_encoded(batch)
 
     def _predict_encoded(self, batch: tuple[Any, ...]) -> Any:
-        predictor = self._own_predictor()
+        predictor = own_predictor(self)
         if predictor is not None:
             return predictor.predict_on_batch(batch)
-        with self._keeping_state(is_one_step=True):
+        with keeping_state(self, is_one_step=True):
             return super().predict_on_batch(*batch)
 
     def export(
@@ -234,7 +235,7 @@ class RawInput(Compiling, Saving, Serving):
                 "kprep.onnx.export for ONNX, or export the core that kprep.split gives."
             )
         self.halves()
-        preprocess, core = self._parts.fused
+        preprocess, core = parts_of(self).fused
         export.write_saved_model(preprocess, core, filepath, input_signature, verbose, **kwargs)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from kprep.drafts import draft_of, is_local_path
 from kprep.layers.core.base import Config, PreprocessingLayer, layers_within
-from kprep.model.parts import HasHalves
+from kprep.model.parts import HasHalves, parts_of
 
 _H5_CONFIG = "model_config"
 
@@ -33,11 +33,11 @@ class Saving(HasHalves):
             os.makedirs(os.path.dirname(os.path.abspath(filepath)), exist_ok=True)
 
         def save(draft: Any, overwrite: bool) -> None:
-            self._parts.names_its_class = writes_h5
+            parts_of(self).names_its_class = writes_h5
             try:
                 keras_save(draft, overwrite, zipped, **kwargs)
             finally:
-                self._parts.names_its_class = False
+                parts_of(self).names_its_class = False
             if writes_h5:
                 name_class_in_h5(draft, keras.saving.get_registered_name(type(self)))
 
@@ -64,14 +64,14 @@ class Saving(HasHalves):
         config = super().get_config()
         # Only the format of .h5 files leaves out each layer's module.
         is_for_h5 = any("module" not in layer for layer in config.get("layers", ()))
-        if is_for_h5 and not self._parts.names_its_class:
+        if is_for_h5 and not parts_of(self).names_its_class:
             warnings.warn(
                 f"Keras will open this .h5 file of model {self.name!r} as a plain Keras model, "
                 "which takes no raw data. Write it with model.save, or open it with "
                 "kprep.load_model.",
                 stacklevel=2,
             )
-        return config | self._parts.config() if "layers" in config else config
+        return config | parts_of(self).config() if "layers" in config else config
 
 
 def _write(save: Callable[[Any, bool], None], path: Any, overwrite: bool, is_folder: bool) -> None:

@@ -15,7 +15,7 @@ from kprep.layers.feature_space import checking, inspecting
 from kprep.layers.feature_space.report import Report
 from kprep.model.batching import ENCODED, UNFUSED
 from kprep.model.one_record import RecordEncoder
-from kprep.model.parts import HasHalves
+from kprep.model.parts import HasHalves, parts_of
 from kprep.model.preprocess import Preprocess
 from kprep.model.recording import Nest
 from kprep.model.watched_inputs import subject_of
@@ -80,7 +80,7 @@ class Serving(HasHalves):
 
     def _plain_record(self, request: Any) -> tuple[Any, ...] | None:
         """The batch for a step, if `request` is one record that can be encoded the short way."""
-        parts = self._parts
+        parts = parts_of(self)
         if parts.record_encoder is None or parts.record_encoder.preprocess is not parts.preprocess:
             parts.record_encoder = RecordEncoder(parts.preprocess)
         arrays = parts.record_encoder.encode(request)
@@ -116,7 +116,7 @@ class Serving(HasHalves):
 
     def name_bad_row(self, error: Exception, x: Any) -> None:
         """Serves `naming_bad_rows`, and may change."""
-        preprocess = self._parts.preprocess
+        preprocess = parts_of(self).preprocess
         if preprocess is not None and _is_from(preprocess, error):
             subject_of(self.running_halves()[0]).name_bad_row(error, x)
 

@@ -122,11 +122,9 @@ class LabelMethods:
             self.owner,
         )
         result = embedded.run(table, None, executor)
-        return (
-            embedded.masked(*cast("tuple[dict[str, Value], ...]", result))
-            if embedded.has_history
-            else result
-        )
+        if not embedded.has_history:
+            return result
+        return embedded.masked(*cast("tuple[dict[str, Value], ...]", result))
 
     @property
     def warns_in_training(self) -> bool:

@@ -43,7 +43,7 @@ def test_jax_on_several_devices_and_processes():
 
     with ThreadPoolExecutor(2) as threads:
         first, second = threads.map(run, (0, 1))
-    assert len(first) == 2
+    assert len(set(first)) == 3
     for ours, theirs in zip(first, second, strict=True):
         ours, theirs = ([int(row) for row in line.split()] for line in (ours, theirs))
         assert ours != sorted(ours)

@@ -10,7 +10,7 @@ import keras
 from kprep.layers.core.row_reads import reading_with
 from kprep.layers.core.tensors import BACKEND
 from kprep.model.batching import ENCODED
-from kprep.model.parts import HasHalves
+from kprep.model.parts import HasHalves, parts_of
 from kprep.model.preprocess import Preprocess
 from kprep.model.row_updates import jax_step
 from kprep.model.row_updates.direct_reads import DirectCore
@@ -43,8 +43,8 @@ class RowUpdates(HasHalves):
         if embedding_optimizer is not None:
             options |= self._options_for_rows(options, embedding_optimizer)
         super().compile(**options)
-        self._parts.compile_options = options
-        self._parts.direct = None
+        parts_of(self).compile_options = options
+        parts_of(self).direct = None
         # On the instance, so that the class still shows whether a subclass has its own step.
         is_stock = type(self).train_step is keras.Model.train_step
         if BACKEND.name == "jax" and is_stock and embedding_optimizer is not None:
@@ -89,7 +89,7 @@ class RowUpdates(HasHalves):
         return getattr(getattr(self, "optimizer", None), "embedding_optimizer", None)
 
     def running_halves(self, x: Any = None) -> tuple[Preprocess, Any]:
-        halves, parts = super().running_halves(x), self._parts
+        halves, parts = super().running_halves(x), parts_of(self)
         if BACKEND.name == "torch" and self.embedding_optimizer is not None:
             with parts.lock:
                 if parts.direct is None or parts.direct.core is not halves[1]:
@@ -101,7 +101,7 @@ class RowUpdates(HasHalves):
         # On jax the step itself says how to read.
         if BACKEND.name == "jax" or not isinstance(optimizer, RowOptimizer):
             return super().call(inputs, training=training, mask=mask)
-        direct = self._parts.direct
+        direct = parts_of(self).direct
         with reading_with(_read_sparsely):
             if direct is not None and isinstance(inputs, dict) and ENCODED in inputs:
                 return direct(inputs[ENCODED], training)
