@@ -3,7 +3,6 @@
 It takes only what is plainly right, and leaves all else, errors included, to `Preprocess`.
 """
 
-from kprep.model.parts import parts_of
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -43,12 +42,12 @@ class RecordEncoder:
         parts = [_part_for(makers[x], inputs) if x in makers else None for x in outputs]
         is_simple = all(spec.is_single or spec.shape == (None,) for spec in preprocess.specs)
         is_whole = is_simple and all(parts) and len(parts) == len(preprocess.steps)
-        parts_of(self) = [part for part in parts if part] if is_whole else []
+        self._parts = [part for part in parts if part] if is_whole else []
 
     def encode(self, request: Any) -> tuple[np.ndarray, ...] | None:
         """The input of the core that is not fused, or None if `request` is no plain record."""
         record = request[0] if type(request) is list and len(request) == 1 else request
-        if not parts_of(self) or type(record) is not dict or uses_tensorflow():
+        if not self._parts or type(record) is not dict or uses_tensorflow():
             return None
         items = {}
         for spec in self.preprocess.specs:
@@ -57,7 +56,7 @@ class RecordEncoder:
             if type(values) is not list or not all(_is_plain(x, spec.dtype) for x in values):
                 return None
         try:
-            return tuple([part(items) for part in parts_of(self)])
+            return tuple([part(items) for part in self._parts])
         except REFUSALS:
             return None
 
