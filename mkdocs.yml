@@ -14,6 +14,7 @@ nav:
   - Train:
       - encodings.md
       - target-encoding.md
+      - scikit-learn.md
       - embeddings.md
       - training.md
       - large_tables.md
