@@ -20,6 +20,5 @@ def plain_examples(make: type[keras.Layer]) -> list[Example]:
         Example(make(kinds), numbers),
         Example(make(mixed, crosses=[("city", "age")], crossing_dim=5), table),
         Example(make(apart, "dict"), numbers),
-        *make.embedding_examples(),
         Example(make({"age": "float", "shop": "integer_hashed"}, sparse=True), numbers),
     ]

@@ -64,8 +64,8 @@ class ReportMethods:
         names = [name for output in self.plan.outputs for name in column_names(self.plan, output)]
         return np.array(names, object)
 
-    def _gather_rows(self, table: Value) -> None:
-        """As `adapt` does, but with sound labels, so that only a feature's value can be at fault."""
+    def gather_rows(self, table: Value) -> None:
+        """As `adapt` does, but with sound labels, so that only a feature can be at fault."""
         columns, _ = read_features(table, self.plan.specs, self.plan.owner, to_column)
         rows = next(iter(columns.values())).shape[0] or 0
         self.new_state().update_with_labels(columns, Labels(Column(np.zeros(rows, np.int8))))

@@ -225,7 +225,7 @@ class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, ReportMetho
                 return super().adapt(dataset, steps, verbose=verbose)
             return self.adapt_with_labels(dataset, label, steps, verbose)
         except REFUSALS as error:
-            subject_of_space(self).name_bad_row(error, dataset, self._gather_rows)
+            subject_of_space(self).name_bad_row(error, dataset, self.gather_rows)
             raise
 
     def labelled_batches(self, data: Any, steps: int | None, label: str | None) -> Batches:
@@ -354,7 +354,7 @@ class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, ReportMetho
 
     @classmethod
     def examples(cls) -> Sequence[Example]:
-        return [*plain_examples(cls), *cls._embedding_examples()]
+        return [*plain_examples(cls), *cls.embedding_examples()]
 
     def save(self, filepath: str | os.PathLike[str]) -> None:
         """Writes the `.keras` file `filepath`. Import kprep before you open it with Keras."""
