@@ -14,7 +14,7 @@ from kprep.data.raw_rows import RawRows
 from kprep.layers.feature_space import checking, inspecting
 from kprep.layers.feature_space.report import Report
 from kprep.model.one_record import RecordEncoder
-from kprep.model.parts import HasHalves, has_own_methods
+from kprep.model.parts import HasHalves, has_own_methods, parts_of
 from kprep.model.preprocess import Preprocess
 from kprep.model.record_step import marked, record_step
 from kprep.model.recording import Nest
@@ -78,9 +78,9 @@ class Serving(HasHalves):
             parts = list(self._in_steps(rows, np.flatnonzero(ok), may_halve=True))
         return Scores(_spread(parts, rows.count, core.output), ok, bad)
 
-    def _predict_plain_record(self, request: Any) -> Any:
+    def _predict_plain_record(self, request: Any) -> Nest:
         """The predictions, or None unless `request` is one record that can take the short way."""
-        parts, (preprocess, _) = self._parts, self.halves(request)
+        parts, (preprocess, _) = parts_of(self), self.halves(request)
         if parts.record_encoder is None or parts.record_encoder.preprocess is not preprocess:
             parts.record_encoder = RecordEncoder(preprocess)
         arrays = parts.record_encoder.encode(request)
@@ -123,7 +123,7 @@ class Serving(HasHalves):
 
     def name_bad_row(self, error: Exception, x: Any) -> None:
         """Serves `naming_bad_rows`, and may change."""
-        preprocess = self._parts.preprocess
+        preprocess = parts_of(self).preprocess
         if preprocess is not None and _is_from(preprocess, error):
             subject_of(self.running_halves()[0]).name_bad_row(error, x)
 

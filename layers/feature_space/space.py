@@ -339,7 +339,7 @@ class FeatureSpace(
 
     @classmethod
     def examples(cls) -> Sequence[Example]:
-        return [*plain_examples(cls), *cls._embedding_examples()]
+        return [*plain_examples(cls), *cls.embedding_examples()]
 
     def save(self, filepath: str | os.PathLike[str]) -> None:
         """Writes the `.keras` file `filepath`. Import kprep before you open it with Keras."""
