@@ -131,7 +131,7 @@ def learned_arrays_follow_the_graph(strategy):
     runs = [on("CPU:1"), on("CPU:0")]
     assert [run() for run in runs] == [[2, 1, 0]] * 2
 
-    layer = kprep.IntegerLookup(vocabulary=[7, 5])
+    layer = kprep.Discretization([6, 8])
     with tf.device("CPU:1"):
         tf.data.Dataset.from_tensors(values).map(layer)
     assert {x.device[-5:] for x in layer.traced_state.variables} == {"CPU:0"}
