@@ -38,7 +38,7 @@ class BatchMethods:
         columns, _ = read_features(batch, self.plan.specs, self.owner, to_column)
         return columns
 
-    def _gather_rows(self, table: Value) -> None:
+    def gather_rows(self, table: Value) -> None:
         """As `adapt` does, but with sound labels, so that only a feature can be at fault."""
         columns = self.read_batch(table, VectorMeaning.COLUMN)
         rows = next(iter(columns.values())).shape[0] or 0
