@@ -354,7 +354,7 @@ class FeatureSpace(EmbeddingMethods, FeatureFactories, LabelMethods, ReportMetho
 
     @classmethod
     def examples(cls) -> Sequence[Example]:
-        return [*plain_examples(cls), *cls._embedding_examples()]
+        return plain_examples(cls)
 
     def save(self, filepath: str | os.PathLike[str]) -> None:
         """Writes the `.keras` file `filepath`. Import kprep before you open it with Keras."""
