@@ -162,7 +162,7 @@ def _group(column: Column, output_mode: str) -> _Rows:
 def within_limit(
     count: Size, depth: int, dtype: np.dtype, sparse: bool, owner: str, then: Arrays
 ) -> Arrays:
-    """Gives `then`, an array or a list of them, unless a matrix of `count` rows would be too large."""
+    """Gives `then`, one array or several, unless a matrix of `count` rows would be too large."""
     most = (2**63 - 1 if sparse else limits.dense_bytes // dtype.itemsize) // max(depth, 1)
     if isinstance(count, int) and count <= most:
         return then

@@ -63,12 +63,13 @@ def test_tensorflow_engine_runs_the_rule_and_agrees(case, monkeypatch):
     wanted = [layer(case.inputs), layer(case.tensor_rows)]
     monkeypatch.setattr(kprep.config, "engine", "tensorflow")
     rules = [one for one in dict.fromkeys(layers_within(layer)) if isinstance(one, RuleLayer)]
-    arrays = {id(one): [] for one in rules}
+    # By name, as an embedding with several hashes runs a wider copy of its layer.
+    arrays = {one.name: [] for one in rules}
     for kind in {type(one) for one in rules}:
 
         def watched(self, *columns, rule=kind.rule_on_columns):
             result = rule(self, *columns)
-            arrays.get(id(self), []).extend(column.values for column in (*columns, result))
+            arrays.get(self.name, []).extend(column.values for column in (*columns, result))
             return result
 
         monkeypatch.setattr(kind, "rule_on_columns", watched)
@@ -82,8 +83,8 @@ def test_tensorflow_engine_runs_the_rule_and_agrees(case, monkeypatch):
         assert list(map(type, keras.tree.flatten(got))) == list(map(type, keras.tree.flatten(want)))
         for one in rules if runs_in_tensorflow else ():
             # On the backend's tensors, scaling uses the backend's ops, to keep the gradient.
-            assert arrays[id(one)] or isinstance(one, ScalingLayer)
-            assert all(isinstance(values, tf.Tensor) for values in arrays[id(one)]), one.name
+            assert arrays[one.name] or isinstance(one, ScalingLayer)
+            assert all(isinstance(values, tf.Tensor) for values in arrays[one.name]), one.name
             arrays[id(one)].clear()
 
 

@@ -121,7 +121,7 @@ def test_numbers_are_those_that_a_pattern_accepts_and_python_reads():
     ]
     assert 1000 < np.isnan(wanted).sum() < 4000
     for decimal, marks in (".", ".,"), (",", ",."):
-        layer = kprep.NumberParsing(decimal, invalid="missing")
+        layer = kprep.NumberParsing(decimal, invalid="missing", dtype="float64")
         given = [x.translate(str.maketrans(".,", marks)) for x in texts]
         np.testing.assert_allclose(exact(layer, given), wanted, 1e-15, 1e-300)
 
@@ -130,7 +130,8 @@ def test_numbers_are_those_that_a_pattern_accepts_and_python_reads():
 def test_ordinary_numbers_are_exact():
     numbers = np.random.default_rng(0).lognormal(3, 5, 500).round(4)
     texts = [f"{x:,.4f}" for x in numbers]
-    assert exact(adapted(kprep.NumberParsing(), texts), texts) == numbers.tolist()
+    layer = adapted(kprep.NumberParsing(dtype="float64"), texts)
+    assert exact(layer, texts) == numbers.tolist()
 
 
 def test_adapt_finds_the_decimal_mark_or_warns():
