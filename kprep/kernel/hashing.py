@@ -128,15 +128,13 @@ def _compiled(bins: int, salt: Salt, words: int, dtype: str) -> Blockwise:
 @functools.lru_cache(maxsize=256)
 def _in_tf_data(bins: int) -> Compiled:
     def for_xla(ids: tf.Tensor) -> tf.Tensor:
-        def with_words(words: int) -> tf.Tensor:
-            return in_pieces(lambda part: _hash_by_arithmetic(part, bins, None, words), [ids])
+        return in_pieces(lambda part: _hash_by_arithmetic(part, bins, None, 2), [ids])
 
+    def fit_two_words(ids: tf.Tensor) -> tf.Tensor:
         # Unsigned, a negative id is a huge one.
-        largest = tf.reduce_max(tf.bitcast(tf.cast(ids, tf.int64), tf.uint64))
-        fits_two = largest < fingerprint.ids_in(2)
-        return tf.cond(fits_two, lambda: with_words(2), lambda: with_words(ALL_WORDS))
+        return tf.reduce_max(tf.bitcast(tf.cast(ids, tf.int64), tf.uint64)) < fingerprint.ids_in(2)
 
-    return Compiled(for_xla, lambda ids: _hash_as_strings(ids, bins, None))
+    return Compiled(for_xla, lambda ids: _hash_as_strings(ids, bins, None), fit_two_words)
 
 
 @functools.lru_cache(maxsize=256)

@@ -28,13 +28,17 @@ class Compiled:
     """A function of integer tensors of one shape to int64 ids.
 
     Args:
-        for_xla: The function as XLA is to compile it.
+        for_xla: The function as XLA is to compile it. TensorFlow optimizes its graph anew for each
+            pass over the data, so it should be small.
         plain: The same in ops that need no compiler.
+        suits: Whether `for_xla` is right for the given tensors, if it is not for all.
     """
 
-    def __init__(self, for_xla: Elementwise, plain: Elementwise) -> None:
+    def __init__(
+        self, for_xla: Elementwise, plain: Elementwise, suits: Elementwise | None = None
+    ) -> None:
         self._function = tf.function(for_xla, jit_compile=True, autograph=False)
-        self._plain = plain
+        self._plain, self._suits = plain, suits
 
     def __call__(self, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
         def compiled() -> tf.Tensor:
@@ -42,10 +46,10 @@ class Compiled:
             return self._function.get_concrete_function(*specs)(*tensors)
 
         shape = tensors[0].shape
-        if shape.is_fully_defined():
-            ids = compiled() if shape.num_elements() in _SIZES else self._plain(*tensors)
-        else:
-            is_usual = tf.reduce_any(tf.size(tensors[0], tf.int64) == _SIZES)
-            ids = tf.cond(is_usual, compiled, lambda: self._plain(*tensors))
+        if shape.is_fully_defined() and shape.num_elements() not in _SIZES:
+            return self._plain(*tensors)
+        is_usual = tf.reduce_any(tf.size(tensors[0], tf.int64) == _SIZES)
+        may_compile = is_usual if self._suits is None else is_usual & self._suits(*tensors)
+        ids = tf.cond(may_compile, compiled, lambda: self._plain(*tensors))
         ids.set_shape(shape)
         return ids

@@ -45,17 +45,17 @@ def test_only_a_datasets_own_function_counts_as_tf_data():
 def test_hashed_ids_equal_keras_at_any_batch_size():
     ids = wide_ids(0)
     # Up to the first of the wide ones, a batch's ids fit two words.
-    ids[:4096] %= 10**16
+    ids[:5000] %= 10**16
     short, rest = [x for x in EDGE_IDS if 0 <= x < 10**16], [10**16, *EDGE_IDS]
-    ids[: len(short)], ids[4096 : 4096 + len(rest)] = short, rest
-    want, sizes = arr(keras.layers.Hashing(1000)(ids)), [0, 5, 4096, 4097, 5000]
+    ids[: len(short)], ids[5000 : 5000 + len(rest)] = short, rest
+    want, sizes = arr(keras.layers.Hashing(1000)(ids)), [0, 5, 4096, 4097, 5000, ROWS]
     for size, got in zip(sizes, mapped(kprep.Hashing(1000), ids, sizes), strict=True):
         assert_same(got, want[:size])
 
 
-@pytest.mark.parametrize("dtype", ["int32", "uint64"])
-def test_hashed_ids_of_a_fixed_shape_and_another_dtype_equal_keras(dtype):
-    ids = wide_ids(1)[:5000].astype(dtype).reshape(-1, 4)
+@pytest.mark.parametrize(("dtype", "last"), [("int32", 0), ("int32", -1), ("uint64", 10**16)])
+def test_hashed_ids_of_a_fixed_shape_and_another_dtype_equal_keras(dtype, last):
+    ids = np.append(wide_ids(1)[:4999] % 2**31, last).astype(dtype).reshape(-1, 4)
     dataset = tf.data.Dataset.from_tensors(ids).map(kprep.Hashing(1000))
     assert dataset.element_spec == tf.TensorSpec(ids.shape, tf.int64)
     assert_same(next(iter(dataset)), keras.layers.Hashing(1000)(ids))
