@@ -121,6 +121,7 @@ class TableEncoder(TransformerMixin, BaseEstimator):
             crosses,
             label=y,
             time=self.time,
+            embed=False,
             sparse=self.sparse,
             dtype="float32",
             verbose=0,

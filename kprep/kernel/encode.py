@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from kprep.kernel.ops.protocol import Size
 from kprep.settings import limits
 
 OUTPUT_MODES = ("int", "one_hot", *REDUCING_MODES)
+Arrays = TypeVar("Arrays", bound=Array | list[Array])
 
 
 @dataclass(slots=True)
@@ -158,9 +160,9 @@ def _group(column: Column, output_mode: str) -> _Rows:
 
 
 def within_limit(
-    count: Size, depth: int, dtype: np.dtype, sparse: bool, owner: str, then: Array
-) -> Array:
-    """Gives the array `then`, unless a matrix of `count` rows would be too large."""
+    count: Size, depth: int, dtype: np.dtype, sparse: bool, owner: str, then: Arrays
+) -> Arrays:
+    """Gives `then`, an array or a list of them, unless a matrix of `count` rows would be too large."""
     most = (2**63 - 1 if sparse else limits.dense_bytes // dtype.itemsize) // max(depth, 1)
     if isinstance(count, int) and count <= most:
         return then
@@ -171,7 +173,8 @@ def within_limit(
         "sparse=True, use smaller batches, or raise that limit."
     )
     message = f"{owner} would make {{}} rows of {depth:,} {dtype} values, {fix}"
-    return ops_for(then).raise_if_too_large(count > most, count, message, then=then)
+    ops = ops_for(then[0] if isinstance(then, list) else then)
+    return ops.raise_if_too_large(count > most, count, message, then=then)
 
 
 def _cells(

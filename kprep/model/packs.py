@@ -26,6 +26,7 @@ class Piece:
     Attributes:
         bins: If it is a piecewise-linear encoding that crosses as its levels, how many it has.
         feature: The feature that gives it then, also where a table keeps its outputs apart.
+        height: What a full one of those bins gives.
     """
 
     source: Placeholder
@@ -33,6 +34,7 @@ class Piece:
     block: Block
     bins: int = 0
     feature: str | None = None
+    height: float = 1.0
 
     @property
     def packed_width(self) -> int:

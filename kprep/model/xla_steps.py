@@ -5,8 +5,9 @@ optimizer over the kernel, which XLA runs in a third of the time, and without th
 """
 
 import collections
+import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import keras
@@ -17,12 +18,15 @@ from kprep.model.recording import Nest
 from kprep.shims import Tensor
 from kprep.shims.tensorflow import KERNEL_ROWS
 
+Node: TypeAlias = tf.compat.v1.NodeDef
 Logs: TypeAlias = dict[str, Tensor]
 Step: TypeAlias = Callable[[Iterator[Nest]], Logs]
 
 # Batches of one shape are compiled for once they have updated this many weights, or at the latest
 # after this many steps. It is not a time, so that a seeded run rounds the same way each time.
 _UPDATES_AHEAD, _MOST_STEPS_AHEAD = 2**25, 256
+
+_REFUSALS = (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError)
 
 # The ops that XLA runs as TensorFlow does. It would skip a print, an assertion or the check of an
 # index, draw other random numbers, and take longer over a convolution or a loop.
@@ -31,7 +35,8 @@ _SAME_UNDER_XLA = """
     ReadVariableOp AssignVariableOp AssignAddVariableOp AssignSubVariableOp If StatelessIf
     Shape ShapeN Size Rank Reshape Squeeze ExpandDims Pack Unpack ConcatV2 ConcatOffset Transpose
     Slice StridedSlice StridedSliceGrad Tile Fill Range ZerosLike OnesLike BroadcastTo
-    BroadcastGradientArgs DynamicStitch EnsureShape Cast Select SelectV2
+    BroadcastGradientArgs DynamicStitch EnsureShape Cast Select SelectV2 ReverseV2 Ceil Floor Round
+    InvertPermutation Bitcast BitwiseAnd
     Add AddV2 AddN Sub Mul MulNoNan RealDiv DivNoNan FloorDiv FloorMod Neg Abs Sign Reciprocal Pow
     Square SquaredDifference Sqrt SqrtGrad Rsqrt RsqrtGrad Exp Log Log1p Erf Erfc Maximum Minimum
     Equal NotEqual Less LessEqual Greater GreaterEqual LogicalAnd LogicalOr LogicalNot IsFinite
@@ -66,10 +71,11 @@ class XlaSteps:
         self._steps[form] += 1
         if self._steps[form] > self._steps_ahead:
             traced = self._traced(batch)
-            self._may_compile = _is_same_under_xla(traced.graph)
-            if self._may_compile and (compiled := _compiled(traced, tensors)) is not None:
-                self._compiled[form] = compiled
-                return compiled(*tensors)
+            if _is_same_under_xla(traced.graph):
+                self._compiled[form] = _compiled(traced, tensors)
+                # If XLA refuses a graph, it does so before anything has run.
+                with contextlib.suppress(*_REFUSALS):
+                    return self._compiled[form](*tensors)
             self._may_compile = False
         return self._plain(iter([batch]))
 
@@ -88,17 +94,27 @@ class XlaSteps:
 
 def _is_same_under_xla(graph: tf.Graph) -> bool:
     whole, known = graph.as_graph_def(), _SAME_UNDER_XLA.split()
-    inner = (node for function in whole.library.function for node in function.node_def)
-    return all(node.op in known or KERNEL_ROWS in node.name for node in (*whole.node, *inner))
+    for nodes in (whole.node, *(function.node_def for function in whole.library.function)):
+        named = {node.name: node for node in nodes}
+        others = (node for node in nodes if node.op not in known and KERNEL_ROWS not in node.name)
+        if not all(_fills_buckets(node, named) for node in others):
+            return False
+    return True
 
 
-def _compiled(traced: Callable[..., Logs], tensors: list[Tensor]) -> Callable[..., Logs] | None:
-    """None if XLA refuses it. A concrete function is called in half the time of another."""
+def _fills_buckets(node: Node, named: Mapping[str, Node]) -> bool:
+    """Whether it is the sum in a metric such as AUC, whose indices are rounded probabilities."""
+    if node.op != "UnsortedSegmentSum":
+        return False
+    source = named.get(node.input[1].split(":")[0])
+    while source is not None and source.op in ("Cast", "Relu", "Sub"):
+        source = named.get(source.input[0].split(":")[0])
+    return source is not None and source.op == "Ceil"
+
+
+def _compiled(traced: Callable[..., Logs], tensors: list[Tensor]) -> Callable[..., Logs]:
+    """A concrete function is called in half the time of another."""
     step = tf.function(lambda *parts: traced(*parts), jit_compile=True, autograph=False)
-    tensors = list(map(tf.convert_to_tensor, tensors))
-    try:
-        step.experimental_get_compiler_ir(*tensors)("hlo_serialized")
-    except (ValueError, tf.errors.OpError):
-        return None
-    concrete: Callable[..., Logs] = step.get_concrete_function(*tensors)
+    specs = [tf.TensorSpec(x.shape, x.dtype) for x in tensors]
+    concrete: Callable[..., Logs] = step.get_concrete_function(*specs)
     return concrete

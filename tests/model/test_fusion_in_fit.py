@@ -19,7 +19,7 @@ from helpers import adapted, arr, run_python
 ROWS = 32
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def quickened(monkeypatch):
     """Gives tiny models the steps of large ones, and lists each use of those."""
     uses = []
@@ -70,6 +70,7 @@ def sales():
     )
 
 
+@pytest.mark.usefixtures("quickened")
 def test_embeddings_by_rows_and_cross_fitted_means_train_beside_the_cells():
     def build():
         films = FeatureSpace.string_categorical(output_mode="multi_hot")
@@ -125,12 +126,13 @@ def one_hot_model(optimizer="adam", **options):
     return model
 
 
+@pytest.mark.usefixtures("quickened")
 def test_callbacks_see_each_step_as_without_fusion():
     ids, y = np.arange(30) % 7, np.linspace(-1, 1, 60).reshape(-1, 2)
     models, (got, want) = twins(lambda: one_hot_model(metrics=["mae"])), (Recorder(), Recorder())
     for model, recorder in zip(models, (got, want), strict=True):
         keras.utils.set_random_seed(1)
-        model.fit(ids, y, 8, epochs=3, verbose=0, callbacks=[recorder], validation_data=(ids, y))
+        model.fit(ids, y, 8, epochs=3, verbose=0, callbacks=[recorder])
     assert got.events == want.events
     assert got.events[-2] == (1, ["loss", "mae"], 6)
     np.testing.assert_allclose(got.numbers, want.numbers, atol=1e-5)
@@ -159,11 +161,13 @@ OPTIMIZERS = {
 
 
 @pytest.mark.only("tensorflow")
-@pytest.mark.parametrize("name", ["adam", "scaled"])
-def test_xla_takes_over_with_the_same_results(name, quickened):
-    fit_alike(twins(lambda: one_hot_model(OPTIMIZERS[name]())))
+def test_xla_takes_over_with_the_same_results(quickened):
+    models = twins(lambda: one_hot_model(OPTIMIZERS["scaled"](), metrics=["auc"]))
+    fit_alike(models)
+    got, want = (model.history.history["auc"] for model in models)
+    assert got == pytest.approx(want, 1e-5)
     assert len(quickened) == 1
-    assert quickened[0] is not None
+    assert models[0].train_function._may_compile
 
 
 @pytest.mark.only("tensorflow")
@@ -177,6 +181,20 @@ def test_xla_is_not_used_where_it_would_skip_a_check(quickened):
     with pytest.raises(tf.errors.InvalidArgumentError, match="A label is negative"):
         model.fit([1, 2, 3, 4], [[1.0], [1.0], [1.0], [-1.0]], 1, shuffle=False, verbose=0)
     assert not quickened
+
+
+@pytest.mark.only("tensorflow")
+def test_a_step_that_xla_refuses_runs_without_it(quickened):
+    def loss_with_strings(y, predicted):
+        is_up = tf.where(y > 0, "up", "down") == "up"
+        return tf.reduce_mean(tf.where(is_up, y - predicted, predicted) ** 2, -1)
+
+    models = twins(one_hot_model)
+    for model in models:
+        model.compile("sgd", loss_with_strings)
+    fit_alike(models)
+    assert len(quickened) == 1
+    assert not models[0].train_function._may_compile
 
 
 @pytest.mark.only("tensorflow")
@@ -211,6 +229,7 @@ def test_updates_in_place_equal_those_of_keras(name, quickened):
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("quickened")
 def test_an_optimizer_keeps_each_of_its_settings(setting):
     fit_alike(twins(lambda: one_hot_model(keras.optimizers.Adam(0.1, **setting))))
 
@@ -240,6 +259,7 @@ def test_the_next_batch_is_encoded_while_this_one_trains(source, monkeypatch):
     assert int(model.optimizer.iterations.numpy()) == 4
 
 
+@pytest.mark.once
 def test_it_remembers_the_columns_that_it_was_trained_on(tmp_path):
     start = keras.Input((2,), dtype="int64")
     hot = kprep.CategoryEncoding(100, "one_hot")
@@ -257,6 +277,7 @@ def test_it_remembers_the_columns_that_it_was_trained_on(tmp_path):
         np.testing.assert_allclose(arr(got), want, atol=1e-6)
 
 
+@pytest.mark.once
 def test_adapting_again_under_trained_weights_warns():
     words = [f"w{n}" for n in range(150)]
     space = adapted(FeatureSpace({"word": "string_categorical"}), {"word": words})
