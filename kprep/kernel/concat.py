@@ -113,9 +113,8 @@ def within_limit_together(features: Sequence[Ids | Column], owner: str) -> list[
     if len(dense) > 1:
         width, dtype = sum(how.depth for how in dense.values()), dense[min(dense)].dtype
         rows, ids = row_count(columns[min(dense)]), [columns[n].values for n in dense]
-        for n, values in zip(
-            dense, within_limit(rows, width, dtype, False, owner, ids), strict=True
-        ):
+        checked = within_limit(rows, width, dtype, False, owner, ids)
+        for n, values in zip(dense, checked, strict=True):
             columns[n] = columns[n].with_values(values, columns[n].missing)
     return [
         replace(x, column=column) if isinstance(x, Ids) else column

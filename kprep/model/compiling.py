@@ -65,8 +65,8 @@ class Compiling(HasHalves):
     def jit_compile(self, value: Any) -> None:
         with self._judging_the_core():
             _KERAS_JIT.fset(self, value)
-        if parts_of(self).compile_options is not None:
-            parts_of(self).compile_options["jit_compile"] = value
+        if (options := parts_of(self).compile_options) is not None:
+            options["jit_compile"] = value
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """As in Keras. `jit_compile` applies to the core."""

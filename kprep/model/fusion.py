@@ -274,7 +274,7 @@ def _piece_of(
     plan: Plan, source: Placeholder, part: str | None, block: Block, feature: str | None
 ) -> Piece:
     bins = _bins_of(plan, source)
-    height = plan.flattened()[-1].layer.height if bins else 1.0
+    height = cast(PiecewiseLinearEncoding, plan.flattened()[-1].layer).height if bins else 1.0
     return Piece(source, part, block, bins, feature, height)
 
 

@@ -121,7 +121,7 @@ class _LookedUp:
         ids = lookup.ids_if_known(items[spec.name])
         if ids is None:
             result = ON_COLUMNS.run(lookup.plan, _column(items, spec, lookup.owner))
-            ids = cast(Column, as_columns(result)).values
+            ids = np.ravel(cast(Column, as_columns(result)).values).tolist()
         return np.array(ids, core_dtype("int64")).reshape(1, 1)
 
 
@@ -174,7 +174,7 @@ class _Grid:
         ids = None if lookup is None else lookup.ids_if_known(items[output.specs[0].name])
         if ids is not None:
             return np.array([[ids[0] + 1]], np.int32)
-        grid = cast(Column, as_columns(_run(self._table, output, items, {})))
+        grid = as_columns(_run(self._table, output, items, {}))
         return np.asarray(grid.values, np.int32)
 
 

@@ -13,6 +13,7 @@ from kprep.kernel.concat import as_matrix
 from kprep.kernel.encode import Ids
 from kprep.kernel.ids import cast_checked
 from kprep.kernel.ops import from_engine, numpy_dtype, ops_for, to_engine
+from kprep.layers import PiecewiseLinearEncoding
 from kprep.model.recording import Placeholder
 from kprep.plan import Executor, Features, Plan, Value
 from kprep.plan.features import Unjoined
@@ -100,7 +101,7 @@ def giving_levels(plan: Plan, pieces: Sequence[Piece], executor: Executor) -> Ex
 
     def substitute(layer: Layer, columns: list[Column]) -> Column | None:
         if id(layer) in layers:
-            return layer.levels(*columns)
+            return cast(PiecewiseLinearEncoding, layer).levels(*columns)
         return other(layer, columns) if other else None
 
     executor = copy.copy(executor)

@@ -154,7 +154,7 @@ class Preprocess:
             if isinstance(step.operation, PreprocessingLayer):
                 step.operation.note_training()
 
-    def pack(self, tensors: list[Tensor]) -> Nest:
+    def pack(self, tensors: Sequence[Tensor | Placeholder]) -> Nest:
         """The core's input, from a tensor for each output."""
         return tensors[0] if len(tensors) == 1 else dict(zip(self.outputs, tensors, strict=True))
 

@@ -177,7 +177,7 @@ class Recipe:
     def _add_lookup(self, column: SampledColumn, suffix: str, what: str) -> None:
         counts, least = column.present_counts, LEAST_ROWS_A_CATEGORY
         # A value that the sample holds once or twice may be rare, however large the table.
-        common = np.count_nonzero(counts >= max(least * self._sampled / self._rows, 3))
+        common = int(np.count_nonzero(counts >= max(least * self._sampled / self._rows, 3)))
         if self._rows < FEWEST_TELLING_ROWS or len(counts) <= MANY_VALUES < self._sampled / 2:
             least = 1
         elif self._needs_ids and column.kind != "number":

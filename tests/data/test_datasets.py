@@ -251,8 +251,8 @@ def test_blocks_of_unlike_types_widen_or_raise():
             joined(*columns)
 
 
-# Here, as it needs a run in which no test has started Ray.
-@once
+# On the backend whose tests do not start Ray.
+@pytest.mark.once(on="torch")
 def test_importing_kprep_ray_does_not_import_ray():
     assert callable(kprep.ray.adapt)
     assert "ray" not in sys.modules

@@ -4,6 +4,7 @@ With no compiler, those checks cost several times what reading and joining a bat
 """
 
 from collections.abc import Sequence
+from typing import cast
 
 import keras
 
@@ -32,8 +33,9 @@ class DirectCore:
         later = []
         for step in graph.steps:
             if ready.issuperset(step.reads) and _needs_no_checks(step):
-                self._first.append((step, step.reads, step.outputs))
-                ready.add(step.outputs)
+                output = cast(Placeholder, step.outputs)
+                self._first.append((step, step.reads, output))
+                ready.add(output)
             else:
                 later.append(step)
         wanted = {value for step in later for value in step.reads} | {*values_in(graph.outputs)}
@@ -57,7 +59,7 @@ class DirectCore:
             else:
                 x = given[0] if isinstance(step.args[0], Placeholder) else given
                 # torch.nn.Module's own call, which runs the hooks around `forward`.
-                known[output] = super(keras.layers.Layer, layer).__call__(x)
+                known[output] = super(keras.layers.Layer, layer).__call__(x)  # type: ignore[misc]
         between = [known[value] for value in self._between.outputs.values()]
         return self._rest(self._between.pack(between), training=training)
 
