@@ -17,6 +17,9 @@ test: .venv/installed
 	$(MAKE) --no-print-directory -k -j$(JOBS) $(addprefix test-,$(BACKENDS))
 
 test-%: export PYTHONPATH := $(CURDIR)/tests/startup
+# The tests compile much and compute little, and share the cores, so idle threads must not spin.
+test-%: export JAX_DISABLE_MOST_OPTIMIZATIONS := 1
+test-%: export OMP_WAIT_POLICY := PASSIVE
 $(addprefix test-,$(BACKENDS)): test-%: .venv/installed
 	@log=$$(KERAS_BACKEND=$* $(BIN)/python -m pytest -q $(ARGS) 2>&1); status=$$?; \
 		printf '== %s\n%s\n' $* "$$log"; exit $$status

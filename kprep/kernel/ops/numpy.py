@@ -117,7 +117,7 @@ class NumpyOps(Ops):
     @staticmethod
     def fingerprint_strings(strings: Array) -> Array:
         one_by_one = functools.partial(_map_strings, TENSORFLOW.fingerprint_strings)
-        if isinstance(strings, CodedStrings) and _are_many_packed(strings):
+        if isinstance(strings, CodedStrings) and strings.packed and _are_many_packed(strings):
             return fingerprints(strings.packed, one_by_one).reshape(strings.shape)
         return one_by_one(strings)
 
