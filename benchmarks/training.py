@@ -61,7 +61,10 @@ def their_model(table: pd.DataFrame, labels: np.ndarray) -> tuple[keras.Model, t
     inputs = keras.Input(encoded.element_spec[0].shape[1:])
     model = keras.Model(inputs, network(inputs))
     model.compile("adam", "binary_crossentropy")
-    return model, encoded.cache().prefetch(tf.data.AUTOTUNE)
+    # Each epoch would end by waiting for the thread that tunes, for up to a second.
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return model, encoded.cache().prefetch(8).with_options(options)
 
 
 def flights_epoch() -> None:

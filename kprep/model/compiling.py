@@ -108,7 +108,7 @@ class Compiling(HasHalves):
     def _quickened(self, step: Step) -> Step:
         """What is left of a fused step is mostly the optimizer's work, unless it is compiled."""
         if self._may_use_xla():
-            return XlaSteps(step, self.trainable_weights)
+            return XlaSteps(step, self.trainable_weights, self._parts.spent_iterators)
         if keras.backend.backend() == "torch" and self._is_fused() and not self.jit_compile:
             return InPlaceSteps(step, self.optimizer)
         return step

@@ -17,6 +17,7 @@ from kprep.model.padding import CoreShapes
 from kprep.model.preprocess import Preprocess
 from kprep.model.record_step import Step
 from kprep.model.recording import Nest
+from kprep.model.spent_iterators import SpentIterators
 
 # The key of a model's config that names the backend which wrote it.
 SAVED_ON = "kprep_saved_on"
@@ -68,6 +69,7 @@ class Parts:
         self.names_its_class = False
         self.compile_options: dict[str, Any] | None = None
         self._origin = Origin()
+        self.spent_iterators = SpentIterators()
         self.jax_state = JaxState(model)
         self.jax_predictor = JaxPredictor(model, self.jax_state)
 

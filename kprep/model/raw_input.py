@@ -121,7 +121,12 @@ class RawInput(Compiling, Saving, Serving):
             validation = held_out.in_memory(rows.take(np.arange(cut, len(rows))))
             data = train.in_memory(rows.take(np.arange(cut)))
         data = data or train.arguments(x, y, sample_weight)
-        with train.feeding(), held_out.feeding(), self._keeping_state(is_one_step=False):
+        with (
+            self._parts.spent_iterators.dropped_aside("batch_size" in data),
+            train.feeding(),
+            held_out.feeding(),
+            self._keeping_state(is_one_step=False),
+        ):
             return super().fit(
                 **data,
                 epochs=epochs,

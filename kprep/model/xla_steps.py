@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from kprep.model.recording import Nest
+from kprep.model.spent_iterators import SpentIterators
 from kprep.shims import Tensor
 from kprep.shims.tensorflow import KERNEL_ROWS
 
@@ -49,8 +50,10 @@ _SAME_UNDER_XLA = """
 class XlaSteps:
     """Stands in for Keras's `train_function`, which is `plain`, and takes one step a call."""
 
-    def __init__(self, plain: Step, weights: Sequence[keras.Variable]) -> None:
-        self._plain = plain
+    def __init__(
+        self, plain: Step, weights: Sequence[keras.Variable], spent: SpentIterators
+    ) -> None:
+        self._plain, self._spent = plain, spent
         size = sum(math.prod(weight.shape) for weight in weights)
         self._steps_ahead = min(_UPDATES_AHEAD // max(size, 1), _MOST_STEPS_AHEAD)
         self._steps: collections.Counter[object] = collections.Counter()
@@ -58,6 +61,7 @@ class XlaSteps:
         self._may_compile = True
 
     def __call__(self, batches: Iterator[Nest]) -> Logs:
+        self._spent.note(batches)
         if not self._may_compile:
             return self._plain(batches)
         batch = next(batches)

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import weakref
 
 import keras
 import numpy as np
@@ -203,6 +204,24 @@ def test_a_saved_model_keeps_the_choice_about_xla(jit_compile, quickened, tmp_pa
     one_hot_model("sgd", jit_compile=jit_compile).save(tmp_path / "model.keras")
     keras.saving.load_model(tmp_path / "model.keras").fit([1, 2], np.ones((2, 2)), 1, verbose=0)
     assert bool(quickened) == bool(jit_compile)
+
+
+@pytest.mark.only("tensorflow")
+def test_each_epochs_iterator_is_destroyed_in_another_thread():
+    model, ends = one_hot_model("sgd"), []
+    model.make_train_function()
+    step = model.train_function
+
+    def watching(iterator):
+        weakref.finalize(iterator, lambda: ends.append(threading.current_thread().name))
+        return step(iterator)
+
+    model.train_function = watching
+    model.fit([1, 2], np.ones((2, 2)), epochs=2, verbose=0)
+    for thread in threading.enumerate():
+        if thread.name == "kprep-drop-iterator":
+            thread.join()
+    assert ends == ["kprep-drop-iterator"] * 2
 
 
 @pytest.mark.only("torch")
