@@ -12,14 +12,19 @@ nav:
       - backends.md
       - devices.md
   - Train:
+      - which-encoding.md
       - encodings.md
+      - which-encoding.md
       - target-encoding.md
       - scikit-learn.md
       - embeddings.md
       - training.md
       - large_tables.md
       - scale.md
+      - devices.md
+      - scikit-learn.md
   - Serve:
+      - serving.md
       - saving.md
       - serving.md
       - onnx-export.md

@@ -189,7 +189,11 @@ class _Fusion:
             return pack.numbers
         if pieces not in self._widenings:
             runs = [(piece.bins, piece.block.width - piece.bins) for piece in pieces]
-            layer = Thermometers(runs, name=unused_name("thermometers", self._taken))
+            layer = Thermometers(
+                runs,
+                [piece.height for piece in pieces],
+                name=unused_name("thermometers", self._taken),
+            )
             spec = keras.KerasTensor((given.shape[0], sum(map(sum, runs))), pack.numbers.dtype)
             self._widenings[pieces] = LayerCall(layer, (pack.numbers,), {}, Placeholder.like(spec))
         return self._widenings[pieces].writes[0]
@@ -246,7 +250,7 @@ def _results_of(step: LayerCall) -> dict[Placeholder, list[_Part]]:
         if len(value.shape) < 2 or None in value.shape[1:]:
             return []
         block = Block(0, value.row_sizes[-1], math.prod(value.row_sizes[:-1]))
-        return [_Part(Piece(value, None, block, _bins_of(plan, value), name), is_lit)]
+        return [_Part(_piece_of(plan, value, None, block, name), is_lit)]
 
     plan = plan_of(step.operation)
     if not isinstance(plan, Features):
@@ -260,10 +264,18 @@ def _results_of(step: LayerCall) -> dict[Placeholder, list[_Part]]:
     (value,), parts, start = step.writes, [], 0
     specs: dict[str, Symbolic] = cast(Unjoined, plan.apart().run(inputs, OutputSpecs())).parts
     for name, spec in specs.items():
-        piece = Piece(value, name, Block(start, spec.shape[1]), _bins_of(plans[name], value), name)
+        piece = _piece_of(plans[name], value, name, Block(start, spec.shape[1]), name)
         parts.append(_Part(piece, is_lit[name]))
         start += spec.shape[1]
     return {value: parts}
+
+
+def _piece_of(
+    plan: Plan, source: Placeholder, part: str | None, block: Block, feature: str | None
+) -> Piece:
+    bins = _bins_of(plan, source)
+    height = plan.flattened()[-1].layer.height if bins else 1.0
+    return Piece(source, part, block, bins, feature, height)
 
 
 def _bins_of(plan: Plan, result: Placeholder) -> int:

@@ -137,6 +137,9 @@ class Embeddings:
         if not self.features:
             return
         space, whole = self._space, self._space.plan
+        # The space makes its plan anew once it has learned its columns' dtypes.
+        by_name = {output.name: output for output in whole.outputs}
+        self._readers = {key: by_name[one.name] for key, one in self._readers.items()}
         for key, table in self.tables.items():
             rows = whole.num_ids(self._readers[key])
             usual = min(round(1.6 * rows**0.56), _WIDEST_DEFAULT)

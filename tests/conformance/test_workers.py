@@ -84,8 +84,14 @@ def moving_on_to(table):
 
 @pytest.fixture(scope="module")
 def from_ray(request, ray):
-    """Each case's encoded table. They form one chain, which Ray runs as one task."""
-    cases, options = selected_cases(request), {"batch_size": 4096, "batch_format": "pyarrow"}
+    """Each case's encoded table. Ray runs a chain as one task, but cannot pickle a long one."""
+    cases = selected_cases(request)
+    chains = [cases[start : start + 20] for start in range(0, len(cases), 20)]
+    return {case: table for chain in chains for case, table in encoded_in_turn(chain, ray).items()}
+
+
+def encoded_in_turn(cases, ray):
+    options = {"batch_size": 4096, "batch_format": "pyarrow"}
     rows = ray.data.from_arrow(pa.table({"done": [pickle.dumps([])]}))
     for case in cases:
         rows = rows.map_batches(moving_on_to(pa.table(named_columns(case.inputs))), **options)

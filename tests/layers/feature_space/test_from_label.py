@@ -14,7 +14,7 @@ from sklearn.metrics import roc_auc_score
 
 import kprep
 from kprep import FeatureSpace
-from kprep.layers.feature_space import from_label, sampling
+from kprep.layers.feature_space import from_label, recipe, sampling
 
 from helpers import arr, assert_same
 
@@ -65,7 +65,7 @@ def test_it_parses_text_and_finds_the_one_cross_that_helps(space):
     got = encodings(space)
     assert got["day"] == "parsed, difference, piecewise linear"
     assert got["price"] == "parsed, piecewise linear"
-    assert (got["shop_id"], got["shop_id_target"]) == ("category", "target")
+    assert (got["shop_id"], got["shop_id_count"]) == ("target", "count")
     assert [name for name in got if "_X_" in name] == ["day_X_depot"]
     report = space.summary()
     assert all(row["reason"] and row["leak"] is None for row in report.values())
@@ -150,7 +150,7 @@ def test_files_train_with_string_labels_and_a_time_column(tmp_path):
     path, table = tmp_path / "orders.csv", TABLE[["shop_id", "late"]].assign(t=np.arange(ROWS))
     table.to_csv(path, index=False)
     space = FeatureSpace.from_data(path, {"t": None}, label="late", time="t")
-    assert space.preprocessors["shop_id_target"].time == "t"
+    assert space.preprocessors["shop_id"].time == "t"
     space.adapt(path, label="late")
     output = keras.layers.Dense(1, "sigmoid")(space.get_encoded_features())
     model = kprep.Model(space.get_inputs(), output)
@@ -252,6 +252,49 @@ def test_each_kind_of_column_gets_its_encodings():
     assert report["start_parts"]["reason"] == "its month, weekday, hour"
     assert got["end_X_start_days"] == "parsed, difference, piecewise linear"
     assert "wait" in got and "flag" in got
+
+
+@once
+def test_bins_are_not_spent_on_a_common_value_nor_ngrams_on_common_strings():
+    rng, rows = np.random.default_rng(0), 6000
+    states = np.array([f"state number {n}" for n in range(45)], object)
+    gain = np.where(rng.random(rows) < 0.9, 0, rng.lognormal(5, 1, rows))
+    space = picked({"gain": gain, "state": states[np.arange(rows) % 45]})
+    report = space.summary()
+    assert 18 <= report["gain"]["width"] <= 22
+    assert report["state"]["width"] == 46 and "state_ngrams" not in report
+    full = arr(space.preprocessors["gain"]([gain.max()]))
+    np.testing.assert_allclose(full, np.full_like(full, full.size**-0.5), rtol=1e-6)
+
+
+def test_many_common_values_get_an_embedding_that_trains_and_is_saved(monkeypatch, tmp_path):
+    monkeypatch.setattr(recipe, "MOST_CATEGORIES", 35)
+    user = np.arange(4000) % 40
+    table = {"user": np.char.add("u", user.astype(str)), "y": user % 2}
+    for options in ({"embed": False}, {"sparse": True}):
+        assert not FeatureSpace.from_data(table, label="y", **options).tables
+    space = FeatureSpace.from_data(table, label="y")
+    assert encodings(space)["user"] == "category, embedded"
+    assert space.cross_fit(table).shape == space(table).shape == (4000, 18)
+    output = keras.layers.Dense(1, "sigmoid")(space.get_encoded_features())
+    model = kprep.Model(space.get_inputs(), output)
+    model.compile("adam", "binary_crossentropy")
+    before = space.get_embeddings("user")
+    model.fit(table, "y", 2000, verbose=0)
+    assert not space.get_embeddings("user").equals(before)
+    space.save(tmp_path / "space.keras")
+    loaded = keras.saving.load_model(tmp_path / "space.keras")
+    assert_same(loaded(table), space(table))
+
+
+@once
+def test_embeddings_follow_the_dtypes_that_target_encodings_learn():
+    features = {"a": "target_encoded", "b": FeatureSpace.embedding(FeatureSpace.integer_hashed(4))}
+    space = FeatureSpace(features)
+    space.adapt({"a": ["x", "y"], "b": [1, 2], "y": [0, 1]}, label="y")
+    for one in (space, FeatureSpace.from_config(space.get_config())):
+        specs = [spec for part in one.embedded.parts for spec in part.plan.specs]
+        assert {spec.name: spec.dtype for spec in specs} == {"a": "string", "b": "int64"}
 
 
 @once
