@@ -333,7 +333,7 @@ class TargetEncoding(Adaptable, NumberLayer, CrossFitted):
             Example(cls(), ["a", "b", None, "a", "é"], [1, 0, 1, 0, 1]),
             Example(cls(2, standardize=True), [7, -3, 7, 10**6], [0.5, 2.0, 4.25, -1.0]),
             Example(cls(1), ([1, 1, 2, 1], [5, 6, 5, 5]), ["x", "y", "z", "y"]),
-            Example(cls(1, resolution=0.5), [0.25, 0.3, None, -4.0], [True, False, True, True]),
+            Example(cls(1, resolution=0.5), [0.25, 0.375, None, -4.0], [True, False, True, True]),
         ]
 
     def get_config(self) -> Config:

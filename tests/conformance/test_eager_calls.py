@@ -85,7 +85,7 @@ def test_tensorflow_engine_runs_the_rule_and_agrees(case, monkeypatch):
             # On the backend's tensors, scaling uses the backend's ops, to keep the gradient.
             assert arrays[one.name] or isinstance(one, ScalingLayer)
             assert all(isinstance(values, tf.Tensor) for values in arrays[one.name]), one.name
-            arrays[id(one)].clear()
+            arrays[one.name].clear()
 
 
 @pytest.mark.once(on="jax")
