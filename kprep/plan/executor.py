@@ -1,6 +1,6 @@
 """Runs a plan on columns: eagerly, in tf.data, on Ray and ahead of a model's compiled step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -59,10 +59,10 @@ class Executor:
         may_drop = is_list and column.from_lists and not output.plan.needs_tensors
         return as_lists(column) if may_drop and column.is_dense and may_miss(column) else column
 
-    def crosses_together(self, table: Features, results: dict[str, Value]) -> dict[str, Ids]:
+    def crosses_together(self, table: Features, results: dict[str, Value]) -> Mapping[str, Value]:
         """The results of the crosses that are quicker to run at once, from the features' own."""
         are_ids = any([type(x) is Ids for x in results.values()])  # noqa: C419  For torch.compile.
-        return run_together(table.outputs, results, table.owner) if are_ids else {}
+        return run_together(table, results) if are_ids else {}
 
     def encode(self, table: Features, output: Output, result: Value) -> Value:
         sparse = table.layer.sparse

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from kprep.columns import Array, CodedStrings, empty_aligned
 from kprep.columns.numbers import splits_of
+from kprep.columns.packed import Packed
 from kprep.columns.strings import as_bytes, as_text, object_array
 from kprep.kernel.ops.packed_fingerprints import fingerprints
 from kprep.kernel.ops.protocol import Ops, Salt, Size, T, raise_if_known
@@ -109,7 +110,7 @@ class NumpyOps(Ops):
 
     @staticmethod
     def hash_strings(strings: Array, bins: int, salt: Salt) -> Array:
-        if salt is None and _are_many_packed(strings):
+        if salt is None and _if_many(strings) is not None:
             hashes = NUMPY.fingerprint_strings(strings).view(np.uint64)
             return NUMPY.modulo(hashes, bins).view(np.int64)
         return _map_strings(lambda tensor: TENSORFLOW.hash_strings(tensor, bins, salt), strings)
@@ -117,8 +118,8 @@ class NumpyOps(Ops):
     @staticmethod
     def fingerprint_strings(strings: Array) -> Array:
         one_by_one = functools.partial(_map_strings, TENSORFLOW.fingerprint_strings)
-        if _are_many_packed(strings):
-            return fingerprints(strings.packed, one_by_one).reshape(strings.shape)
+        if (packed := _if_many(strings)) is not None:
+            return fingerprints(packed, one_by_one).reshape(strings.shape)
         return one_by_one(strings)
 
     @staticmethod
@@ -206,11 +207,12 @@ class NumpyOps(Ops):
 NUMPY = NumpyOps()
 
 
-def _are_many_packed(strings: Array) -> bool:
-    """Whether hashing them all is quicker than finding the distinct ones first."""
-    if not isinstance(strings, CodedStrings) or strings.packed is None:
-        return False
-    return strings.size >= _MANY_STRINGS and len(strings.packed.array[:1024].unique()) > 256
+def _if_many(strings: Array) -> Packed | None:
+    """The packed strings, if hashing them all is quicker than finding the distinct ones first."""
+    packed = strings.packed if isinstance(strings, CodedStrings) else None
+    if packed is None or len(packed) < _MANY_STRINGS:
+        return None
+    return packed if len(packed.array[:1024].unique()) > 256 else None
 
 
 def _map_strings(function: Callable[[tf.Tensor], tf.Tensor], strings: Array) -> np.ndarray:

@@ -183,7 +183,7 @@ class TensorFlowOps(Ops):
             return raise_if_known(np.asarray(bad), values, message, then)
         if in_xla():
             return then
-        if bad.shape.rank == 0:
+        if bad.shape == ():
             is_sound, offenders = ~bad, values
         else:
             offenders = tf.gather_nd(_flat(values), tf.where(_flat(bad)))
@@ -234,4 +234,4 @@ TENSORFLOW = TensorFlowOps()
 
 
 def _flat(x: Array) -> tf.Tensor:
-    return x if tf.is_tensor(x) and x.shape.rank == 1 else tf.reshape(x, [-1])
+    return x if tf.is_tensor(x) and len(x.shape) == 1 else tf.reshape(x, [-1])
