@@ -38,11 +38,13 @@ class Text:
     Attributes:
         head: The words from the first byte on, with zeros after the last.
         tail: The words that end at the last byte, last word last.
+        may_pass_16: Whether any text may be longer than 16 bytes, which takes more work.
     """
 
     length: Array
     head: Sequence[Array]
     tail: Sequence[Array]
+    may_pass_16: bool = True
 
 
 def decimal_text(ops: Ops, ids: Array, words: int = ALL_WORDS) -> Text:
@@ -68,7 +70,7 @@ def decimal_text(ops: Ops, ids: Array, words: int = ALL_WORDS) -> Text:
     tail = [_eight_digits(ops, group) for group in [size, *groups[::-1]]]
     start = zero + U(8 * words) - length
     if words == 1:
-        return Text(length, [ops.shift_right(tail[0], start * U(8))], tail)
+        return Text(length, [ops.shift_right(tail[0], start * U(8))], tail, may_pass_16=False)
 
     first_word, skip = ops.shift_right(start, U(3)), (start & U(7)) * U(8)
     if has_sign:
@@ -82,7 +84,7 @@ def decimal_text(ops: Ops, ids: Array, words: int = ALL_WORDS) -> Text:
         ops.shift_right(low, skip) | ops.shift_left(ops.shift_left(high, U(1)), skip ^ U(63))
         for low, high in itertools.pairwise(moved)
     ]
-    return Text(length, head, tail)
+    return Text(length, head, tail, may_pass_16=words > 2)
 
 
 def ids_in(words: int) -> int:
@@ -102,7 +104,7 @@ def farmhash(ops: Ops, text: Text) -> Array:
     is_half = length < U(8)
     left = ops.where(is_half, (first & U(0xFFFFFFFF)) * U(8) + length, left)
     right = ops.where(is_half, ops.shift_right(last, U(32)), right)
-    if len(text.head) == ALL_WORDS:
+    if text.may_pass_16:
         a, b, c, d = first * K1, text.head[1], last * factor, text.tail[-2] * K2
         is_long = length > U(16)
         left = ops.where(is_long, rotate(ops, a + b, 43) + rotate(ops, c, 30) + d, left)
