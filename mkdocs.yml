@@ -12,6 +12,7 @@ nav:
       - backends.md
       - devices.md
   - Train:
+      - which-encoding.md
       - encodings.md
       - which-encoding.md
       - target-encoding.md
@@ -20,7 +21,10 @@ nav:
       - training.md
       - large_tables.md
       - scale.md
+      - devices.md
+      - scikit-learn.md
   - Serve:
+      - serving.md
       - saving.md
       - serving.md
       - onnx-export.md

@@ -20,7 +20,6 @@ from kprep.threads import for_each_block
 MaskValue = str | bytes | int | float | None
 # From so many ids a call, arithmetic beats the string ops: in NumPy on short ids, and in XLA.
 _LEAST_IN_NUMPY, _LEAST_COMPILED = 2048, 8192
-_LEAST_IN_TF_DATA = 2048
 # Compiling costs as much as hashing this many ids without.
 _payback = Payback(2**21)
 # Ids below this get a table of their hashes, once as much work has gone into hashing them. A small
@@ -129,15 +128,13 @@ def _compiled(bins: int, salt: Salt, words: int, dtype: str) -> Blockwise:
 @functools.lru_cache(maxsize=256)
 def _in_tf_data(bins: int) -> Compiled:
     def for_xla(ids: tf.Tensor) -> tf.Tensor:
-        def with_words(words: int) -> tf.Tensor:
-            return in_pieces(lambda part: _hash_by_arithmetic(part, bins, None, words), [ids])
+        return in_pieces(lambda part: _hash_by_arithmetic(part, bins, None, 2), [ids])
 
+    def fit_two_words(ids: tf.Tensor) -> tf.Tensor:
         # Unsigned, a negative id is a huge one.
-        largest = tf.reduce_max(tf.bitcast(tf.cast(ids, tf.int64), tf.uint64))
-        fits_two = largest < fingerprint.ids_in(2)
-        return tf.cond(fits_two, lambda: with_words(2), lambda: with_words(ALL_WORDS))
+        return tf.reduce_max(tf.bitcast(tf.cast(ids, tf.int64), tf.uint64)) < fingerprint.ids_in(2)
 
-    return Compiled(for_xla, lambda ids: _hash_as_strings(ids, bins, None), _LEAST_IN_TF_DATA)
+    return Compiled(for_xla, lambda ids: _hash_as_strings(ids, bins, None), fit_two_words)
 
 
 @functools.lru_cache(maxsize=256)

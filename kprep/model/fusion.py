@@ -274,8 +274,7 @@ def _piece_of(
     plan: Plan, source: Placeholder, part: str | None, block: Block, feature: str | None
 ) -> Piece:
     bins = _bins_of(plan, source)
-    layer = plan.flattened()[-1].layer
-    height = layer.height if bins and isinstance(layer, PiecewiseLinearEncoding) else 1.0
+    height = cast(PiecewiseLinearEncoding, plan.flattened()[-1].layer).height if bins else 1.0
     return Piece(source, part, block, bins, feature, height)
 
 

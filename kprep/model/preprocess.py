@@ -141,7 +141,7 @@ class Preprocess:
         return self.pack([from_column(x, BACKEND.name) for x in self.encode(columns, executor)])
 
     @property
-    def cross_fitted(self) -> list[object]:
+    def cross_fitted(self) -> list[keras.Layer]:
         """Those of its layers whose plain results a model must not be trained on."""
         return list(filter(is_cross_fitted, self.layers))
 
@@ -154,7 +154,7 @@ class Preprocess:
             if isinstance(step.operation, PreprocessingLayer):
                 step.operation.note_training()
 
-    def pack(self, tensors: list[Tensor]) -> Nest:
+    def pack(self, tensors: Sequence[Tensor | Placeholder]) -> Nest:
         """The core's input, from a tensor for each output."""
         return tensors[0] if len(tensors) == 1 else dict(zip(self.outputs, tensors, strict=True))
 

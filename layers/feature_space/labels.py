@@ -1,7 +1,7 @@
 """What a `FeatureSpace` knows of its label, and the methods that use it."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import keras
 import numpy as np
@@ -122,7 +122,9 @@ class LabelMethods:
             self.owner,
         )
         result = embedded.run(table, None, executor)
-        return embedded.masked(*result) if embedded.has_history else result
+        if not embedded.has_history:
+            return result
+        return embedded.masked(*cast("tuple[dict[str, Value], ...]", result))
 
     @property
     def warns_in_training(self) -> bool:

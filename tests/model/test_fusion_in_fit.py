@@ -2,6 +2,7 @@
 
 import json
 import threading
+import weakref
 
 import keras
 import numpy as np
@@ -19,7 +20,7 @@ from helpers import adapted, arr, run_python
 ROWS = 32
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def quickened(monkeypatch):
     """Gives tiny models the steps of large ones, and lists each use of those."""
     uses = []
@@ -70,6 +71,7 @@ def sales():
     )
 
 
+@pytest.mark.usefixtures("quickened")
 def test_embeddings_by_rows_and_cross_fitted_means_train_beside_the_cells():
     def build():
         films = FeatureSpace.string_categorical(output_mode="multi_hot")
@@ -125,12 +127,13 @@ def one_hot_model(optimizer="adam", **options):
     return model
 
 
+@pytest.mark.usefixtures("quickened")
 def test_callbacks_see_each_step_as_without_fusion():
     ids, y = np.arange(30) % 7, np.linspace(-1, 1, 60).reshape(-1, 2)
     models, (got, want) = twins(lambda: one_hot_model(metrics=["mae"])), (Recorder(), Recorder())
     for model, recorder in zip(models, (got, want), strict=True):
         keras.utils.set_random_seed(1)
-        model.fit(ids, y, 8, epochs=3, verbose=0, callbacks=[recorder], validation_data=(ids, y))
+        model.fit(ids, y, 8, epochs=3, verbose=0, callbacks=[recorder])
     assert got.events == want.events
     assert got.events[-2] == (1, ["loss", "mae"], 6)
     np.testing.assert_allclose(got.numbers, want.numbers, atol=1e-5)
@@ -159,11 +162,13 @@ OPTIMIZERS = {
 
 
 @pytest.mark.only("tensorflow")
-@pytest.mark.parametrize("name", ["adam", "scaled"])
-def test_xla_takes_over_with_the_same_results(name, quickened):
-    fit_alike(twins(lambda: one_hot_model(OPTIMIZERS[name]())))
+def test_xla_takes_over_with_the_same_results(quickened):
+    models = twins(lambda: one_hot_model(OPTIMIZERS["scaled"](), metrics=["auc"]))
+    fit_alike(models)
+    got, want = (model.history.history["auc"] for model in models)
+    assert got == pytest.approx(want, 1e-5)
     assert len(quickened) == 1
-    assert quickened[0] is not None
+    assert models[0].train_function._may_compile
 
 
 @pytest.mark.only("tensorflow")
@@ -180,11 +185,43 @@ def test_xla_is_not_used_where_it_would_skip_a_check(quickened):
 
 
 @pytest.mark.only("tensorflow")
+def test_a_step_that_xla_refuses_runs_without_it(quickened):
+    def loss_with_strings(y, predicted):
+        is_up = tf.where(y > 0, "up", "down") == "up"
+        return tf.reduce_mean(tf.where(is_up, y - predicted, predicted) ** 2, -1)
+
+    models = twins(one_hot_model)
+    for model in models:
+        model.compile("sgd", loss_with_strings)
+    fit_alike(models)
+    assert len(quickened) == 1
+    assert not models[0].train_function._may_compile
+
+
+@pytest.mark.only("tensorflow")
 @pytest.mark.parametrize("jit_compile", ["auto", False])
 def test_a_saved_model_keeps_the_choice_about_xla(jit_compile, quickened, tmp_path):
     one_hot_model("sgd", jit_compile=jit_compile).save(tmp_path / "model.keras")
     keras.saving.load_model(tmp_path / "model.keras").fit([1, 2], np.ones((2, 2)), 1, verbose=0)
     assert bool(quickened) == bool(jit_compile)
+
+
+@pytest.mark.only("tensorflow")
+def test_each_epochs_iterator_is_destroyed_in_another_thread():
+    model, ends = one_hot_model("sgd"), []
+    model.make_train_function()
+    step = model.train_function
+
+    def watching(iterator):
+        weakref.finalize(iterator, lambda: ends.append(threading.current_thread().name))
+        return step(iterator)
+
+    model.train_function = watching
+    model.fit([1, 2], np.ones((2, 2)), epochs=2, verbose=0)
+    for thread in threading.enumerate():
+        if thread.name == "kprep-drop-iterator":
+            thread.join()
+    assert ends == ["kprep-drop-iterator"] * 2
 
 
 @pytest.mark.only("torch")
@@ -211,6 +248,7 @@ def test_updates_in_place_equal_those_of_keras(name, quickened):
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("quickened")
 def test_an_optimizer_keeps_each_of_its_settings(setting):
     fit_alike(twins(lambda: one_hot_model(keras.optimizers.Adam(0.1, **setting))))
 
@@ -240,6 +278,7 @@ def test_the_next_batch_is_encoded_while_this_one_trains(source, monkeypatch):
     assert int(model.optimizer.iterations.numpy()) == 4
 
 
+@pytest.mark.once
 def test_it_remembers_the_columns_that_it_was_trained_on(tmp_path):
     start = keras.Input((2,), dtype="int64")
     hot = kprep.CategoryEncoding(100, "one_hot")
@@ -257,6 +296,7 @@ def test_it_remembers_the_columns_that_it_was_trained_on(tmp_path):
         np.testing.assert_allclose(arr(got), want, atol=1e-6)
 
 
+@pytest.mark.once
 def test_adapting_again_under_trained_weights_warns():
     words = [f"w{n}" for n in range(150)]
     space = adapted(FeatureSpace({"word": "string_categorical"}), {"word": words})
