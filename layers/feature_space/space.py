@@ -223,7 +223,7 @@ class FeatureSpace(
                 return super().adapt(dataset, steps, verbose=verbose)
             return self.adapt_with_labels(dataset, label, steps, verbose)
         except REFUSALS as error:
-            subject_of_space(self).name_bad_row(error, dataset, self._gather_rows)
+            subject_of_space(self).name_bad_row(error, dataset, self.gather_rows)
             raise
 
     def _feature_names(self) -> list[str]:
