@@ -16,7 +16,7 @@ from kprep.model import Model, Sequential, extend, load_model, split
 from kprep.settings import config, limits
 from kprep.shims import tensor_spec
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Model",

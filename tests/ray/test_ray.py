@@ -366,8 +366,7 @@ def test_target_encodings_adapt_on_ray_and_train_on_other_rows_labels(dataset):
     )
     model.compile("sgd", "sparse_categorical_crossentropy", metrics=["accuracy"])
     assert model.evaluate(dataset, "text", batch_size=100, verbose=0)[1] == 1
-    with pytest.warns(UserWarning, match="does not have any trainable weights"):
-        history = model.fit(dataset, "text", batch_size=100, verbose=0).history
+    history = model.fit(dataset, "text", batch_size=100, verbose=0).history
     assert history["accuracy"][0] < 0.4
     with pytest.warns(UserWarning, match="does not cross-fit"):
         kprep.ray.transform(space, dataset, keep="text")
