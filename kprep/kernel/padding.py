@@ -53,5 +53,8 @@ def _allowed_width(width: Size, rows: Size, lists: Column) -> Array:
     )
     is_known = isinstance(width, int)
     is_past = (is_known and width > most) or rows * width > most
-    then = np.int64(width) if is_known else width
-    return ops_for(lists.values).raise_if_too_large(is_past, then, message, then=then)
+    shown = then = np.int64(width) if is_known else width
+    if is_known and not isinstance(rows, int):
+        # TensorFlow's optimizer would make what follows from a constant, ahead of the check.
+        then = ops_for(rows).minimum(rows, 0) + then
+    return ops_for(lists.values).raise_if_too_large(is_past, shown, message, then=then)

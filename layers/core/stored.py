@@ -104,7 +104,8 @@ def arrays_from_lists(lists: object, forms: Forms | None, owner: str) -> dict[st
 
 def as_json(arrays: dict[str, np.ndarray]) -> str:
     """Arrays as text for a config, with their dtypes and shapes."""
-    return json_text({n: [x.dtype.name, x.shape, x.ravel().tolist()] for n, x in arrays.items()})
+    by_name = sorted(arrays.items())
+    return json_text({n: [x.dtype.name, x.shape, x.ravel().tolist()] for n, x in by_name})
 
 
 def from_json(text: str, forms: Forms | None, owner: str) -> dict[str, np.ndarray]:

@@ -234,4 +234,4 @@ TENSORFLOW = TensorFlowOps()
 
 
 def _flat(x: Array) -> tf.Tensor:
-    return x if tf.is_tensor(x) and len(x.shape) == 1 else tf.reshape(x, [-1])
+    return x if tf.is_tensor(x) and tf.TensorShape(x.shape).rank == 1 else tf.reshape(x, [-1])

@@ -45,6 +45,11 @@ def tokens(ops, x):
     return ops.tokenize(tokenizer, Column(x)).splits[0]
 
 
+def spelled_again(ops, x):
+    points, splits = ops.code_points(x)
+    return ops.spell(points, splits, x, ops.range(rows(ops, points)), np.zeros(0, np.int64))
+
+
 # By the operation's name: a function of the engine and of an array, and the arrays to give it.
 CASES = {
     "where": (lambda o, x: o.where(x == x[::-1], x, x[::-1]), INTS, WORDS, MARKS, TEXTS, FLOATS),
@@ -59,6 +64,7 @@ CASES = {
     "shift_left": (lambda o, x: o.shift_left(x, 9), WORDS, INTS),
     "shift_right": (lambda o, x: o.shift_right(x, 9), WORDS, INTS),
     "modulo": (lambda o, x: o.modulo(x, 2**62 + 1), WORDS),
+    "divide": (lambda o, x: o.stack(list(o.divide(x, 10**8)), 0), WORDS),
     "dtype": (lambda o, x: o.cast(IDS + 1, o.dtype(x)), FLOATS, WORDS),
     "shape": (lambda o, x: o.stack([o.cast(n, np.int64) for n in o.shape(x)], 0), GRID),
     "reshape": (lambda o, x: o.reshape(o.reshape(x, [-1]), [3, rows(o, x)]), GRID, TEXT_GRID),
@@ -83,6 +89,9 @@ CASES = {
     "hash_strings": (lambda o, x: o.hash_strings(x, 1000, (1, 2)), TEXTS),
     "fingerprint_strings": (lambda o, x: o.fingerprint_strings(x), TEXT_GRID),
     "equals_string": (lambda o, x: o.equals_string(x, b"a") | o.equals_string(x, b"\xff"), TEXTS),
+    "flatten_strings": (lambda o, x: o.flatten_strings(x), TEXT_GRID),
+    "code_points": (lambda o, x: o.concat(list(o.code_points(x)), 0), TEXTS, TEXT_GRID),
+    "spell": (spelled_again, TEXTS),
     "find": (lambda o, x: o.find(VOCABULARY, x), TEXTS),
     "tokenize": (tokens, TEXTS),
     "constant": (lambda o, x: x * o.constant(np.array([0.1]), "float32", x), FLOATS.astype(F4)),
