@@ -17,7 +17,7 @@ from kprep.threads import for_each_block
 # Fewer strings of one size do not pay for the start of an op.
 _LEAST_OF_A_SIZE = 256
 # That bounds the copies, and a size then fits the 16 bits that NumPy sorts in linear time.
-_LONGEST, _ROWS_A_BLOCK, _BYTES_A_MATRIX = 2**12, 2**15, 2**20
+_LONGEST, _ROWS_A_BLOCK, _BYTES_A_MATRIX = 2**12, 2**18, 2**20
 
 
 def fingerprints(strings: Packed, of_rest: Callable[[CodedStrings], np.ndarray]) -> np.ndarray:
