@@ -3,7 +3,6 @@
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self, cast
 
 import keras
@@ -18,7 +17,6 @@ from kprep.layers.core import stored
 from kprep.layers.core.adaptable import Adaptable
 from kprep.layers.core.base import Config, Example, follows_plan, layers_within, register
 from kprep.layers.core.layer_calls import FeatureCalls, OutputSpecs
-from kprep.layers.core.profiles import Profile
 from kprep.layers.core.rules import RuleLayer
 from kprep.layers.core.tensors import BACKEND, Symbolic, deliver, tracer_of
 from kprep.layers.feature_space import learning
@@ -32,6 +30,7 @@ from kprep.layers.feature_space.examples import plain_examples
 from kprep.layers.feature_space.features import Cross, Feature, FeatureFactories
 from kprep.layers.feature_space.from_label import space_for_label
 from kprep.layers.feature_space.from_table import space_for_table
+from kprep.layers.feature_space.kept import Kept
 from kprep.layers.feature_space.labels import AboutLabel, LabelMethods
 from kprep.layers.feature_space.outputs import declared_columns, plan_for
 from kprep.layers.feature_space.report_methods import ReportMethods
@@ -42,18 +41,6 @@ from kprep.layers.target_encoding import TargetEncoding
 from kprep.plan import ON_COLUMNS, Features, Value
 from kprep.stats.state import State
 from kprep.stats.table import TableState
-
-
-@dataclass
-class _Kept:
-    """A plain object, so that Keras neither tracks nor saves what it holds."""
-
-    feature_names: list[str]
-    layer_calls: FeatureCalls = field(init=False)
-    awaits_dtypes: bool = False
-    profiles: dict[str, Profile] = field(default_factory=dict)
-    inputs: dict[str, Symbolic] | None = None
-    encoded: Value = None
 
 
 @register
@@ -133,7 +120,7 @@ class FeatureSpace(
             cross.name: HashedCrossing(cross.crossing_dim, name=cross.name.replace("/", "_"))
             for cross in self.crosses
         }
-        self._kept = _Kept(list(features))
+        self._kept = Kept(list(features))
         self.about_label = AboutLabel()
         self._make_plan(required, optional)
         self._is_adapted = not self._learners()

@@ -101,9 +101,13 @@ def test_a_model_learns_the_cross_from_string_labels_and_is_saved(space, tmp_pat
     assert str(inner.summary()) == str(space.summary())
 
 
-def test_it_runs_in_tf_data_and_on_one_record(space):
+@pytest.mark.once(on="torch")
+def test_it_runs_in_tf_data(space):
     batch = next(iter(kprep.to_dataset(TABLE, 50).map(space)))
     np.testing.assert_allclose(arr(batch), arr(space(TABLE[:50])), atol=1e-6)
+
+
+def test_it_runs_on_one_record(space):
     assert_same(space(TABLE.iloc[0].to_dict()), arr(space(TABLE[:1]))[0])
 
 
