@@ -23,7 +23,7 @@ def draw() -> Figure:
         bars = axes.barh(places, lengths, 0.25, left=1, color=colour, label=backend)
         axes.bar_label(bars, shown, padding=3, fontsize=8)
     axes.set_yticks(range(len(rows)), [row[0].replace("`", "") for row in rows])
-    axes.set(xscale="log", xlim=(1, 1000), xlabel="Times faster than Keras (log scale)")
+    axes.set(xscale="log", xlim=(1, 100), xlabel="Times faster than Keras (log scale)")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
