@@ -24,6 +24,11 @@ KERNEL_ROWS = "kprep_kernel_rows"
 _viewed: dict[int, tuple[tf.Tensor, weakref.ref]] = {}
 
 
+def in_xla() -> bool:
+    """Whether the graph being traced is for XLA, which has no strings and cannot raise."""
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
 def to_column(x: TfTensor, owner: str) -> Column:
     if isinstance(x, tf.Tensor) and not tf.is_symbolic_tensor(x):
         return Column(_values(x), owner)

@@ -8,12 +8,7 @@ import tensorflow as tf
 from kprep.columns import Array
 from kprep.columns.strings import as_bytes
 from kprep.kernel.ops.protocol import Ops, Salt, Size, T, raise_if_known
-from kprep.shims.tensorflow import has_gpu, numpy_dtype
-
-
-def in_xla() -> bool:
-    """Whether the graph being traced is for XLA, which has no strings and cannot raise."""
-    return tf.__internal__.get_enclosing_xla_context() is not None
+from kprep.shims.tensorflow import has_gpu, in_xla, numpy_dtype
 
 
 def in_tf_data() -> bool:

@@ -4,6 +4,7 @@ import tensorflow as tf
 
 from kprep.shims.backend import TfTensor
 from kprep.shims.rows import RowAccess
+from kprep.shims.tensorflow import in_xla
 
 
 class TensorFlowRows(RowAccess):
@@ -18,7 +19,7 @@ class TensorFlowRows(RowAccess):
         if not isinstance(gradient, tf.IndexedSlices):
             return None, gradient
         ids = gradient.indices
-        if tf.__internal__.get_enclosing_xla_context() is None:
+        if not in_xla():
             distinct, places = tf.unique(ids)
         else:
             # XLA's `unique` is a slow loop. It drops what is written past a table's end.
