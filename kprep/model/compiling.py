@@ -15,7 +15,7 @@ from kprep.model.configs import escaped, with_portable_optimizers
 from kprep.model.in_place_steps import InPlaceSteps
 from kprep.model.jax_predict import JaxPredictor
 from kprep.model.parts import HasHalves, host_layers_of, parts_if_made, parts_of
-from kprep.model.xla_steps import Step, XlaSteps
+from kprep.model.xla_steps import Step, XlaSteps, has_no_strategy
 
 _KERAS_JIT = keras.Model.jit_compile
 # The most bytes of variables that are copied on jax ahead of a loop, and of a single step.
@@ -58,7 +58,8 @@ class Compiling(HasHalves):
 
     @property
     def jit_compile(self) -> Any:
-        with self._judging_the_core():
+        # `compile` has settled it, and each step on torch asks.
+        with contextlib.nullcontext() if self.compiled else self._judging_the_core():
             return _KERAS_JIT.fget(self)
 
     @jit_compile.setter
@@ -122,11 +123,10 @@ class Compiling(HasHalves):
             return False
         is_open = (parts_of(self).compile_options or {}).get("jit_compile") == "auto"
         is_plain = is_open and self.steps_per_execution == 1 and not self.run_eagerly
-        is_alone = not tf.distribute.has_strategy()
-        is_alone &= self.distribute_strategy is tf.distribute.get_strategy()
+        is_plain &= has_no_strategy(self)
         is_cpu = all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
         is_supported = all(layer.supports_jit for layer in parts_of(self).running[1].layers)
-        return is_plain and is_alone and is_cpu and is_supported and not self.jit_compile
+        return is_plain and is_cpu and is_supported and not self.jit_compile
 
     def make_test_function(self, force: bool = False) -> Any:
         return self._followed("test_function", jax_state.TESTING, force)

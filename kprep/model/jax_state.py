@@ -5,6 +5,7 @@ Each step destroys the arrays that it is given. So an error in between would los
 """
 
 import contextlib
+import functools
 import threading
 from collections import UserList
 from collections.abc import Callable, Iterator, Sequence
@@ -75,7 +76,7 @@ class JaxState:
                 size = sum(value.nbytes for values in state for value in values)
                 if size <= self._most_copied_bytes:
                     self._copy = {g: list(map(np.array, self._latest[g].data)) for g in TRAINING}
-        return step if isinstance(step, _Followed) else _Followed(self, step, groups)
+        return step if isinstance(step, FollowedStep) else FollowedStep(self, step, groups)
 
     def run(
         self, step: Step, groups: Sequence[str], state: State, batches: Iterator[object]
@@ -146,13 +147,22 @@ _LOST = "A compiled step failed as it ran, and took the weights of model {!r}. L
 
 
 @dataclass
-class _Followed:
+class FollowedStep:
+    """One of Keras's steps, which reports to `follower`."""
+
     follower: JaxState
     step: Step
     groups: Sequence[str]
 
     def __call__(self, state: State, batches: Iterator[object]) -> Any:
         return self.follower.run(self.step, self.groups, state, batches)
+
+    @functools.cached_property
+    def repeated(self) -> "FollowedStep":
+        """The same in a compiled loop, whose batch is a stack of batches and their number."""
+        from kprep.shims import jax_steps
+
+        return FollowedStep(self.follower, jax_steps.repeated(self.step), self.groups)
 
 
 def _value_of(variable: keras.Variable) -> Tensor | None:

@@ -16,6 +16,7 @@ from kprep.data.batches import is_stream
 from kprep.layers.core.tensors import is_symbolic, tracer_of
 from kprep.model import export
 from kprep.model.batching import ENCODED, UNFUSED
+from kprep.model.bursts import in_bursts
 from kprep.model.compiling import Compiling, keeping_state, own_predictor
 from kprep.model.cross_fitting import fitters_for
 from kprep.model.feeds import Feeder
@@ -122,26 +123,27 @@ class RawInput(Compiling, Saving, Serving):
             validation = held_out.in_memory(rows.take(np.arange(cut, len(rows))))
             data = train.in_memory(rows.take(np.arange(cut)))
         data = data or train.arguments(x, y, sample_weight)
+        arguments = data | {
+            "epochs": epochs,
+            "verbose": verbose,
+            "callbacks": callbacks,
+            "validation_data": None if validation is None else _as_validation_data(validation),
+            # A stream has been shuffled on the way, if it can be.
+            "shuffle": shuffle if "batch_size" in data else False,
+            "initial_epoch": initial_epoch,
+            "steps_per_epoch": steps_per_epoch,
+            "validation_steps": validation_steps,
+            "validation_batch_size": None if validation is None else validation.get("batch_size"),
+            "validation_freq": validation_freq,
+        }
         with (
             self._parts.spent_iterators.dropped_aside("batch_size" in data),
             train.feeding(),
             held_out.feeding(),
             keeping_state(self, is_one_step=False),
+            in_bursts(self, arguments) as arguments,
         ):
-            return super().fit(
-                **data,
-                epochs=epochs,
-                verbose=verbose,
-                callbacks=callbacks,
-                validation_data=None if validation is None else _as_validation_data(validation),
-                # A stream has been shuffled on the way, if it can be.
-                shuffle=shuffle if "batch_size" in data else False,
-                initial_epoch=initial_epoch,
-                steps_per_epoch=steps_per_epoch,
-                validation_steps=validation_steps,
-                validation_batch_size=None if validation is None else validation.get("batch_size"),
-                validation_freq=validation_freq,
-            )
+            return super().fit(**arguments)
 
     @naming_bad_rows
     def evaluate(

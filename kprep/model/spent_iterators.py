@@ -7,6 +7,8 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
+import tensorflow as tf
+
 
 class SpentIterators:
     """Outlasts Keras's hold on each epoch's iterator, and then drops it in another thread."""
@@ -27,7 +29,8 @@ class SpentIterators:
 
     def note(self, iterator: object) -> None:
         """To be called with the one that each step reads."""
-        if self._is_on and not (self._held and self._held[0] is iterator):
+        is_watched = self._is_on and isinstance(iterator, tf.data.Iterator)
+        if is_watched and not (self._held and self._held[0] is iterator):
             self._drop()
             self._held = [iterator]
 

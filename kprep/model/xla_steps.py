@@ -22,6 +22,7 @@ from kprep.shims.tensorflow import KERNEL_ROWS
 Node: TypeAlias = tf.compat.v1.NodeDef
 Logs: TypeAlias = dict[str, Tensor]
 Step: TypeAlias = Callable[[Iterator[Nest]], Logs]
+Traced: TypeAlias = tf.types.experimental.ConcreteFunction
 
 # Batches of one shape are compiled for once they have updated this many weights, or at the latest
 # after this many steps. It is not a time, so that a seeded run rounds the same way each time.
@@ -65,25 +66,36 @@ class XlaSteps:
         if not self._may_compile:
             return self._plain(batches)
         batch = next(batches)
+        logs = self._in_xla(batch, None)
+        return self._plain(iter([batch])) if logs is None else logs
+
+    def repeated(self, stack: Nest, count: int) -> Logs | None:
+        """Takes a step on each of the first batches of a stack, in one loop. None if it did not."""
+        return self._in_xla(stack, count) if self._may_compile else None
+
+    def _in_xla(self, batch: Nest, count: int | None) -> Logs | None:
         leaves = keras.tree.flatten_with_path(batch)
         tensors = [x for _, x in leaves if x is not None]
         if not all(isinstance(x, tf.Tensor | np.ndarray) for x in tensors):
-            return self._plain(iter([batch]))
-        form = tuple((path, None if x is None else (x.dtype, *x.shape)) for path, x in leaves)
+            return None
+        shapes = ((path, None if x is None else (x.dtype, *x.shape)) for path, x in leaves)
+        form = (count is None, *shapes)
+        given = tensors if count is None else [np.array(count, np.int32), *tensors]
         if form in self._compiled:
-            return self._compiled[form](*tensors)
-        self._steps[form] += 1
-        if self._steps[form] > self._steps_ahead:
-            traced = self._traced(batch)
-            if _is_same_under_xla(traced.graph):
-                self._compiled[form] = _compiled(traced, tensors)
-                # If XLA refuses a graph, it does so before anything has run.
-                with contextlib.suppress(*_REFUSALS):
-                    return self._compiled[form](*tensors)
-            self._may_compile = False
-        return self._plain(iter([batch]))
+            return self._compiled[form](*given)
+        self._steps[form] += count or 1
+        if self._steps[form] <= self._steps_ahead:
+            return None
+        traced = self._traced(batch, is_stack=count is not None)
+        if _is_same_under_xla(traced.graph):
+            self._compiled[form] = _compiled(traced if count is None else _looped(traced), given)
+            # If XLA refuses a graph, it does so before anything has run.
+            with contextlib.suppress(*_REFUSALS):
+                return self._compiled[form](*given)
+        self._may_compile = False
+        return None
 
-    def _traced(self, batch: Nest) -> tf.types.experimental.ConcreteFunction:
+    def _traced(self, batch: Nest, is_stack: bool) -> Traced:
         """It calls the graph that Keras has traced, and takes the batch's tensors in a row."""
         leaves = keras.tree.flatten(batch)
 
@@ -92,8 +104,27 @@ class XlaSteps:
             parts = [None if leaf is None else next(given) for leaf in leaves]
             return self._plain(iter([keras.tree.pack_sequence_as(batch, parts)]))
 
-        specs = [tf.TensorSpec(x.shape, x.dtype) for x in leaves if x is not None]
+        specs = [tf.TensorSpec(x.shape[int(is_stack) :], x.dtype) for x in leaves if x is not None]
         return tf.function(step, autograph=False).get_concrete_function(*specs)
+
+
+def has_no_strategy(model: keras.Model) -> bool:
+    is_default = model.distribute_strategy is tf.distribute.get_strategy()
+    return is_default and not tf.distribute.has_strategy()
+
+
+def _looped(traced: Traced) -> Callable[..., Logs]:
+    def loop(count: Tensor, *stacks: Tensor) -> Logs:
+        def take(number: Tensor, _: Logs) -> tuple[Tensor, Logs]:
+            return number + 1, traced(*[stack[number] for stack in stacks])
+
+        blank = tf.nest.map_structure(
+            lambda x: tf.zeros(x.shape, x.dtype), traced.structured_outputs
+        )
+        logs: Logs = tf.while_loop(lambda number, _: number < count, take, (0, blank))[1]
+        return logs
+
+    return loop
 
 
 def _is_same_under_xla(graph: tf.Graph) -> bool:
