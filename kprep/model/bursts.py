@@ -81,8 +81,8 @@ class Bursts(keras.callbacks.CallbackList):
     # Only for the one call, so that whatever a callback trains gets its own batches whole.
     def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
         self._step = self._trained.train_function
-        take = {"jax": self._on_jax, "tensorflow": self._on_tensorflow, "torch": self._on_torch}
-        self._trained.train_function = functools.partial(take[BACKEND.name], self._step)
+        take = getattr(self, f"_on_{BACKEND.name}")
+        self._trained.train_function = functools.partial(take, self._step)
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         self.restore()

@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
+from keras.callbacks import LambdaCallback
 
 import kprep
 from kprep.model import bursts, xla_steps
@@ -83,9 +84,7 @@ def test_xla_runs_a_burst_as_one_loop(monkeypatch):
 
 def test_the_progress_bar_and_a_callbacks_own_training_count_true_steps(taken, capsys, tmp_path):
     model = model_of()
-    whole = keras.callbacks.LambdaCallback(
-        on_epoch_end=lambda *_: model.train_on_batch(IDS, LABELS)
-    )
+    whole = LambdaCallback(on_epoch_end=lambda *_: model.train_on_batch(IDS, LABELS))
     saving = keras.callbacks.ModelCheckpoint(tmp_path / "m.weights.h5", save_weights_only=True)
     model.fit(IDS, LABELS, BATCH, callbacks=[whole, saving], verbose=1)
     shown = capsys.readouterr().out
@@ -100,13 +99,15 @@ def test_the_progress_bar_and_a_callbacks_own_training_count_true_steps(taken, c
     [
         {"steps_per_epoch": STEPS},
         {"shuffle": "batch"},
-        {"callbacks": [keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_: None)]},
+        {"callbacks": [LambdaCallback(on_train_batch_begin=lambda batch, logs: None)]},
         {"callbacks": keras.callbacks.CallbackList([])},
     ],
     ids=["steps", "shuffle", "hook", "list"],
 )
 def test_keras_keeps_its_loop_where_batches_matter(options, taken):
     model = model_of()
+    # Keras sets this only where it makes the list of callbacks.
+    model.history = None
     model.fit(IDS, LABELS, BATCH, verbose=0, **options)
     assert (taken, steps_of(model)) == ([], STEPS)
 
