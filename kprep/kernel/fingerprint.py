@@ -4,14 +4,19 @@ Keras hashes an integer as its decimal text, and XLA has no strings. So the text
 64-bit words, and FarmHash's Fingerprint64 or SipHash-2-4 is computed on those.
 """
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from kprep.columns import Array
-from kprep.kernel.ops import Ops
+
+if TYPE_CHECKING:
+    from kprep.kernel.ops import Ops
 
 U = np.uint64
 K0, K1, K2 = U(0xC3A5C85C97CB3127), U(0xB492B66FBE98F273), U(0x9AE16A3B2F90404F)

@@ -90,7 +90,7 @@ class StringIndex:
         found[:] = self._slots.take(slots, mode="wrap")
         held, places = found, None
         while True:
-            (again,) = differ(self._words.take(held, axis=0), words).nonzero()
+            (again,) = differ(self._words.take(held, axis=0, mode="wrap"), words).nonzero()
             again = again[held[again] != _EMPTY]
             if not len(again):
                 return

@@ -1,6 +1,9 @@
+import itertools
+
 import keras
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import tensorflow as tf
 from hypothesis import given
@@ -155,3 +158,27 @@ def test_few_small_ids_equal_keras(ids, has_compiled):
     for dtype in ("int32", "int64", "uint64"):
         x = np.array(ids, "int64").astype(dtype)
         assert_same(Hashing(2**31 - 1, 9)(x), keras.layers.Hashing(2**31 - 1, 9)(x))
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("longest", [64, 128, 256])
+def test_large_batches_of_strings_of_every_size_equal_tensorflow(longest, has_compiled):
+    rng = np.random.default_rng(longest)
+    # One block of XLA's and part of the next. A few strings are too long for it, and one is "é".
+    sizes = rng.integers(0, longest + 1, 45_000)
+    sizes[::500] += 300
+    text = rng.integers(1, 128, sizes.sum(), np.uint8).tobytes().decode()
+    ends = np.cumsum(sizes).tolist()
+    strings = ["é", *(text[start:end] for start, end in itertools.pairwise(ends))]
+    want = tf.strings.to_hash_bucket_fast(strings, 2**31 - 1).numpy()
+    layer = Hashing(2**31 - 1)
+    for column in (pa.array(["a", *strings])[1:], np.array(strings, object)):
+        np.testing.assert_array_equal(arr(layer(column)), want)
+
+
+@pytest.mark.once
+def test_strings_that_grow_longer_or_come_in_short_chunks_keep_their_hashes(has_compiled):
+    strings = [f"{n}{'x' * (90 * (n >= 2**15))}" for n in range(2**16 + 99)]
+    column = pa.chunked_array([strings[:-9], [], strings[-9:]], pa.string())
+    want = tf.strings.to_hash_bucket_fast(strings, 1000).numpy()
+    np.testing.assert_array_equal(arr(Hashing(1000)(column)), want)

@@ -5,14 +5,14 @@ from typing import cast
 import numpy as np
 
 from kprep.columns import Array
-from kprep.kernel import fingerprint
-from kprep.kernel.fingerprint import K0, K1, K2, SIP_START, Text, U, mix, rotate, sip_rounds
+from kprep.kernel import string_fingerprint as formulas
+from kprep.kernel.fingerprint import SIP_START, U, sip_rounds
 from kprep.kernel.ops import Salt
+from kprep.kernel.string_fingerprint import BLOCK
 from kprep.onnx.exporting.builder import MICROSOFT
 from kprep.onnx.exporting.loops import loop, only_if
 from kprep.onnx.exporting.tensor import GraphTensor
 
-_BLOCK = 64
 _LOW_32 = 2**32 - 1
 # A character takes one more byte of UTF-8 for each of these that it matches.
 _WIDER = tuple(rf"[\x{{{first:x}}}-\x{{10ffff}}]" for first in (0x80, 0x800, 0x10000))
@@ -73,11 +73,11 @@ class _Bytes:
         stream = ops.select(ops.reshape(spread, [-1]), ops.reshape(is_byte, [-1]))
 
         # With margins, every formula can read from every string, whichever one it then takes.
-        words = ops.concat([np.zeros(_BLOCK, U), stream, np.zeros(2 * _BLOCK, U)], 0)
+        words = ops.concat([np.zeros(BLOCK, U), stream, np.zeros(2 * BLOCK, U)], 0)
         for size in (1, 2, 4):
             words = words[:-size] | ops.shift_left(words[size:], 8 * size)
         self._words = words
-        offsets = ops.concat([[0], ops.cumsum(widths)], 0) + _BLOCK
+        offsets = ops.concat([[0], ops.cumsum(widths)], 0) + BLOCK
         last = ops.cumsum(counts)
         self.start, self.end = ops.gather(offsets, last - counts), ops.gather(offsets, last)
         self.length = self.end - self.start
@@ -85,6 +85,12 @@ class _Bytes:
     def word(self, place: GraphTensor, offset: int = 0) -> GraphTensor:
         """The eight bytes from a place on, little-endian."""
         return self.ops.gather(self._words, place + offset if offset else place)
+
+    def words(self, place: GraphTensor, count: int) -> list[GraphTensor]:
+        return [self.word(place, 8 * index) for index in range(count)]
+
+    def last_words(self, count: int) -> list[GraphTensor]:
+        return [self.word(self.end, 8 * index) for index in range(-count, 0)]
 
 
 def _utf8(characters: GraphTensor, widths: GraphTensor) -> GraphTensor:
@@ -108,73 +114,31 @@ def _utf8(characters: GraphTensor, widths: GraphTensor) -> GraphTensor:
 
 
 def _farmhash(data: _Bytes) -> GraphTensor:
-    ops, length = data.ops, data.length
-    head = [data.word(data.start), data.word(data.start, 8)]
-    tail = [data.word(data.end, -16), data.word(data.end, -8)]
-    # The kernel's formula for the longest integers holds up to 32 bytes.
-    short = fingerprint.farmhash(ops, Text(length.cast(U), head, tail))
-    short = ops.where(length == 0, fingerprint.EMPTY_STRING, short)
-    is_medium, is_long = length > 32, length > _BLOCK
-    medium = only_if(is_medium, lambda: ops.where(is_medium, _up_to_64(data), short), short)
+    ops, length = data.ops, data.length.cast(U)
+
+    def up_to_64() -> GraphTensor:
+        hashed = formulas.up_to_64(ops, length, data.words(data.start, 4), data.last_words(4))
+        return ops.where(is_medium, hashed, short)
+
+    short = formulas.up_to_32(ops, length, data.words(data.start, 2), data.last_words(2))
+    is_medium, is_long = data.length > 32, data.length > BLOCK
+    medium = only_if(is_medium, up_to_64, cast(GraphTensor, short))
     return only_if(is_long, lambda: ops.where(is_long, _past_64(data), medium), medium)
 
 
-def _pair(first: GraphTensor, second: GraphTensor, factor: GraphTensor) -> GraphTensor:
-    ops = first.ops
-    return factor * mix(ops, (second ^ mix(ops, (first ^ second) * factor)) * factor)
-
-
-def _up_to_64(data: _Bytes) -> GraphTensor:
-    ops, factor = data.ops, data.length.cast(U) * 2 + K2
-    head = [data.word(data.start, offset) for offset in (0, 8, 16, 24)]
-    tail = [data.word(data.end, -offset) for offset in (8, 16, 24, 32)]
-    a, b, c = head[0] * K2, head[1], tail[0] * factor
-    y = rotate(ops, a + b, 43) + rotate(ops, c, 30) + tail[1] * K2
-    z = _pair(y, a + rotate(ops, b + K2, 18) + c, factor)
-    e, f, g = head[2] * factor, head[3], (y + tail[3]) * factor
-    left = rotate(ops, e + f, 43) + rotate(ops, g, 30) + (z + tail[2]) * factor
-    return _pair(left, e + rotate(ops, f + a, 18) + g, factor)
-
-
-def _past_64(data: _Bytes) -> GraphTensor:
+def _past_64(data: _Bytes) -> Array:
     ops = data.ops
-    blocks = ops.maximum(data.length - 1, 0) // _BLOCK
+    blocks = ops.maximum(data.length - 1, 0) // BLOCK
 
     def step(index: GraphTensor, *state: GraphTensor) -> list[GraphTensor]:
         is_active = blocks > index
-        place = data.start + ops.where(is_active, index * _BLOCK, 0)
-        taken = _take_block(data, place, list(state), K1, 1)
+        place = data.start + ops.where(is_active, index * BLOCK, 0)
+        taken = formulas.after_block(ops, state, data.words(place, 8))
         return [ops.where(is_active, new, old) for new, old in zip(taken, state, strict=True)]
 
-    zero = ops.zeros_like(data.length, U)
-    x = data.word(data.start) + 81 * int(K2) % 2**64
-    y = zero + (81 * int(K1) + 113) % 2**64
-    z = cast(GraphTensor, mix(ops, y * K2 + 113)) * K2
-    x, y, z, v0, v1, w0, w1 = loop(ops.longest(blocks), [x, y, z, *[zero] * 4], step)
-    factor = (z & 0xFF) * 2 + K1
-    w0 = w0 + ((data.length - 1).cast(U) & 63)
-    v0 = v0 + w0
-    state = [x, y, z, v0, v1, w0 + v0, w1]
-    x, y, z, v0, v1, w0, w1 = _take_block(data, data.end - _BLOCK, state, factor, 9)
-    return _pair(_pair(v0, w0, factor) + mix(ops, y) * K0 + z, _pair(v1, w1, factor) + x, factor)
-
-
-def _take_block(
-    data: _Bytes, place: GraphTensor, state: list[GraphTensor], factor: Array, weight: int
-) -> list[GraphTensor]:
-    ops = data.ops
-
-    def half(words: list[GraphTensor], a: GraphTensor, b: GraphTensor) -> list[GraphTensor]:
-        a = a + words[0]
-        total = a + words[1] + words[2]
-        return [total + words[3], rotate(ops, b + a + words[3], 21) + rotate(ops, total, 44) + a]
-
-    x, y, z, v0, v1, w0, w1 = state
-    words = [data.word(place, offset) for offset in range(0, _BLOCK, 8)]
-    x = rotate(ops, x + y + v0 + words[1], 37) * factor ^ w1 * weight
-    y = rotate(ops, y + v1 + words[6], 42) * factor + v0 * weight + words[5]
-    z = cast(GraphTensor, rotate(ops, z + w0, 33)) * factor
-    return [z, y, x, *half(words[:4], v1 * factor, x + w0), *half(words[4:], z + w1, y + words[2])]
+    first = cast("list[GraphTensor]", formulas.first_state(ops, data.word(data.start)))
+    state = loop(ops.longest(blocks), first, step)
+    return formulas.past_64(ops, data.length.cast(U), state, data.last_words(8))
 
 
 def _siphash(data: _Bytes, key: tuple[int, int]) -> GraphTensor:
