@@ -58,9 +58,10 @@ def adapted(space: Any, data: Any) -> Any:
 
 
 def beside_keras(case: str, table: dict[str, np.ndarray], features: dict[str, str]) -> None:
-    """Keras adapts to batches that are cut and cached already, and kprep to a DataFrame."""
+    """Keras adapts to batches, cut as it goes or cached already, and kprep to a DataFrame."""
     frame, names = pd.DataFrame(table), sorted(table)
-    batches = tf.data.Dataset.from_tensor_slices(table).batch(4096).cache()
+    uncached = tf.data.Dataset.from_tensor_slices(table).batch(4096)
+    batches = uncached.cache()
     kinds, bare = (kprep.FeatureSpace, keras.utils.FeatureSpace), pl.from_pandas(frame)
     ours, theirs = (adapted(kind(features), batches) for kind in kinds)
 
@@ -72,15 +73,16 @@ def beside_keras(case: str, table: dict[str, np.ndarray], features: dict[str, st
         for pair in zip(*map(keras.tree.flatten, (ours, theirs)), strict=True):
             same_values(*(keras.ops.convert_to_numpy(x)[:256] for x in pair), atol=1e-3)
 
-    compare(
-        f"{case}, adapt, {len(frame):,} x {len(names)}",
-        lambda: adapted(ours, frame),
-        lambda: adapted(theirs, batches),
-        check=lambda ours, theirs: same_outputs(ours(first(99)), theirs(first(99))),
-        floor=lambda: polars_fit(bare),
-        floor_name="Polars",
-        rounds=3,
-    )
+    for kind_of_batches, data in (("batches", uncached), ("cached batches", batches)):
+        compare(
+            f"{case}, adapt, {len(frame):,} x {len(names)}, {kind_of_batches}",
+            lambda: adapted(ours, frame),
+            functools.partial(adapted, theirs, data),
+            check=lambda ours, theirs: same_outputs(ours(first(99)), theirs(first(99))),
+            floor=lambda: polars_fit(bare),
+            floor_name="Polars",
+            rounds=3,
+        )
     options: dict[str, Any] = {"check": same_outputs, "rounds": 5}
     width = len(ours.get_feature_names_out())
     for rows in (1, 4096):

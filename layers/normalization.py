@@ -241,7 +241,7 @@ class Normalization(Adaptable, ScalingLayer):
     def _assign(self, shape: Shape, mean: np.ndarray, variance: np.ndarray, count: int) -> None:
         self._check_fit(shape, mean, variance)
         self.build(shape)
-        self.count.assign(min(count, 2**31 - 1))
+        self.count.assign(np.array(min(count, 2**31 - 1), self.count.dtype))
         self._moments.assign(mean, variance)
 
     def finalize_state(self) -> None:

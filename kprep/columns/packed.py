@@ -5,6 +5,7 @@ batch of them at once, and exactly.
 """
 
 import functools
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -14,8 +15,8 @@ import pyarrow.compute as pc
 
 from kprep.columns.numbers import splits_of
 
-# Few enough strings that the temporaries stay in the core's cache.
-_BLOCK, _WORDS_A_BLOCK = 2**15, 2**17
+# Few enough strings that the temporaries stay in the cache, and enough that threads seldom wait.
+_BLOCK, _WORDS_A_BLOCK = 2**15, 2**19
 # Few enough that the objects are still there when `join` reads them a second time.
 _JOINED = 2**11
 # A row's last byte is its string's size, so it can have no more words.
@@ -232,7 +233,15 @@ def all_words(strings: pa.Array, count: int) -> np.ndarray:
 
 def byte_order(strings: pa.Array) -> np.ndarray:
     """The positions that sort distinct strings."""
-    keys = all_words(strings, 1)[:, 0].byteswap()
+    if len(strings) < 2:
+        return np.arange(len(strings))
+    # The start that all share, as URLs and codes do, tells nothing.
+    ends = pc.min_max(strings.view(pa.large_binary())).as_py().values()
+    shared = len(os.path.commonprefix(list(ends)))  # noqa: RUF071  They are no paths.
+    block = StringBlock.of(strings, 0)
+    rest = StringBlock(block.data, (block.bounds[0] + shared, block.bounds[1]), 0)
+    words = rest.first_bytes(8).view("<u8")[:, 0] & _masks(1)[np.minimum(rest.sizes, 8), 0]
+    keys = words.byteswap()
     order = np.argsort(keys)
     is_same = keys[order[1:]] == keys[order[:-1]]
     # Long strings that start alike are left to Arrow, which compares them one pair at a time.

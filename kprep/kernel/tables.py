@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import tensorflow as tf
 
 from kprep.columns import Array, CodedStrings
@@ -42,6 +43,11 @@ class TokenTable:
     def find(self, values: Array) -> Array:
         """The position of each value, or `NOT_FOUND`, in an array of its own."""
         raise NotImplementedError
+
+    def find_once(self, tokens: pa.Array) -> np.ndarray:
+        """As `find`, with no index made and kept for later searches."""
+        found = pc.index_in(tokens, self.tokens).fill_null(NOT_FOUND)
+        return np.asarray(found, np.int64)
 
     def positions(self) -> dict[bytes, int] | dict[int, int]:
         """The position of each value that is found."""
@@ -155,6 +161,11 @@ class StringTable(TokenTable):
         if values.shape.num_elements() >= _WORTH_A_TABLE and not in_worker():
             return np.array(self._find_in_tf_table(values))
         return self.find(np.asarray(values, object))
+
+    def find_once(self, tokens: pa.Array) -> np.ndarray:
+        if self._encoding is None:
+            return super().find_once(tokens)
+        return self._find_objects(tokens.to_numpy(zero_copy_only=False))
 
     def _find_coded(self, values: CodedStrings) -> np.ndarray:
         worked_on = values.size if values.packed else min(len(values.distinct), values.size)

@@ -172,10 +172,12 @@ class TokenCounts(State):
             keep &= pc.not_equal(tally.tokens, token).to_numpy(zero_copy_only=False)
         if most is not None and 0 < most < keep.sum():
             keep &= tally.counts[:, 0] >= np.partition(tally.counts[keep, 0], -most)[-most]
-        tokens, counts = tally.tokens.filter(keep), tally.counts[keep]
+        tokens, counts = tally.tokens.filter(keep), tally.counts.compress(keep, axis=0)
         order = byte_order(tokens) if self.kind == "string" else np.argsort(tokens.to_numpy())
-        order = order[np.argsort(counts[order, 0], kind="stable")][::-1][:most]
-        return Tally(tokens.take(order), counts[order])
+        # NumPy sorts integers of up to 16 bits in linear time.
+        keys = counts[:, 0].take(order).astype(np.min_scalar_type(counts.max(initial=0)))
+        order = order.take(np.argsort(keys, kind="stable")[::-1][:most])
+        return Tally(tokens.take(order), counts.take(order, axis=0))
 
 
 def _counted(strings: Packed, missing: np.ndarray | None) -> tuple[pa.Array, np.ndarray]:

@@ -30,8 +30,8 @@ class ValueSketch:
     @classmethod
     def of(cls, hashes: np.ndarray, counts: np.ndarray) -> "ValueSketch":
         """For distinct values, by their `token_hashes` and how often each occurs."""
-        groups = hashes // SLOTS % GROUPS
-        return cls(_distinct(hashes % SLOTS), np.bincount(groups, counts, GROUPS))
+        groups = hashes // SLOTS & (GROUPS - 1)
+        return cls(_distinct(hashes & (SLOTS - 1)), np.bincount(groups, counts, GROUPS))
 
     def merged(self, other: "ValueSketch") -> "ValueSketch":
         slots = _distinct(np.concatenate([self.slots, other.slots]))
@@ -93,10 +93,12 @@ def _hashed(tokens: pa.Array) -> np.ndarray:
     text = np.frombuffer(data or b"", np.uint8)[edges[0] : edges[-1]]
     edges, lengths = edges - edges[0], np.diff(edges)
     factors = _mixed(np.arange(1, lengths.max() + 1, dtype=np.uint64)) | np.uint64(1)
-    positions = np.arange(len(text)) - np.repeat(edges[:-1], lengths)
-    sums = np.zeros(len(text) + 1, np.uint64)
-    np.cumsum(factors[positions] * text, out=sums[1:])
-    totals = np.diff(sums[edges]) + lengths.astype(np.uint64)
+    positions = np.arange(len(text))
+    positions -= np.repeat(edges[:-1], lengths)
+    products = factors.take(positions, mode="wrap")
+    products *= text
+    totals, is_held = lengths.astype(np.uint64), lengths > 0
+    totals[is_held] += np.add.reduceat(products, edges[:-1][is_held])
     return (_mixed(totals) >> np.uint64(11)).astype(np.int64)
 
 

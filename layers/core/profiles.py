@@ -108,7 +108,7 @@ def token_values(tokens: pa.Array) -> np.ndarray | CodedStrings:
 
 def vocabulary_places(layer: keras.Layer, tokens: pa.Array) -> tuple[np.ndarray, np.ndarray] | None:
     """Each token's place in the layer's vocabulary, if it has one, and marks on the unknown."""
-    found = layer.find_tokens(token_values(tokens)) if isinstance(layer, RuleLayer) else None
+    found = layer.find_tokens(tokens) if isinstance(layer, RuleLayer) else None
     if found is None:
         return None
     is_unknown, mask = found == NOT_FOUND, getattr(layer, "mask_token", None)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
+import pyarrow as pa
 
 from kprep.columns import Array, Column, Shape, as_table
 from kprep.kernel.encode import Ids
@@ -76,7 +77,7 @@ class RuleLayer(PreprocessingLayer):
             return None
         return {"numbers": Quantiles, "times": TimeQuantiles}.get(self.reads.kind, CappedCounts)()
 
-    def find_tokens(self, tokens: Array) -> np.ndarray | None:
+    def find_tokens(self, tokens: pa.Array) -> np.ndarray | None:
         """For reports: each token's place in its vocabulary, or -1. None if it has none."""
         return None
 

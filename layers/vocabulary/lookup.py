@@ -304,8 +304,8 @@ class LookupLayer(Adaptable, EncodingLayer):
     def report_state(self) -> State | None:
         return None if self.invert else self.new_state()
 
-    def find_tokens(self, tokens: Array) -> np.ndarray:
-        return self.table.find(tokens)
+    def find_tokens(self, tokens: pa.Array) -> np.ndarray:
+        return self.table.find_once(tokens)
 
     def ids_if_known(self, tokens: list[str] | list[int]) -> list[int] | None:
         """For one record: the ids of a few tokens, or None unless each is in the vocabulary."""
