@@ -10,9 +10,12 @@ from typing import TypeVar
 from kprep.process import in_worker
 
 Block = TypeVar("Block")
+Result = TypeVar("Result")
 # More threads than this gain nothing, as memory is the limit.
 _THREADS = min(4, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2)
 _WORTH_SHARING = 4
+# On fewer rows, NumPy's calls are so short that threads only wait for each other.
+ROWS_WORTH_THREADS = 2**15
 
 
 def for_each_block(work: Callable[[Block], None], blocks: Sequence[Block]) -> None:
@@ -42,6 +45,18 @@ def for_each_block(work: Callable[[Block], None], blocks: Sequence[Block]) -> No
             helper.result()
     if errors:
         raise errors[min(errors)]
+
+
+def map_columns(
+    work: Callable[[Block], Result], columns: Sequence[Block], rows: int
+) -> list[Result]:
+    """The result of `work` on each of `columns`, in threads if they have enough `rows`."""
+    if rows < ROWS_WORTH_THREADS:
+        return [work(column) for column in columns]
+    results: dict[int, Result] = {}
+    places = range(len(columns))
+    for_each_block(lambda at: results.__setitem__(at, work(columns[at])), places)
+    return [results[at] for at in places]
 
 
 @functools.cache

@@ -7,12 +7,13 @@ scores nothing however many values it has.
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from kprep.stats.groups import numbered
+from kprep.threads import map_columns
 
 # Standard errors above chance. With some hundred candidates, few pass this by luck.
 CLEAR = 3.0
@@ -27,6 +28,8 @@ _SMOOTHINGS = (1.0, 3.0, 10.0, 30.0)
 # Labels further out than so many standard deviations would let a few rows decide.
 _FAR = 4
 _SLOTS_A_ROW = 8
+# At unit length, under 2**18 labels add up to less than half of its inverse.
+_FRACTION = 2.0**-10
 _MIXER = np.int64(-0x61C8864680B583EB)
 
 
@@ -101,8 +104,14 @@ class Residuals:
         """For each row, the label's sums over the other rows of its group, and their number."""
         ids, sums = grouping.ids, np.empty(self.label.shape, np.float32)
         for target, own in zip(self.label, sums, strict=True):
-            np.subtract(np.bincount(ids, target).take(ids), target, own, casting="same_kind")
-        return sums, np.subtract(np.bincount(ids).take(ids), 1, dtype=np.float32)
+            # One pass both counts and sums: the count is the whole part.
+            weights = target * _FRACTION + 1
+            both = np.bincount(ids, weights).take(ids, mode="wrap")
+            both -= weights
+            others = np.rint(both)
+            both -= others
+            np.multiply(both, 1 / _FRACTION, own, casting="same_kind")
+        return sums, others.astype(np.float32)
 
     def effect_of(
         self, grouping: Grouping, smooth: float = _USUAL_SMOOTHING, least_gain: float = 0
@@ -184,6 +193,8 @@ def helpful_combinations(
     queue: list[tuple[float, tuple[int, ...], int]] = []
     tried: set[tuple[int, ...]] = set()
     taken: list[Combination] = []
+    # Those that were scored since the last one was taken.
+    effects: dict[tuple[int, ...], Effect] = {}
 
     def grouping_of(members: tuple[int, ...]) -> Grouping:
         grouping = groupings[members[0]]
@@ -191,33 +202,36 @@ def helpful_combinations(
             grouping = grouping.crossed(groupings[member])
         return grouping
 
-    def score(members: tuple[int, ...]) -> Effect:
-        effect = left.effect_of(grouping_of(members), least_gain=LEAST_GAIN)
-        sizes[members] = effect.groups
-        parts = itertools.combinations(members, len(members) - 1)
-        is_finer = effect.groups > _FINER * max(sizes.get(part, 0) for part in parts)
-        if is_finer and effect.clarity > CLEAR:
-            heapq.heappush(queue, (-effect.gain, members, len(taken)))
-        return effect
+    def effect_of(members: tuple[int, ...]) -> Effect:
+        return left.effect_of(grouping_of(members), least_gain=LEAST_GAIN)
 
-    def try_out(members: tuple[int, ...], limit: int) -> None:
-        if len(tried) < limit and members not in tried and may_try(members):
-            tried.add(members)
-            score(members)
+    def score(candidates: list[tuple[int, ...]]) -> None:
+        found = map_columns(effect_of, candidates, left.label.shape[1])
+        for members, effect in zip(candidates, found, strict=True):
+            sizes[members] = effect.groups
+            parts = itertools.combinations(members, len(members) - 1)
+            is_finer = effect.groups > _FINER * max(sizes.get(part, 0) for part in parts)
+            if is_finer and effect.clarity > CLEAR:
+                heapq.heappush(queue, (-effect.gain, members, len(taken)))
+                effects[members] = effect
 
-    for last in range(len(groupings)):
-        for first in range(last):
-            try_out((first, last), most_tries * 2 // 3)
+    def try_out(candidates: Iterable[tuple[int, ...]], limit: int) -> None:
+        new = (members for members in candidates if members not in tried and may_try(members))
+        chosen = list(itertools.islice(new, limit - len(tried)))
+        tried.update(chosen)
+        score(chosen)
+
+    places = range(len(groupings))
+    try_out(((first, last) for last in places for first in range(last)), most_tries * 2 // 3)
     while queue and len(taken) < most:
         _, members, scored_at = heapq.heappop(queue)
         if scored_at < len(taken):
             # Gains only shrink as others are taken, so only the leader is scored again.
-            score(members)
+            score([members])
             continue
-        grouping = grouping_of(members)
-        effect = left.effect_of(grouping)
-        taken.append(Combination(members, grouping, effect.gain))
-        left = left.less(effect)
-        for further in range(len(groupings)) if len(members) < 3 else ():
-            try_out(tuple(sorted((*members, further))), most_tries)
+        taken.append(Combination(members, grouping_of(members), effects[members].gain))
+        left = left.less(effects[members])
+        effects.clear()
+        if len(members) < 3:
+            try_out((tuple(sorted((*members, further))) for further in places), most_tries)
     return taken

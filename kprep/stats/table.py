@@ -15,11 +15,10 @@ from kprep.stats.quantiles import Quantiles
 from kprep.stats.sketch import ValueSketch, token_hashes
 from kprep.stats.state import State
 from kprep.stats.text import TextCounts
-from kprep.threads import for_each_block
+from kprep.threads import ROWS_WORTH_THREADS, for_each_block
 
 # A hashed feature needs no vocabulary, so its report must not cost the memory of one.
 MOST_REPORTED_TOKENS = 2**20
-_WORTH_THREADS = 2**15
 # The role of the state that stands for an earlier layer of a chain, and holds the later ones'.
 LATER = "later"
 
@@ -143,7 +142,7 @@ class TableState(State):
                 feed(state, own if len(own) > 1 else own[0], labels)
 
         # A user's function may tokenize text, or be a layer of a chain. It stays on this thread.
-        stays = {n: rows < _WORTH_THREADS or _may_call_user(self.states[n]) for n in self.states}
+        stays = {n: rows < ROWS_WORTH_THREADS or _may_call_user(x) for n, x in self.states.items()}
         for_each_block(update, [name for name in stays if not stays[name]])
         for name in filter(stays.get, stays):
             update(name)

@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import keras
@@ -28,6 +28,11 @@ _PLAIN = (
 )
 # The features that a space holds already.
 _taken: weakref.WeakSet[Feature] = weakref.WeakSet()
+
+
+def added_features(given: Mapping[str, Feature | str]) -> list[str]:
+    """The overrides that read other columns than their name says, and so replace none."""
+    return [key for key, x in given.items() if key not in (getattr(x, "columns", None) or [key])]
 
 
 def as_feature(space: keras.Layer, name: str, given: Any) -> Feature:

@@ -17,6 +17,7 @@ from kprep.data import file_inputs
 from kprep.data.batches import batches_of, is_stream
 from kprep.layers.core.adaptable import with_progress
 from kprep.layers.core.labelled import check_labels_suit, split_labels
+from kprep.layers.feature_space.arguments import added_features
 from kprep.layers.feature_space.each_column import EachColumn
 from kprep.layers.feature_space.evidence import Evidence
 from kprep.layers.feature_space.features import Cross, Feature
@@ -47,7 +48,7 @@ def space_for_label(
 ) -> keras.Layer:
     """`new_space` makes a space of features and crosses."""
     given = {name: value for name, value in overrides.items() if value is not None}
-    added = [k for k, x in given.items() if k not in (getattr(x, "columns", None) or [k])]
+    added = added_features(given)
     specs = [x for k, one in given.items() if isinstance(one, Feature) for x in one.specs(k)]
     name = label if isinstance(label, str) else None
     table = file_inputs.for_survey(table, specs, overrides.keys() - given.keys() - {name})

@@ -9,7 +9,7 @@ from kprep.data import file_inputs
 from kprep.data.batches import VectorMeaning, batches_of
 from kprep.layers.core.adaptable import with_progress
 from kprep.layers.feature_space import choice as feature_choice
-from kprep.layers.feature_space.arguments import release
+from kprep.layers.feature_space.arguments import added_features, release
 from kprep.layers.feature_space.features import Cross, Feature
 from kprep.stats.table import TableState
 
@@ -26,7 +26,7 @@ def space_for_table(
     # A space of the overrides alone gathers their states, beside the survey of the rest.
     fixed = new_space(given, output_mode="dict", required=(), optional=()) if given else None
     state = fixed.new_state() if fixed else None
-    added = [k for k, x in given.items() if k not in (getattr(x, "columns", None) or [k])]
+    added = added_features(given)
     specs = fixed.plan.specs if fixed else ()
     table = file_inputs.for_survey(table, specs, overrides.keys() - given.keys())
     settled = {name: value for name, value in overrides.items() if name not in added}

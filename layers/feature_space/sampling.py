@@ -14,6 +14,7 @@ from kprep.layers.feature_space.choice import Survey
 from kprep.shims import to_column
 from kprep.shims.numpy import known_values
 from kprep.stats.labels import Labels
+from kprep.threads import map_columns
 
 OWNER = "FeatureSpace.from_data"
 SAMPLE_ROWS = 2**15
@@ -71,7 +72,7 @@ class Sample:
         for name in self.names:
             if name not in self._skipped:
                 given[name] = _column_of(table or {}, name)
-        columns = {}
+        singles = {}
         for name, column in given.items():
             if column.shape[:1] != (count,):
                 raise ValueError(
@@ -84,8 +85,9 @@ class Sample:
                 self.surveys.setdefault(name, Survey({})).update({name: column})
                 continue
             self.categorical |= {name} if column.is_categorical else set()
-            columns[name] = FeatureSpec(name, "", (1,)).conform(_coded(column))
-        return columns
+            singles[name] = column
+        coded = zip(singles, map_columns(_coded, list(singles.values()), count), strict=True)
+        return {name: FeatureSpec(name, "", (1,)).conform(column) for name, column in coded}
 
     def _check_names(self, names: list[str]) -> None:
         if not names or not all(isinstance(name, str) and name for name in names):

@@ -5,12 +5,13 @@ import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import pyarrow as pa
 import tensorflow as tf
 from numpy.typing import DTypeLike
 
 from kprep.columns import Array, CodedStrings, empty_aligned
 from kprep.columns.numbers import splits_of
-from kprep.columns.packed import Packed
+from kprep.columns.packed import Packed, offsets_of
 from kprep.columns.strings import as_bytes, as_text, object_array
 from kprep.kernel.ops.packed_fingerprints import fingerprints
 from kprep.kernel.ops.protocol import Ops, Salt, Size, T, raise_if_known
@@ -138,6 +139,12 @@ class NumpyOps(Ops):
 
     @staticmethod
     def code_points(strings: Array) -> tuple[Array, Array]:
+        if isinstance(strings, CodedStrings):
+            items = strings.distinct.cast(pa.large_binary()).take(strings.codes.ravel())
+            offsets, data = offsets_of(items), np.frombuffer(items.buffers()[2] or b"", np.uint8)
+            # ASCII's bytes are its code points.
+            if (data := data[: offsets[-1]]).max(initial=0) < 128:
+                return data.astype(np.int64), offsets
         texts = [as_bytes(x).decode(errors="replace") for x in known_values(strings).flat]
         points = np.frombuffer("".join(texts).encode("utf-32-le"), "<u4").astype(np.int64)
         return points, splits_of(np.fromiter(map(len, texts), np.int64, len(texts)))

@@ -59,6 +59,14 @@ def picked(columns, label=None, **options):
 
 
 @once
+def test_threads_make_the_same_choices(space, monkeypatch):
+    monkeypatch.setattr(kprep.threads, "ROWS_WORTH_THREADS", 1)
+    shared = FeatureSpace.from_data(TABLE, label="late")
+    assert shared.summary() == space.summary()
+    assert_same(shared(TABLE), space(TABLE))
+
+
+@once
 def test_it_parses_text_and_finds_the_one_cross_that_helps(space):
     assert space.input_names == ["day", "depot", "price", "shop_id", "weight"]
     assert space.classes == ["no", "yes"]
