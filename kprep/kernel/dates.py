@@ -34,7 +34,7 @@ def checked_seconds(column: Column) -> Column:
     seconds = ops.where(gaps, np.int64(0), seconds)
     message = (
         f"{column.owner} got {{}}, which as seconds since 1970 is outside the years 1 to 9999. "
-        "Pass dates, or divide finer ticks down to seconds."
+        'Pass dates, or divide finer ticks down to seconds, as time_unit="s" does in to_dataset.'
     )
     seconds = ops.raise_if((seconds < EARLIEST) | (seconds > LATEST), seconds, message, seconds)
     missing = gaps if column.missing is None else gaps | column.missing

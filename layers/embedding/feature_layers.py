@@ -10,6 +10,7 @@ import numpy as np
 from kprep.columns import Column, Shape
 from kprep.kernel import bags
 from kprep.kernel.ops import ops_for
+from kprep.layers.core.base import register
 from kprep.layers.core.encoding import EncodingLayer
 from kprep.layers.core.tensors import Symbolic
 from kprep.layers.embedding.inputs import BagIds, undropped
@@ -88,15 +89,21 @@ class FeatureIds(BagIds):
         return ((), ()) if self._hasher is None else self._hasher.probe_values()
 
 
+@register
 class FeatureTable(Table):
-    """A table of a `FeatureSpace`, which gives it its size once that is known."""
+    """A table of a `FeatureSpace`, which gives it its size once that is known.
+
+    It has a config of its own only in the core of a model that was split.
+    """
 
     compute_dtype = "int32"
 
-    def __init__(self, hashes: int, **kwargs: Any) -> None:
+    def __init__(self, hashes: int, input_dim: int = 0, output_dim: int = 0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._hashes = hashes
+        self.hashes = hashes
         self.embeddings_initializer = keras.initializers.RandomUniform()
+        if input_dim:
+            self.resize(input_dim, output_dim)
 
     def resize(self, rows: int, dim: int) -> None:
         """Makes it start anew, unless it is of this size already."""
@@ -108,12 +115,12 @@ class FeatureTable(Table):
     def combined(
         self, xp: ModuleType, rows: Tensor, ids: Tensor, weights: Tensor, combiner: str | None
     ) -> Tensor:
-        if self._hashes > 1:
+        if self.hashes > 1:
             rows, ids = xp.sum(rows, axis=-2), ids[..., 0]
         return super().combined(xp, rows, ids, weights, combiner)
 
     def shape_for(self, ids_shape: Shape, combiner: str | None) -> Shape:
-        return super().shape_for(ids_shape[:-1] if self._hashes > 1 else ids_shape, combiner)
+        return super().shape_for(ids_shape[:-1] if self.hashes > 1 else ids_shape, combiner)
 
     def call(self, inputs: Tensor, *, combiner: str | None, is_grid: bool = True) -> Tensor:
         """Pools a grid. With no `combiner` it gives a vector for each step of a history."""

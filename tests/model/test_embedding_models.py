@@ -89,6 +89,19 @@ def test_only_ids_and_weights_cross_to_the_core(trained):
     assert_close(model(TABLE[:1]), predictions[:1])
 
 
+@pytest.mark.parametrize("compact", [False, True])
+def test_a_core_with_tables_is_saved_and_pickled(trained, compact, tmp_path):
+    model, *_, predictions = trained
+    preprocess, core = kprep.split(model, compact=compact)
+    core.save(tmp_path / "core.keras")
+    for copy in (
+        keras.saving.load_model(tmp_path / "core.keras"),
+        pickle.loads(pickle.dumps(core)),
+    ):
+        assert len(copy.trainable_weights) == len(core.trainable_weights)
+        assert_close(copy(preprocess(TABLE)), predictions)
+
+
 # Keras's recurrent layers say so of any mask, and follow it all the same.
 @pytest.mark.filterwarnings("ignore:Layer 'lstm.* was passed an input with a mask")
 @pytest.mark.parametrize("head", ["mean", "lstm", "attention"])
