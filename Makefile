@@ -20,6 +20,8 @@ test-%: export PYTHONPATH := $(CURDIR)/tests/startup
 # The tests compile much and compute little, and share the cores, so idle threads must not spin.
 test-%: export JAX_DISABLE_MOST_OPTIMIZATIONS := 1
 test-%: export OMP_WAIT_POLICY := PASSIVE
+# Some thirty processes import kprep, and each would compile it again.
+test-%: export PYTHONDONTWRITEBYTECODE :=
 $(addprefix test-,$(BACKENDS)): test-%: .venv/installed
 	@log=$$(KERAS_BACKEND=$* $(BIN)/python -m pytest -q $(ARGS) 2>&1); status=$$?; \
 		printf '== %s\n%s\n' $* "$$log"; exit $$status

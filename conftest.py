@@ -3,16 +3,19 @@
 import gc
 import os
 import random
+from unittest import mock
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("MPLBACKEND", "Agg")
+# Or Ray's workers give way to the other backends' tests, and wait for minutes.
+os.environ.setdefault("RAY_worker_niceness", "0")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 import torch  # Before TensorFlow, as the other order can crash.
 
 # isort: split
 import hypothesis
-import jax  # noqa: F401  A backend that is missing fails the run.
+import jax  # A backend that is missing fails the run.
 import keras
 import numpy as np
 import pytest
@@ -20,6 +23,15 @@ import tensorflow as tf
 
 import kprep
 from kprep.payback import Payback
+
+# The tests compile much and compute little, and jax's older emitters compile in half the time.
+# An XLA that no longer has them, such as TensorFlow's, aborts on the flag. Each reads it only once.
+if jax.__version__.startswith("0.10."):
+    flags = f"{os.getenv('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
+    with mock.patch.dict(os.environ, XLA_FLAGS=flags):
+        jax.devices()
+# It wraps each op that a graph is built of.
+tf.debugging.disable_traceback_filtering()
 
 BACKEND = keras.backend.backend()
 collect_ignore = ["tests/startup"]

@@ -18,7 +18,7 @@ from kprep.data import sources, table_streams
 
 from helpers import arr, assert_same, lists
 
-once = pytest.mark.once
+once = pytest.mark.once(on="torch")
 COUNT = 1000
 TABLE = pa.table(
     {

@@ -22,7 +22,7 @@ def text(**options):
     return kprep.TextVectorization(vocabulary=["a"], **options)
 
 
-@pytest.mark.once
+@pytest.mark.once(on="torch")
 @pytest.mark.parametrize(
     ("make", "inputs", "limit"),
     [
@@ -44,14 +44,14 @@ def test_nothing_large_is_made_ahead_of_its_limit(make, inputs, limit, monkeypat
         in_graph(make(), *inputs)
 
 
-@pytest.mark.once
+@pytest.mark.once(on="torch")
 @pytest.mark.parametrize("last", [IDS[:3], LISTS[:3, :2], RAGGED[:3]], ids=["ids", "2", "ragged"])
 def test_a_cross_names_rows_that_differ(last):
     with pytest.raises(tf.errors.InvalidArgumentError, match="number of rows"):
         in_graph(cross, IDS, IDS, last)
 
 
-@pytest.mark.once
+@pytest.mark.once(on="torch")
 @pytest.mark.parametrize("kind", ["float", "integer_hashed"])
 @pytest.mark.parametrize("first", ["float", "integer_hashed"])
 @pytest.mark.parametrize("mode", ["concat", "dict"])
@@ -61,7 +61,7 @@ def test_a_space_names_rows_that_differ(mode, first, kind):
         in_graph(lambda *parts: space(dict(zip("abc", parts, strict=True))), IDS, IDS, IDS[:3])
 
 
-@pytest.mark.once
+@pytest.mark.once(on="torch")
 @pytest.mark.parametrize(
     ("ids", "weights"),
     [
@@ -80,7 +80,7 @@ def test_count_weights_in_another_layout_are_refused(ids, weights):
         in_graph(count, ids, weights, knows_no_size=True)
 
 
-@pytest.mark.once
+@pytest.mark.once(on="torch")
 def test_spare_rows_of_count_weights_are_refused_beside_ids_of_a_fixed_shape():
     def count(weights):
         return kprep.encode([[0, 1]], "count", 3, sparse=True, count_weights=weights)
@@ -125,7 +125,7 @@ def test_a_size_that_tracing_leaves_open_is_checked_as_the_graph_runs(make, righ
         in_graph(function, wrong, knows_no_size=True)
 
 
-@pytest.mark.once
+@pytest.mark.once(on="torch")
 def test_xla_refuses_to_broadcast_one_feature_to_many():
     layer = adapted(kprep.Normalization(), NUMBERS)
     assert_same(in_graph(layer, NUMBERS, jit=True, knows_no_size=True), layer(NUMBERS))
@@ -133,7 +133,7 @@ def test_xla_refuses_to_broadcast_one_feature_to_many():
         in_graph(layer, NUMBERS[:, :1], jit=True, knows_no_size=True)
 
 
-@pytest.mark.once
+@pytest.mark.once(on="torch")
 def test_a_cross_names_inner_axes_that_differ():
     ids = np.arange(12)
     with pytest.raises(tf.errors.InvalidArgumentError, match="number of rows"):

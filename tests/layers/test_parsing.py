@@ -38,7 +38,7 @@ def seconds(time):
     return (time.replace(tzinfo=None) - START) // timedelta(seconds=1)
 
 
-@pytest.mark.once
+@pytest.mark.once(on="torch")
 @pytest.mark.parametrize("layout", USUAL_FORMATS)
 def test_adapt_finds_each_usual_format(layout):
     times = some_times()
@@ -48,7 +48,7 @@ def test_adapt_finds_each_usual_format(layout):
     assert ON_COLUMNS.run(layer.plan, texts).values.tolist() == list(map(seconds, times))
 
 
-@pytest.mark.once
+@pytest.mark.once(on="torch")
 @pytest.mark.parametrize("layout", ["%A %d %B %Y, %I:%M:%S %p", "%y%m%d%H%M%S.%f%z", "%Y年%m%%%d"])
 def test_damaged_dates_are_read_as_strptime_reads_them_or_not_at_all(layout):
     texts = [time.replace(tzinfo=UTC).strftime(layout) for time in some_times()]
@@ -61,7 +61,7 @@ def test_damaged_dates_are_read_as_strptime_reads_them_or_not_at_all(layout):
         assert got == NAT or got == seconds(datetime.strptime(text, layout)), text
 
 
-@pytest.mark.once
+@pytest.mark.once(on="torch")
 def test_any_time_of_day_may_follow_and_impossible_dates_are_missing():
     layer = kprep.DateParsing("%d.%m.%Y", invalid="missing")
     endings = {"T01:02:03.5+05:30": 3723, ", 12:01 am": 60, " 12:00PM UTC": 43_200, " 1:00Z ": 3600}
@@ -86,7 +86,7 @@ def test_adapt_asks_where_day_and_month_cannot_be_told_apart():
         layer(["13/01/2024"])
 
 
-@pytest.mark.once
+@pytest.mark.once(on="torch")
 def test_a_graph_refuses_bad_text_and_keeps_its_format():
     layer = adapted(kprep.NumberParsing(), ["1.5"])
     with pytest.raises(tf.errors.InvalidArgumentError, match="1,5"):
@@ -106,7 +106,7 @@ def test_a_string_that_no_row_holds_is_not_refused():
     assert lists(kprep.DateParsing("%d.%m.%Y")(column)) == [86_400]
 
 
-@pytest.mark.once
+@pytest.mark.once(on="torch")
 def test_numbers_are_those_that_a_pattern_accepts_and_python_reads():
     draw = random.Random(0)
     pieces = [*"0159,.-+e ", "000", "123", ",456"]
@@ -126,7 +126,7 @@ def test_numbers_are_those_that_a_pattern_accepts_and_python_reads():
         np.testing.assert_allclose(exact(layer, given), wanted, 1e-15, 1e-300)
 
 
-@pytest.mark.once
+@pytest.mark.once(on="torch")
 def test_ordinary_numbers_are_exact():
     numbers = np.random.default_rng(0).lognormal(3, 5, 500).round(4)
     texts = [f"{x:,.4f}" for x in numbers]

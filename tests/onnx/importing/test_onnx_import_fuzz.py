@@ -14,7 +14,7 @@ import kprep.onnx
 from kprep.columns.strings import as_text
 from kprep.onnx.importing.operators import OPERATORS
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.once(on="torch")
 
 GRAPHS = [
     "(float[N, 2] x) => (y) <float[2] c = {2, -3}> { a = Mul(x, c) y = Sub(a, x) }",
