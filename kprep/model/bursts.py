@@ -99,7 +99,16 @@ class Bursts(keras.callbacks.CallbackList):
         return _Burst(rows, self._batch_size, self._length)
 
     def _on_torch(self, step: Callable[[list[Nest]], Logs], source: list[Nest]) -> Logs:
-        return step(list(self._cut(source[0]).batches()))
+        batches, model = list(self._cut(source[0]).batches()), self._trained
+        if model.jit_compile:
+            return step(batches)
+        # Nobody hears the results of the metrics but for the last step, and some take long.
+        vars(model)["get_metrics_result"] = dict
+        try:
+            step(batches[:-1])
+        finally:
+            del vars(model)["get_metrics_result"]
+        return step(batches[-1:])
 
     def _on_jax(self, step: JaxStep, state: State, source: Iterator[Nest]) -> tuple[object, State]:
         burst, done = self._cut(next(source)), 0
