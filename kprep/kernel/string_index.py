@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from kprep.columns import empty_aligned
+from kprep.columns.numbers import splits_of
 from kprep.columns.packed import (
     MOST_WORDS,
     Packed,
@@ -22,6 +23,8 @@ _SHARE_HELD = 0.9
 # A table is this many words wider still, if it can then hold them all.
 _SPARE_WORDS = 1
 _EMPTY = -1
+# The rows of some strings, their words, and the slots to try next.
+_Searches = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 class StringIndex:
@@ -59,41 +62,46 @@ class StringIndex:
 
     def find(self, strings: Packed) -> np.ndarray:
         """The position of each string, or -1."""
-        found = empty_aligned((len(strings),), np.dtype(np.int64))
+        return self._find_in([block for _, block in strings.blocks(self._count)])
 
-        def find_block(part: tuple[slice, StringBlock]) -> None:
-            place, block = part
-            self._find_block(block, found[place])
+    def _find_in(self, blocks: list[StringBlock]) -> np.ndarray:
+        starts = splits_of(np.array([len(block.bounds[0]) for block in blocks], np.int64))
+        found = empty_aligned((int(starts[-1]),), np.dtype(np.int64))
+        unsettled: list[_Searches] = []
+        long: dict[int, np.ndarray] = {}
 
-        for_each_block(find_block, list(strings.blocks(self._count)))
-        return found
+        def try_homes(number: int) -> None:
+            block, start = blocks[number], starts[number]
+            words = block.words(self._count)
+            held, (rows, *rest) = self._probe(words, self._home(words))
+            found[start : start + len(held)] = held
+            unsettled.append((rows + start, *rest))
+            if self._longer is not None:
+                long[number] = np.flatnonzero(block.sizes > longest_in(self._count))
 
-    def _find_block(self, block: StringBlock, found: np.ndarray) -> None:
-        self._probe(block.words(self._count), found)
+        for_each_block(try_homes, range(len(blocks)))
+        # The few that met another token go on together, as each round has a fixed cost.
+        if unsettled:
+            places, words, slots = map(np.concatenate, zip(*unsettled, strict=True))
+            while len(places):
+                found[places], (rows, words, slots) = self._probe(words, slots)
+                places = places[rows]
         if self._positions is not None:
             found[:] = self._positions[found]
-        if self._longer is not None:
-            (long,) = (block.sizes > longest_in(self._count)).nonzero()
-            if len(long):
-                others = np.empty(len(long), np.int64)
-                self._longer._find_block(block.chosen(long), others)
-                found[long] = others
+        if self._longer is not None and (long := {n: x for n, x in long.items() if len(x)}):
+            others = self._longer._find_in([blocks[n].chosen(rows) for n, rows in long.items()])
+            found[np.concatenate([rows + starts[n] for n, rows in long.items()])] = others
+        return found
 
     def _home(self, words: np.ndarray) -> np.ndarray:
         hashes = hashed(words)
         hashes >>= np.uint64(64 - self._bits)
         return hashes.view(np.int64)
 
-    def _probe(self, words: np.ndarray, found: np.ndarray) -> None:
-        slots = self._home(words)
+    def _probe(self, words: np.ndarray, slots: np.ndarray) -> tuple[np.ndarray, _Searches]:
+        """What is in each slot, and the searches that must go on."""
         # The slots are in range, and any mode is quicker than the one that checks.
-        found[:] = self._slots.take(slots, mode="wrap")
-        held, places = found, None
-        while True:
-            (again,) = differ(self._words.take(held, axis=0, mode="wrap"), words).nonzero()
-            again = again[held[again] != _EMPTY]
-            if not len(again):
-                return
-            places = again if places is None else places[again]
-            words, slots = words.take(again, axis=0), slots[again] + 1
-            found[places] = held = self._slots.take(slots, mode="wrap")
+        held = self._slots.take(slots, mode="wrap").astype(np.intp)
+        (again,) = differ(self._words.take(held, axis=0, mode="wrap"), words).nonzero()
+        again = again[held[again] != _EMPTY]
+        return held, (again, words.take(again, axis=0), slots[again] + 1)
