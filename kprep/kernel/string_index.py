@@ -73,9 +73,9 @@ class StringIndex:
         def try_homes(number: int) -> None:
             block, start = blocks[number], starts[number]
             words = block.words(self._count)
-            held, (rows, *rest) = self._probe(words, self._home(words))
+            held, (rows, words, slots) = self._probe(words, self._home(words))
             found[start : start + len(held)] = held
-            unsettled.append((rows + start, *rest))
+            unsettled.append((rows + start, words, slots))
             if self._longer is not None:
                 long[number] = np.flatnonzero(block.sizes > longest_in(self._count))
 

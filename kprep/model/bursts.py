@@ -100,14 +100,14 @@ class Bursts(keras.callbacks.CallbackList):
 
     def _on_torch(self, step: Callable[[list[Nest]], Logs], source: list[Nest]) -> Logs:
         batches, model = list(self._cut(source[0]).batches()), self._trained
-        if model.jit_compile:
+        if model.jit_compile or "get_metrics_result" in vars(model):
             return step(batches)
         # Nobody hears the results of the metrics but for the last step, and some take long.
-        vars(model)["get_metrics_result"] = dict
+        model.get_metrics_result = dict
         try:
             step(batches[:-1])
         finally:
-            del vars(model)["get_metrics_result"]
+            del model.get_metrics_result
         return step(batches[-1:])
 
     def _on_jax(self, step: JaxStep, state: State, source: Iterator[Nest]) -> tuple[object, State]:
