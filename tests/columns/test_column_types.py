@@ -8,7 +8,7 @@ import kprep
 
 from helpers import lists
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.once(on="torch")
 DAYS = pd.Series(pd.period_range("2024-03-05", periods=2, freq="D"))
 
 

@@ -14,7 +14,7 @@ from kprep.columns.arrow import takeable
 
 from helpers import adapted, arr, lists
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.once(on="torch")
 NESTINGS = {
     "flat": lambda items: items,
     "list": lambda items: pa.ListArray.from_arrays(range(0, len(items) + 1, 2), items),

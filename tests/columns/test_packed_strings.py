@@ -15,7 +15,7 @@ from kprep.stats import TokenCounts
 
 from helpers import adapted, arr
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.once(on="torch")
 ROWS = 34_000
 
 

@@ -12,7 +12,7 @@ import pytest
 
 import kprep
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.once(on="torch")
 CLEAN = """shop,postcode,price,units,day,member
 Café Nord,00417,1234.5,3,2024-01-02,true
 "Fig, Yam",90210,,1200,2024-02-13,false

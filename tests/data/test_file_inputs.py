@@ -12,7 +12,7 @@ from kprep import FeatureSpace
 
 from helpers import arr, lists
 
-once = pytest.mark.once
+once = pytest.mark.once(on="torch")
 FRAME = pd.DataFrame(
     {
         "zip": ["00417", "90210", "10115", "00417"] * 5,

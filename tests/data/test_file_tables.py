@@ -21,7 +21,7 @@ from kprep.data import file_tables, sources
 
 from helpers import lists
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.once(on="torch")
 FRAME = pd.DataFrame({"code": ["007", "010", None], "n": [1, 2, 2**53 + 1], "x": [0.5, None, 2.0]})
 ROWS = pa.Table.from_pandas(FRAME).to_pylist()
 

@@ -15,7 +15,7 @@ from kprep import schema_specs
 
 from helpers import lists
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.once(on="torch")
 Dense, Ragged = tf.TensorSpec, tf.RaggedTensorSpec
 
 

@@ -200,3 +200,13 @@ def test_adapting_after_a_parser_keeps_no_rows():
         state.update({name: column * rows for name, column in TEXT.items()})
         sizes.append(len(pickle.dumps(state)))
     assert sizes[1] < sizes[0] + 10_000
+
+
+@pytest.mark.once(on="torch")
+@pytest.mark.parametrize("pad", ["", " ", "\u00a0"])
+@pytest.mark.parametrize("repeats", [0, 1, 3000])
+def test_arrows_strings_parse_whether_or_not_one_is_padded(pad, repeats):
+    texts = pa.array(["skipped", *["1.5", None, f"2{pad}", "", f"{pad}-3"] * repeats])[1:]
+    for form in (texts, texts.dictionary_encode()):
+        got = arr(kprep.NumberParsing(".")(form))
+        np.testing.assert_array_equal(got, [1.5, np.nan, 2, np.nan, -3] * repeats)

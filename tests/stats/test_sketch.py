@@ -7,7 +7,7 @@ import pytest
 from kprep.stats import table
 from kprep.stats.sketch import SLOTS, ValueSketch, token_hashes
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.once(on="torch")
 
 
 def sketch(values):

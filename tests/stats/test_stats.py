@@ -12,7 +12,7 @@ from kprep.stats.quantiles import EXACT_VALUES
 
 from helpers import any_int64
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.once(on="torch")
 
 
 def three_ways(make, batches):

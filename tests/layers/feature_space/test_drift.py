@@ -15,7 +15,7 @@ from kprep import FeatureSpace as make
 import saved_models
 from helpers import ROOT, adapted
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.once(on="torch")
 
 
 def ratings(rows, seed):

@@ -10,7 +10,7 @@ import pytest
 import kprep
 from kprep import FeatureSpace as make
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.once(on="torch")
 
 
 def orders(rows, seed, start="2024-01-01"):
