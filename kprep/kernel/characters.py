@@ -131,10 +131,11 @@ class Characters:
 
     def trimmed(self) -> Self:
         """Without the spaces at both ends of each string."""
-        has_any = self.lengths > 0
-        ends = [self.at(places, has_any) for places in (self.splits[:-1], self.splits[1:] - 1)]
-        if self.ops.if_any(is_space(self.ops.concat(ends, 0))) is None:
-            return self
+        if self.ops.is_eager():
+            has_any = self.lengths > 0
+            ends = [self.at(places, has_any) for places in (self.splits[:-1], self.splits[1:] - 1)]
+            if self.ops.if_any(is_space(self.ops.concat(ends, 0))) is None:
+                return self
         is_solid = ~is_space(self.points)
         before = self.count_before(is_solid)
         return self.only(is_solid | (before > 0) & (before < self.of_row(self.count(is_solid))))

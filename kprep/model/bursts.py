@@ -100,7 +100,7 @@ class Bursts(keras.callbacks.CallbackList):
 
     def _on_torch(self, step: Callable[[list[Nest]], Logs], source: list[Nest]) -> Logs:
         batches, model = list(self._cut(source[0]).batches()), self._trained
-        if model.jit_compile or "get_metrics_result" in vars(model):
+        if model.jit_compile or has_own_methods(model, ["get_metrics_result"]):
             return step(batches)
         # Nobody hears the results of the metrics but for the last step, and some take long.
         model.get_metrics_result = dict

@@ -28,8 +28,6 @@ _SMOOTHINGS = (1.0, 3.0, 10.0, 30.0)
 # Labels further out than so many standard deviations would let a few rows decide.
 _FAR = 4
 _SLOTS_A_ROW = 8
-# At unit length, under 2**18 labels add up to less than half of its inverse.
-_FRACTION = 2.0**-10
 _MIXER = np.int64(-0x61C8864680B583EB)
 
 
@@ -103,14 +101,16 @@ class Residuals:
     def _of_others(self, grouping: Grouping) -> tuple[np.ndarray, np.ndarray]:
         """For each row, the label's sums over the other rows of its group, and their number."""
         ids, sums = grouping.ids, np.empty(self.label.shape, np.float32)
+        # The label has unit length, so at this scale no sum of it is further than a quarter from 0.
+        scale = 0.25 / math.sqrt(len(ids))
         for target, own in zip(self.label, sums, strict=True):
             # One pass both counts and sums: the count is the whole part.
-            weights = target * _FRACTION + 1
+            weights = target * scale + 1
             both = np.bincount(ids, weights).take(ids, mode="wrap")
             both -= weights
             others = np.rint(both)
             both -= others
-            np.multiply(both, 1 / _FRACTION, own, casting="same_kind")
+            np.multiply(both, 1 / scale, own, casting="same_kind")
         return sums, others.astype(np.float32)
 
     def effect_of(
